@@ -1,0 +1,69 @@
+"""Side-by-side measurement: the two things alternate in one run, so noise hits both alike."""
+
+import os
+import random
+import statistics
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+
+class Ratio(NamedTuple):
+    """A median with its 95% confidence interval."""
+
+    value: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.value:.3f}x (95% {self.low:.3f}-{self.high:.3f})"
+
+
+class Cost(NamedTuple):
+    seconds: float
+    peak_bytes: int
+
+
+def pin_to_one_core() -> None:
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+
+
+def timed(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def interleave(rounds: int, **measures: Callable[[], float]) -> dict[str, list[float]]:
+    """Takes each measure once a round, in shuffled order."""
+    shuffler = random.Random(0)
+    results: dict[str, list[float]] = {name: [] for name in measures}
+    for _ in range(rounds):
+        for name in shuffler.sample(list(measures), len(measures)):
+            results[name].append(measures[name]())
+    return results
+
+
+def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> Ratio:
+    """The median of the rounds' ratios, with a bootstrap interval."""
+    ratios = [top / bottom for top, bottom in zip(numerators, denominators, strict=True)]
+    chooser = random.Random(0)
+    medians = sorted(statistics.median(chooser.choices(ratios, k=len(ratios))) for _ in range(1000))
+    return Ratio(statistics.median(ratios), medians[25], medians[974])
+
+
+def process_cost(command: Sequence[object], ok: Sequence[int] = (0, 1)) -> Cost:
+    """Wall time and peak memory of a whole process. Its peak is never below this process's size."""
+    start = time.perf_counter()
+    child = subprocess.Popen([str(word) for word in command], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(child.pid, 0)
+    child.returncode = os.waitstatus_to_exitcode(status)
+    if child.returncode not in ok:
+        raise subprocess.CalledProcessError(child.returncode, child.args)
+    return Cost(time.perf_counter() - start, usage.ru_maxrss * 1024)
+
+
+def report(what: str, figure: object, target: str = "", met: bool | None = None) -> None:
+    outcome = "" if met is None else "met" if met else "MISSED"
+    print(f"{what:62} {figure!s:34} {target:14} {outcome}".rstrip(), flush=True)

@@ -1,0 +1,1 @@
+"""The part of rankscope that lives inside the training process."""

@@ -1,0 +1,122 @@
+"""A finding is one cause, with the ranks, the lines and the evidence that go with it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from rankscope.core.frames import Frame, Stack, user_frame
+from rankscope.core.tables import UNKNOWN
+
+SEVERITIES = {
+    "error": ("nan", "race", "drift", "mismatch", "crash", "deadlock", "stall", "hang"),
+    "warning": ("leak", "straggler", "resource_leak"),
+    "info": ("pause", "hint", "gap"),
+}
+"""The kinds of each severity. A kind that can cause another stands before it."""
+
+_SEVERITY_OF = {kind: severity for severity, kinds in SEVERITIES.items() for kind in kinds}
+
+
+@dataclass(frozen=True)
+class Location:
+    ranks: tuple[int, ...]
+    file: str
+    line: int
+    function: str
+    stack: Stack = field(default=(), compare=False, repr=False)
+
+    @property
+    def frame(self) -> Frame:
+        return Frame(self.file, self.line, self.function)
+
+
+@dataclass(frozen=True)
+class Machine:
+    rank: int
+    host: str | None
+    pid: int | None
+    device: int | None
+
+
+class Focus(NamedTuple):
+    """The place in the run that proves a finding, for views to go to."""
+
+    time: int = UNKNOWN
+    """On the clock of `rank`."""
+    rank: int | None = None
+    group: int | None = None
+    seq: int | None = None
+    cycle: tuple[int, ...] = ()
+    """Each of these ranks waits for the next, and the last for the first."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Its attributes are those of the JSON report. Names with an underscore are not public."""
+
+    kind: str
+    summary: str
+    step: int | None = None
+    culprits: tuple[int, ...] = ()
+    """Only ranks that the evidence convicts. Where it does not decide, they are suspects."""
+    suspects: tuple[int, ...] = ()
+    victims: tuple[int, ...] = ()
+    locations: tuple[Location, ...] = ()
+    evidence: tuple[str, ...] = ()
+    """Lines, in reading order."""
+    advice: str = ""
+    machines: tuple[Machine, ...] = ()
+    """Filled in by `rankscope.analyze`."""
+    _focus: Focus = field(default=Focus(), compare=False, repr=False)
+
+    @property
+    def severity(self) -> str:
+        return _SEVERITY_OF[self.kind]
+
+
+def urgency(finding: Finding) -> int:
+    """A sort key that puts root causes first."""
+    return list(_SEVERITY_OF).index(finding.kind)
+
+
+def locate(*sides: Mapping[int, Stack]) -> tuple[Location, ...]:
+    """The user's line in each rank's stack. Sides keep their order; within one, equal lines fold."""
+    locations = []
+    for stacks in sides:
+        ranks_at: dict[Frame, list[int]] = {}
+        for rank, stack in sorted(stacks.items()):
+            if frame := user_frame(stack):
+                ranks_at.setdefault(frame, []).append(rank)
+        locations += [
+            Location(tuple(ranks), frame.file, frame.line, frame.function, stacks[ranks[0]])
+            for frame, ranks in ranks_at.items()
+        ]
+    return tuple(locations)
+
+
+def known_step(step: int) -> int | None:
+    return None if step < 0 else int(step)
+
+
+def ranks_of(ranks: Iterable[int]) -> tuple[int, ...]:
+    """Sorted, distinct and free of numpy's integer types."""
+    return tuple(sorted({int(rank) for rank in ranks}))
+
+
+def as_json(finding: Finding) -> dict[str, Any]:
+    return {
+        "kind": finding.kind,
+        "severity": finding.severity,
+        "step": finding.step,
+        "summary": finding.summary,
+        "culprits": list(finding.culprits),
+        "suspects": list(finding.suspects),
+        "victims": list(finding.victims),
+        "machines": [vars(machine) for machine in finding.machines],
+        "locations": [
+            {"ranks": list(at.ranks), "file": at.file, "line": at.line, "function": at.function}
+            for at in finding.locations
+        ],
+        "evidence": list(finding.evidence),
+        "advice": finding.advice,
+    }

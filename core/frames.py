@@ -1,0 +1,57 @@
+"""Stack frames, and which of them are the user's own code."""
+
+import functools
+import re
+from typing import NamedTuple
+
+_LIBRARY_PATH = re.compile(
+    r"/(site|dist)-packages/|/lib(64)?/python\d[\d.]*t?/|/[Pp]ython\d*/Lib/|/torchinductor_"
+    r"|(^|/)torch/(_\w+|amp|autograd|cuda|distributed|fx|multiprocessing|nn|optim|utils)[/.]"
+    r"|^<(?!stdin|ipython-input)|^\?*$"
+)
+_FRAMEWORK_PATH = re.compile(r"(^|/)torch/|/lib(64)?/python\d[\d.]*t?/(?!(site|dist)-packages/)|^<")
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    native: bool = False
+
+    @property
+    def file_name(self) -> str:
+        return self.file.replace("\\", "/").rpartition("/")[2]
+
+    @property
+    def is_user_code(self) -> bool:
+        return not self.native and not _matches(_LIBRARY_PATH, self.file)
+
+    def __str__(self) -> str:
+        place = f"{self.file_name}:{self.line}" if self.line else self.file_name
+        return f"{place} in {self.function}" if place else self.function
+
+
+Stack = tuple[Frame, ...]
+"""Innermost frame first."""
+
+
+def user_frame(stack: Stack) -> Frame | None:
+    """The innermost frame of the user's code; failing that, the nearest thing to it."""
+    python = [frame for frame in stack if not frame.native]
+    own = (frame for frame in python if frame.is_user_code)
+    installed = (frame for frame in python if not _matches(_FRAMEWORK_PATH, frame.file))
+    return next(own, None) or next(installed, None) or next(iter(python or stack), None)
+
+
+def parting_frames(one: Stack, other: Stack) -> tuple[Frame, Frame] | None:
+    """The outermost frames at which two stacks differ."""
+    for mine, theirs in zip(reversed(one), reversed(other), strict=False):
+        # Hosts may keep the same code in different folders.
+        if (mine.file_name, *mine[1:]) != (theirs.file_name, *theirs[1:]):
+            return mine, theirs
+    return None
+
+
+@functools.lru_cache(maxsize=8192)
+def _matches(pattern: re.Pattern[str], file: str) -> bool:
+    return pattern.search(file.replace("\\", "/")) is not None

@@ -1,0 +1,1 @@
+"""Collectives, stacks and endings: why a job hung, crashed or waited."""

@@ -1,0 +1,1 @@
+"""Each reader turns one file format into a `Run`."""

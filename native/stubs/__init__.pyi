@@ -1,0 +1,1 @@
+"""The C++ core. Each submodule has its own stub beside this one."""

@@ -1,0 +1,1 @@
+"""Operators and GPU kernels: where the time goes."""

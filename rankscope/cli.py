@@ -1,0 +1,59 @@
+"""The command line: finds the command, runs it, and is the one place that renders errors."""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+import rankscope
+from rankscope import catalog
+from rankscope.core.errors import RankscopeError
+from rankscope.core.text import printable
+
+BAD_USAGE_OR_INPUT = 2
+
+
+def build_parser(commands: Sequence[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="rankscope",
+        description="Say which rank, line and step made a PyTorch job hang, crash or slow down.",
+        epilog="Start with `rankscope demo`, or `rankscope run -- torchrun ... train.py`.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"rankscope {rankscope.__version__}")
+    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name in commands:
+        command = importlib.import_module(f"rankscope.commands.{name}")
+        summary, _, details = (command.__doc__ or "").partition("\n\n")
+        subparser = subparsers.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            epilog=details,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        command.add_arguments(subparser)
+        subparser.set_defaults(execute=command.execute)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    # Importing only the command that was asked for keeps the start quick.
+    commands = [name for name in catalog.commands() if words[:1] == [name]] or catalog.commands()
+    arguments = build_parser(commands).parse_args(words)
+    try:
+        status: int = arguments.execute(arguments)
+        sys.stdout.flush()
+    except RankscopeError as error:
+        print(f"rankscope: {printable(str(error))}", file=sys.stderr)
+        return BAD_USAGE_OR_INPUT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + 13
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return status

@@ -1,0 +1,57 @@
+"""The verdict as text: the answer first, the evidence beside it, then what to do."""
+
+from collections.abc import Sequence
+from typing import TextIO
+
+from rich.console import Console
+from rich.text import Text
+
+from rankscope.core.finding import Finding
+from rankscope.core.run import Run
+from rankscope.core.text import counted, printable
+from rankscope.verdict import has_error
+
+_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold cyan"}
+
+
+def print_verdict(run: Run, findings: Sequence[Finding], stream: TextIO, explore: str = "") -> None:
+    lines = []
+    if not has_error(findings):
+        found = "No error" if any(one.severity != "info" for one in findings) else "No problem"
+        scope = f" in {counted(len(run.ranks), 'rank')}" if run.ranks else ""
+        lines += [Text(f"{found} found{scope}.", "bold green"), Text()]
+    for finding in findings:
+        lines += [*_finding_lines(finding), Text()]
+    lines += [Text(printable(f"  Explore: {explore}"), "dim")] if explore else []
+    _print(lines, stream)
+
+
+def print_findings(findings: Sequence[Finding], stream: TextIO) -> None:
+    _print([line for finding in findings for line in (*_finding_lines(finding), Text())], stream)
+
+
+def _print(lines: list[Text], stream: TextIO) -> None:
+    # One write, so that the job's own output cannot land in the middle.
+    Console(file=stream, soft_wrap=True).print(Text("\n").join(lines))
+
+
+def _finding_lines(finding: Finding) -> list[Text]:
+    title = finding.kind.upper().replace("_", " ")
+    title += "" if finding.step is None else f" at step {finding.step}"
+    lines = [
+        Text.assemble(
+            (f"{title}: ", _STYLES[finding.severity]), (printable(finding.summary), "bold")
+        )
+    ]
+    placed = [
+        machine for machine in finding.machines if machine.host and finding.severity != "info"
+    ]
+    where = [
+        f"Rank {one.rank} is {f'process {one.pid} ' if one.pid else ''}on {one.host}."
+        for one in placed[:4]
+    ]
+    for paragraph in (finding.evidence, [*where, *finding.advice.splitlines()]):
+        if paragraph:
+            lines += [Text()] if finding.severity != "info" else []
+            lines += [Text(f"  {printable(line)}".rstrip()) for line in paragraph]
+    return lines

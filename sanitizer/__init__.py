@@ -1,0 +1,1 @@
+"""Leaks, NaNs, drifting replicas and races."""

@@ -1,0 +1,1 @@
+"""Each analyzer is a pure function from a `Run` to findings."""

@@ -1,0 +1,1 @@
+"""Each source hooks one thing in the training process."""
