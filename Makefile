@@ -28,7 +28,7 @@ lint: install
 	cp -Rs $(addprefix $(CURDIR)/,$(PACKAGES)) build/shape/rankscope/
 	cp -Rs $(CURDIR)/native/stubs build/shape/rankscope/_native
 	cd build/shape && mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p rankscope
-	lint-imports --no-cache
+	cd build/shape && lint-imports --no-cache --config ../../pyproject.toml
 
 format: install
 	ruff check --fix-only --quiet .

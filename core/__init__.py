@@ -1,1 +1,1 @@
-"""What every other package shares: the model of a run, the dump format and the recording session."""
+"""What the other packages share: the model of a run, the dump format, the recording session."""

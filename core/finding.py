@@ -80,7 +80,7 @@ def urgency(finding: Finding) -> int:
 
 
 def locate(*sides: Mapping[int, Stack]) -> tuple[Location, ...]:
-    """The user's line in each rank's stack. Sides keep their order; within one, equal lines fold."""
+    """The user's line in each rank's stack. Sides keep their order; in each, equal lines fold."""
     locations = []
     for stacks in sides:
         ranks_at: dict[Frame, list[int]] = {}
