@@ -49,7 +49,7 @@ def _sort_by_format(
     files: list[InputFile], problems: list[InputError]
 ) -> tuple[dict[Reader, list[InputFile]], list[InputFile]]:
     files_of: dict[Reader, list[InputFile]] = {reader: [] for reader in catalog.readers()}
-    strays = []
+    strays: list[InputFile] = []
     for file in files:
         try:
             head = file.head()
