@@ -1,0 +1,79 @@
+"""Parses many traces at once, and adds them to the run."""
+
+import os
+import threading
+from collections.abc import Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+
+from rankscope.core.errors import InputError
+from rankscope.core.reading import InputFile, ReadOptions
+from rankscope.core.run import Gap, Run
+from rankscope.profiler.readers.kineto.conversion import to_timeline
+from rankscope.profiler.readers.kineto.parsing import ParsedTrace, parse
+from rankscope.profiler.readers.kineto.selection import Window, select
+from rankscope.profiler.readers.timeline.timeline import add_ranks, has_timeline, joined
+
+_LATEST_BASE = 1 << 62
+
+
+def read_traces(files: Sequence[InputFile], run: Run, options: ReadOptions) -> None:
+    results = _parse_all(files, options)
+    traces = [result for result in results if isinstance(result, ParsedTrace)]
+    problems = [result for result in results if isinstance(result, InputError)]
+    if not traces:
+        raise problems[0]
+    shared_base = max(map(_base, traces))
+    windows_of, left_out = select([_window(trace, run, shared_base) for trace in traces])
+    left_out += [(problem.name, problem.cause) for problem in problems]
+    timelines = {}
+    for rank, windows in windows_of.items():
+        if has_timeline(run, rank):
+            left_out += [(one.name, f"rank {rank}'s dump has operators too") for one in windows]
+            continue
+        run.world_size = run.world_size or windows[0].world_size
+        run.gaps += [Gap(f"{one.name} {text}", rank) for one in windows for text in one.damage]
+        timelines[rank] = joined([window.timeline for window in windows])
+    add_ranks(run, timelines)
+    for name, reason in left_out:
+        run.leave_out(name, reason)
+
+
+def _parse_all(files: Sequence[InputFile], options: ReadOptions) -> list[ParsedTrace | InputError]:
+    total, done = sum(file.path.stat().st_size for file in files), 0
+    lock, abandoned = threading.Lock(), threading.Event()
+
+    def advance(count: int) -> None:
+        nonlocal done
+        if abandoned.is_set():
+            raise CancelledError
+        with lock:
+            done += count
+            options.progress("reading traces", done, total)
+
+    def attempt(file: InputFile) -> ParsedTrace | InputError:
+        try:
+            return parse(file, advance)
+        except InputError as error:
+            return error
+
+    # Inflating and parsing both release the GIL.
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        try:
+            return list(pool.map(attempt, files))
+        finally:
+            abandoned.set()  # or Ctrl-C would wait for the largest file
+
+
+def _base(trace: ParsedTrace) -> int:
+    base = trace.metadata.get("baseTimeNanoseconds")
+    return int(base) if isinstance(base, int | float) and 0 <= base < _LATEST_BASE else 0
+
+
+def _window(trace: ParsedTrace, run: Run, shared_base: int) -> Window:
+    # The base may stand at the end of a file. It changes only every three months.
+    lost_base = trace.parser.damage.cut_short and not _base(trace)
+    timeline = to_timeline(trace, run, shared_base if lost_base else _base(trace))
+    distributed = trace.metadata.get("distributedInfo")
+    if not isinstance(distributed, dict):
+        distributed = {}
+    return Window(trace.file.name, timeline, distributed, trace.damage)
