@@ -54,6 +54,26 @@ enum Opcode : uint8_t {
 constexpr size_t kLongestName = 80;
 constexpr size_t kLargestContainer = 1u << 30;
 
+// A push is the machine's most common step, and std::vector's takes several times as long.
+class Stack {
+ public:
+  size_t size() const { return size_; }
+  const Value* begin() const { return values_.data(); }
+  const Value* end() const { return values_.data() + size_; }
+  const Value& operator[](size_t index) const { return values_[index]; }
+  void cut_to(size_t size) { size_ = size; }
+
+  // Each instruction pushes at most one value.
+  void make_room() {
+    if (size_ == values_.size()) values_.resize(2 * size_ + 64);
+  }
+  Value& push() { return values_[size_++]; }
+
+ private:
+  std::vector<Value> values_;
+  size_t size_ = 0;
+};
+
 }  // namespace
 
 class Machine {
@@ -66,126 +86,57 @@ class Machine {
 
   Value run() {
     while (true) {
+      stack_.make_room();
       const uint8_t opcode = *take(1);
-      switch (opcode) {
-        case kBinGet:
-          recall(read<1>());
-          break;
-        case kLongBinGet:
-          recall(read<4>());
-          break;
-        case kBinPut:
-          remember(read<1>());
-          break;
-        case kLongBinPut:
-          remember(read<4>());
-          break;
-        case kMemoize:
-          remember(memo_.size());
-          break;
-        case kNone:
-          push({});
-          break;
-        case kNewTrue:
-          push_integer(1);
-          break;
-        case kNewFalse:
-          push_integer(0);
-          break;
-        case kBinInt1:
-          push_integer(read<1>());
-          break;
-        case kBinInt2:
-          push_integer(read<2>());
-          break;
-        case kBinInt:
-          push_integer(static_cast<int32_t>(read<4>()));
-          break;
-        case kLong1:
-          push_long(read<1>());
-          break;
-        case kBinFloat:
-          push_bytes(Kind::kOpaque, 8);
-          break;
-        case kShortBinUnicode:
-          push_bytes(Kind::kText, read<1>());
-          break;
-        case kBinUnicode:
-          push_bytes(Kind::kText, read<4>());
-          break;
-        case kShortBinBytes:
-          push_bytes(Kind::kOpaque, read<1>());
-          break;
-        case kBinBytes:
-          push_bytes(Kind::kOpaque, read<4>());
-          break;
-        case kMark:
-          marks_.push_back(stack_.size());
-          break;
-        case kEmptyList:
-          push(make(Kind::kList));
-          break;
-        case kEmptyDict:
-          push(make(Kind::kDict));
-          break;
-        case kEmptySet:
-          push(make(Kind::kSet));
-          break;
-        case kEmptyTuple:
-          push(make(Kind::kTuple));
-          break;
-        case kAppend:
-          fill(Kind::kList, below_top(1));
-          break;
-        case kAppends:
-          fill(Kind::kList, pop_mark());
-          break;
-        case kSetItem:
-          fill(Kind::kDict, below_top(2));
-          break;
-        case kSetItems:
-          fill(Kind::kDict, pop_mark());
-          break;
-        case kAddItems:
-          fill(Kind::kSet, pop_mark());
-          break;
-        case kTuple:
-          gather(Kind::kTuple, pop_mark());
-          break;
-        case kTuple1:
-          gather(Kind::kTuple, below_top(1));
-          break;
-        case kTuple2:
-          gather(Kind::kTuple, below_top(2));
-          break;
-        case kTuple3:
-          gather(Kind::kTuple, below_top(3));
-          break;
-        case kFrozenSet:
-          gather(Kind::kSet, pop_mark());
-          break;
-        case kPop:
-          stack_.resize(below_top(1));
-          break;
-        case kPopMark:
-          stack_.resize(pop_mark());
-          break;
-        case kProto:
-          take(1);
-          break;
-        case kFrame:
-          need(read<8>());
-          break;
-        case kStop:
-          return stack_[below_top(1)];
-        case kGlobal:
-        case kInst:
-          refuse_named_global();
-        case kStackGlobal:
-          refuse_stacked_global();
-        default:
-          damaged("an instruction that plain data does not need");
+      // Half of a dump's instructions are this one, and a branch is cheaper than the jump table.
+      if (opcode == kBinGet) {
+        recall(read<1>());
+        continue;
       }
+      // clang-format off
+      switch (opcode) {
+        case kLongBinGet: recall(read<4>()); break;
+        case kBinPut: remember(read<1>()); break;
+        case kLongBinPut: remember(read<4>()); break;
+        case kMemoize: remember(memo_.size()); break;
+        case kNone: push({}); break;
+        case kNewTrue: push_integer(1); break;
+        case kNewFalse: push_integer(0); break;
+        case kBinInt1: push_integer(read<1>()); break;
+        case kBinInt2: push_integer(read<2>()); break;
+        case kBinInt: push_integer(static_cast<int32_t>(read<4>())); break;
+        case kLong1: push_long(read<1>()); break;
+        case kBinFloat: push_bytes(Kind::kOpaque, 8); break;
+        case kShortBinUnicode: push_bytes(Kind::kText, read<1>()); break;
+        case kBinUnicode: push_bytes(Kind::kText, read<4>()); break;
+        case kShortBinBytes: push_bytes(Kind::kOpaque, read<1>()); break;
+        case kBinBytes: push_bytes(Kind::kOpaque, read<4>()); break;
+        case kMark: marks_.push_back(stack_.size()); break;
+        case kEmptyList: push(make(Kind::kList)); break;
+        case kEmptyDict: push(make(Kind::kDict)); break;
+        case kEmptySet: push(make(Kind::kSet)); break;
+        case kEmptyTuple: push(make(Kind::kTuple)); break;
+        case kAppend: fill(Kind::kList, below_top(1)); break;
+        case kAppends: fill(Kind::kList, pop_mark()); break;
+        case kSetItem: fill(Kind::kDict, below_top(2)); break;
+        case kSetItems: fill(Kind::kDict, pop_mark()); break;
+        case kAddItems: fill(Kind::kSet, pop_mark()); break;
+        case kTuple: gather(Kind::kTuple, pop_mark()); break;
+        case kTuple1: gather(Kind::kTuple, below_top(1)); break;
+        case kTuple2: gather(Kind::kTuple, below_top(2)); break;
+        case kTuple3: gather(Kind::kTuple, below_top(3)); break;
+        case kFrozenSet: gather(Kind::kSet, pop_mark()); break;
+        case kPop: stack_.cut_to(below_top(1)); break;
+        case kPopMark: stack_.cut_to(pop_mark()); break;
+        case kProto: take(1); break;
+        case kFrame: need(read<8>()); break;
+        case kStop: return stack_[below_top(1)];
+        case kGlobal:
+        case kInst: refuse_named_global();
+        case kStackGlobal: refuse_stacked_global();
+        default: damaged("an instruction that plain data does not need");
+      }
+      // clang-format on
     }
   }
 
@@ -211,7 +162,7 @@ class Machine {
     return number;
   }
 
-  void push(Value value) { stack_.push_back(value); }
+  void push(const Value& value) { stack_.push() = value; }
   void push_integer(int64_t number) { push({Kind::kInteger, 0, number}); }
 
   void push_long(size_t count) {
@@ -291,7 +242,7 @@ class Machine {
                 pool.begin() + container.start + container.size);
     }
     container.size = static_cast<uint32_t>(size);
-    stack_.resize(from);
+    stack_.cut_to(from);
   }
 
   [[noreturn]] void refuse_named_global() {
@@ -326,7 +277,7 @@ class Machine {
   const uint8_t* const start_;
   const uint8_t* next_;
   const uint8_t* const end_;
-  std::vector<Value> stack_;
+  Stack stack_;
   std::vector<Value> memo_;
   std::vector<size_t> marks_;
 };

@@ -1,0 +1,26 @@
+"""Tells how a text file is encoded, from its first bytes."""
+
+import codecs
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_SAMPLE = 1024
+
+
+def encoding_of(head: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if head.startswith(mark):
+            return encoding
+    # UTF-16 with no mark: of text that is mostly ASCII, every other byte is zero.
+    even, odd = head[0:_SAMPLE:2].count(0), head[1:_SAMPLE:2].count(0)
+    if max(even, odd) * 4 > len(head[:_SAMPLE]) and min(even, odd) * 8 < max(even, odd):
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return "utf-8-sig"
+
+
+def decoded(content: bytes) -> str:
+    return content.decode(encoding_of(content), errors="replace")
