@@ -14,7 +14,7 @@ from rankscope.core.tables import DeviceKind
 def cases():
     path = ROOT.parent / "shared/data/cases.json"
     found = json.loads(path.read_text()) if path.exists() else [{"path": "kineto/absent"}]
-    return [case for case in found if case["path"].startswith(("kineto/",))]
+    return [case for case in found if case["path"].startswith(("kineto/", "nsys/"))]
 
 
 @functools.cache

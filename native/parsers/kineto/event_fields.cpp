@@ -61,14 +61,15 @@ Scan read_event(Cursor& cursor, EventFields& fields) {
   });
 }
 
-size_t damaged_event_length(std::string_view text) {
+size_t damaged_event_length(std::string_view text, bool ends_file) {
   for (size_t at = 0; (at = text.find_first_of(",}", at)) != kNowhere; ++at) {
     Cursor after(text.substr(at + 1));
     if (take(after, '{') && at_event_key(after)) return at + 1;
     // The last event of the list, with the end of the object or its next member behind it.
     after = Cursor(text.substr(at + 1));
     if (text[at] == '}' && take(after, ']')) {
-      if (take(after, '}') ? !after.skip_space() : take(after, ',') && take(after, '"')) {
+      if (take(after, '}') ? ends_file && !after.skip_space()
+                           : take(after, ',') && take(after, '"')) {
         return at + 1;
       }
     }

@@ -38,7 +38,7 @@ using EventFields = std::array<std::string_view, kFieldCount>;
 Scan read_event(Cursor& cursor, EventFields& fields);
 
 // The length of the invalid event with which `text` starts, or npos if its end is not in sight.
-size_t damaged_event_length(std::string_view text);
+size_t damaged_event_length(std::string_view text, bool ends_file);
 
 // Finds the fields of an invalid event by their keys. False if too little of it is left.
 bool salvage_event(std::string_view event, EventFields& fields);

@@ -123,7 +123,7 @@ bool TraceParser::read_list_item(Cursor& cursor) {
 
 bool TraceParser::recover_event(Cursor& cursor) {
   const std::string_view text = cursor.rest();
-  size_t length = damaged_event_length(text);
+  size_t length = damaged_event_length(text, finishing_);
   if (length == kNowhere && finishing_ && bare_list_) {
     const size_t last = text.find_last_not_of(" \t\r\n");
     if (text[last] == ']' && text.find_last_not_of(" \t\r\n", last - 1) == text.rfind('}')) {

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rankscope.core.errors import InputError
 from rankscope.core.reading import HEAD_BYTES, InputFile, Reader, ReadOptions
 from rankscope.core.run import Run
-from rankscope.profiler.readers.kineto.content import as_utf8, read_pieces
+from rankscope.profiler.readers.timeline.content import as_utf8, read_pieces
 
 _OBJECT = re.compile(rb'\s*\{\s*"')
 _OUR_EXPORT = re.compile(rb'\s*\{\s*"exportedBy":\s*"rankscope')

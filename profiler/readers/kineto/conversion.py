@@ -96,7 +96,8 @@ class _Converter:
         rows["start"] = np.where(has_start, np.where(start == 0, 1, start), 0)
         has_end = has_start & (raw["end"] != 0)
         rows["end"] = np.where(has_end, raw["end"] + self._base + (start == 0), 0)
-        self._add_hints(raw, rows, ("start", "end", "correlation", "name"))
+        described = (raw["arguments"] != 0) & (rows["kind"] == tables.DeviceKind.KERNEL)
+        self._add_hints(raw[described], rows[described], ("start", "end", "correlation"))
         self._widen_lifetime(raw["start"][:0], raw["end"][has_end])
 
     def add_memory_rows(self) -> None:
@@ -152,7 +153,7 @@ class _Converter:
         if unread:
             which = ", ".join(category[:40] for category, _ in unread.most_common(3))
             events = counted(sum(unread.values()), "event")
-            self._trace.damage.append(f"has {events} of a kind that is not read ({which})")
+            self._trace.caveats.append(f"has {events} of a kind that is not read ({which})")
 
 
 def _host_kind(category: str, name: str) -> int:

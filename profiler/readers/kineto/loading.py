@@ -7,11 +7,12 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 from rankscope.core.errors import InputError
 from rankscope.core.reading import InputFile, ReadOptions
-from rankscope.core.run import Gap, Run
+from rankscope.core.run import Run
 from rankscope.profiler.readers.kineto.conversion import to_timeline
 from rankscope.profiler.readers.kineto.parsing import ParsedTrace, parse
-from rankscope.profiler.readers.kineto.selection import Window, select
-from rankscope.profiler.readers.timeline.timeline import add_ranks, has_timeline, joined
+from rankscope.profiler.readers.timeline.collective_arguments import stated_groups
+from rankscope.profiler.readers.timeline.ranks import add_windows
+from rankscope.profiler.readers.timeline.selection import Window
 
 _LATEST_BASE = 1 << 62
 
@@ -20,22 +21,8 @@ def read_traces(files: Sequence[InputFile], run: Run, options: ReadOptions) -> N
     results = _parse_all(files, options)
     traces = [result for result in results if isinstance(result, ParsedTrace)]
     problems = [result for result in results if isinstance(result, InputError)]
-    if not traces:
-        raise problems[0]
-    shared_base = max(map(_base, traces))
-    windows_of, left_out = select([_window(trace, run, shared_base) for trace in traces])
-    left_out += [(problem.name, problem.cause) for problem in problems]
-    timelines = {}
-    for rank, windows in windows_of.items():
-        if has_timeline(run, rank):
-            left_out += [(one.name, f"rank {rank}'s dump has operators too") for one in windows]
-            continue
-        run.world_size = run.world_size or windows[0].world_size
-        run.gaps += [Gap(f"{one.name} {text}", rank) for one in windows for text in one.damage]
-        timelines[rank] = joined([window.timeline for window in windows])
-    add_ranks(run, timelines)
-    for name, reason in left_out:
-        run.leave_out(name, reason)
+    shared_base = max(map(_base, traces), default=0)
+    add_windows(run, [_window(trace, run, shared_base) for trace in traces], problems)
 
 
 def _parse_all(files: Sequence[InputFile], options: ReadOptions) -> list[ParsedTrace | InputError]:
@@ -76,4 +63,5 @@ def _window(trace: ParsedTrace, run: Run, shared_base: int) -> Window:
     distributed = trace.metadata.get("distributedInfo")
     if not isinstance(distributed, dict):
         distributed = {}
-    return Window(trace.file.name, timeline, distributed, trace.damage)
+    timeline.groups = stated_groups(distributed)
+    return Window(trace.file.name, timeline, distributed, trace.caveats)

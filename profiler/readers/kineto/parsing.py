@@ -12,7 +12,7 @@ from rankscope.core.errors import InputError
 from rankscope.core.reading import InputFile
 from rankscope.core.tables import DeviceKind, SpanKind
 from rankscope.core.text import counted
-from rankscope.profiler.readers.kineto.content import DamagedContentError, read_pieces
+from rankscope.profiler.readers.timeline.content import DamagedContentError, read_pieces
 
 
 def _layout(wide: str, narrow: str) -> np.dtype[Any]:
@@ -53,7 +53,7 @@ class ParsedTrace:
     labels: list[tuple[str, str]]
     """Category and name."""
     metadata: dict[str, Any]
-    damage: list[str]
+    caveats: list[str]
 
 
 def parse(file: InputFile, advance: Callable[[int], None]) -> ParsedTrace:

@@ -3,6 +3,7 @@
 import re
 
 from rankscope.core.tables import SpanKind
+from rankscope.profiler.readers.timeline.collective_arguments import BACKEND_RANGE
 
 _STEP = re.compile(r"ProfilerStep#(\d{1,9})", re.ASCII)
 _BACKWARD = re.compile(
@@ -13,7 +14,7 @@ _SPAN_KINDS = (
     (re.compile(r"enumerate\(DataLoader\)#"), SpanKind.DATA_LOADER),
     (re.compile(r"(_compile\S*compile_inner|entire_frame_compile)\b"), SpanKind.COMPILE),
     (re.compile(r"Python GC$"), SpanKind.GARBAGE_COLLECTION),
-    (re.compile(r"(nccl|gloo|xccl|mpi|ucc):(?!:)"), SpanKind.USER),
+    (BACKEND_RANGE, SpanKind.USER),
 )
 
 

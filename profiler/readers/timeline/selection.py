@@ -5,21 +5,26 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from rankscope.profiler.readers.timeline.collective_arguments import MOST_RANKS
 from rankscope.profiler.readers.timeline.timeline import Timeline
 
-MOST_RANKS = 1 << 20
 _RANK_IN_NAME = re.compile(r"rank[-_=. ]?(\d{1,6})(?!\d)", re.IGNORECASE | re.ASCII)
 _SAME_RUN_WITHIN_NS = 600_000_000_000
 
 
 @dataclass(eq=False)
 class Window:
-    """One file: a stretch of time in one process."""
+    """A stretch of time in one process, from one file."""
 
     name: str
     timeline: Timeline
     distributed: dict[str, Any]
-    damage: list[str]
+    caveats: list[str]
+    """Each goes on from the file's name."""
+    session: int = 0
+    """Tells apart processes of the same pid, which is common in containers."""
+    shares_file: bool = False
+    first_step: int | None = None
 
     @property
     def world_size(self) -> int | None:
@@ -28,7 +33,7 @@ class Window:
     @property
     def stated_rank(self) -> int | None:
         rank = _small_number(self.distributed.get("rank"))
-        in_name = _RANK_IN_NAME.findall(self.name)
+        in_name = [] if self.shares_file else _RANK_IN_NAME.findall(self.name)
         return int(in_name[-1]) if rank is None and in_name else rank
 
     @property
@@ -40,8 +45,8 @@ class Window:
         return self.timeline.process.last_seen
 
     @property
-    def process(self) -> tuple[str | None, int | None]:
-        return self.timeline.process.host, self.timeline.process.pid
+    def process(self) -> tuple[str | None, int | None, int]:
+        return self.timeline.process.host, self.timeline.process.pid, self.session
 
 
 def select(windows: list[Window]) -> tuple[dict[int, list[Window]], list[tuple[str, str]]]:
@@ -92,7 +97,14 @@ def _ranks(windows: list[Window]) -> list[int]:
 def _last_process(windows: list[Window]) -> list[Window]:
     process = max(windows, key=lambda window: window.end).process
     own = [window for window in windows if window.process == process]
-    return sorted(own, key=lambda window: (window.start, -window.end))
+    own.sort(key=lambda window: (window.start, -window.end))
+    for at in range(len(own) - 1, 0, -1):
+        before, after = own[at - 1], own[at]
+        if before.first_step is None or after.first_step is None:
+            continue
+        if after.start >= before.end and after.first_step <= before.first_step:
+            return own[at:]  # the steps begin again
+    return own
 
 
 def _natural_order(name: str) -> str:

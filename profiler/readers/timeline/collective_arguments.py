@@ -1,0 +1,145 @@
+"""What a trace's names and arguments say about one collective."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from rankscope.core.collectives import Call, Op, TensorSpec
+from rankscope.core.tables import UNKNOWN
+
+BACKEND_RANGE = re.compile(r"(nccl|gloo|xccl|mpi|ucc):(?!:)")
+MOST_RANKS = 1 << 20
+_PEER = re.compile(r"(?:->|<-)(\d{1,7})$", re.ASCII)
+# A name that contains another stands before it.
+_OPS = {
+    "monitoredbarrier": Op.MONITORED_BARRIER,
+    "barrier": Op.BARRIER,
+    "sendrecv": Op.UNKNOWN,  # the kernel of all_to_all, gather, scatter, send and recv alike
+    "allreduce": Op.ALL_REDUCE,
+    "reducescatter": Op.REDUCE_SCATTER,
+    "allgather": Op.ALL_GATHER,
+    "alltoall": Op.ALL_TO_ALL,
+    "broadcast": Op.BROADCAST,
+    "reduce": Op.REDUCE,
+    "gather": Op.GATHER,
+    "scatter": Op.SCATTER,
+    "send": Op.SEND,
+    "recv": Op.RECV,
+}
+_DTYPES = {
+    alias: dtype
+    for dtype, aliases in {
+        "float32": "float",
+        "float64": "double",
+        "float16": "half",
+        "int64": "long,long int,__int64",
+        "int32": "int",
+        "int16": "short,short int",
+        "int8": "char,signed char",
+        "uint8": "byte,unsigned char",
+    }.items()
+    for alias in aliases.split(",")
+}
+
+
+class StatedGroup(NamedTuple):
+    """Traces name groups from 2024 on. Before that, all of this is empty."""
+
+    name: str = ""
+    members: tuple[int, ...] = ()
+    description: str = ""
+
+
+class Description(NamedTuple):
+    op: Op
+    call: Call
+    group: StatedGroup
+    peer: int
+
+
+def stated_groups(distributed: Mapping[str, Any]) -> dict[str, StatedGroup]:
+    """The groups in a trace's `distributedInfo`, by name."""
+    groups = {}
+    configs = distributed.get("pg_config")
+    for config in configs if isinstance(configs, list) else ():
+        if isinstance(config, dict) and "pg_name" in config:
+            name = str(config["pg_name"])
+            groups[name] = StatedGroup(
+                name, _whole_numbers(config.get("ranks")), str(config.get("pg_desc", ""))
+            )
+    return groups
+
+
+def describe(
+    range_name: str, kernel_name: str, arguments: list[str], groups: Mapping[str, StatedGroup]
+) -> Description:
+    """Of `arguments`, which are JSON objects, the later ones win."""
+    given: dict[str, Any] = {}
+    for text in arguments:
+        given |= _decoded(text) or {}
+    # NCCL launches one kernel for a whole batch of calls, and names it after any of them.
+    stated = op_named(range_name) or op_named(str(given.get("Collective name", "")))
+    op = stated or op_named(kernel_name.partition("(")[0])
+    group = _group(given, groups)
+    peer = _PEER.search(range_name)
+    in_group = int(peer[1]) if peer else given.get("Dst Rank" if op is Op.SEND else "Src Rank")
+    has_peer = op in (Op.SEND, Op.RECV) and in_group in range(len(group.members))
+    return Description(
+        op, _call(given), group, group.members[int(in_group or 0)] if has_peer else UNKNOWN
+    )
+
+
+def op_named(name: str) -> Op:
+    plain = name.lower().replace("_", "")
+    return next((op for word, op in _OPS.items() if word in plain), Op.UNKNOWN)
+
+
+def _call(given: Mapping[str, Any]) -> Call:
+    counts = _whole_numbers([given.get("In msg nelems"), given.get("Out msg nelems")])
+    if counts:
+        taken, returned = (TensorSpec(_dtype(given.get("dtype")), (count,)) for count in counts)
+        return Call((taken,), (returned,))
+    shapes, types = given.get("Input Dims"), given.get("Input type")
+    if not isinstance(shapes, list) or not isinstance(types, list):
+        return Call()
+    pairs = zip(types, shapes, strict=False)
+    tensors = [TensorSpec(_dtype(kind), _whole_numbers(shape)) for kind, shape in pairs]
+    return Call(tuple(tensor for tensor in tensors if tensor.dtype))
+
+
+def _dtype(name: object) -> str:
+    plain = name.removeprefix("c10::").lower() if isinstance(name, str) else ""
+    is_tensor = not plain.startswith(("scalar", "tensorlist", "genericlist"))
+    return _DTYPES.get(plain, plain) if is_tensor else ""
+
+
+def _group(given: Mapping[str, Any], groups: Mapping[str, StatedGroup]) -> StatedGroup:
+    if given.get("Process Group Name") in (None, ""):
+        return StatedGroup()
+    name = str(given["Process Group Name"])
+    if name in groups and groups[name].members:
+        return groups[name]
+    # A long list of ranks is cut short with "...", but evenly spaced ranks are also described.
+    members = _whole_numbers(given.get("Process Group Ranks"))
+    keys = ("Global rank start", "Global rank stride", "Group size")
+    start, stride, size = _whole_numbers([given.get(key) for key in keys]) or (0, 0, 0)
+    if not members and stride and start + stride * size <= MOST_RANKS:
+        members = tuple(range(start, start + stride * size, stride))
+    return StatedGroup(name, members, str(given.get("Process Group Description", "")))
+
+
+def _whole_numbers(value: object) -> tuple[int, ...]:
+    """Empty unless all of it is whole numbers. Traces often write a list as a string."""
+    items = _decoded(value) if isinstance(value, str) else value
+    if not isinstance(items, list):
+        return ()
+    whole = all(type(item) is int and 0 <= item < 1 << 62 for item in items)
+    return tuple(items) if whole else ()
+
+
+def _decoded(text: str) -> Any:
+    try:
+        return json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        return None
