@@ -53,6 +53,8 @@ class Ending:
     exit_code: int | None = None
     signal: int | None = None
     """As numbered on Linux."""
+    sent_by_parent: bool = False
+    """The signal came from the rank's parent, which is its launcher."""
     error_type: str = ""
     message: str = ""
     out_of_memory_kill: bool = False

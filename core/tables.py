@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rankscope.core.span_kind import SpanKind as SpanKind
+
 Rows = NDArray[Any]
 
 UNKNOWN = -1
@@ -57,25 +59,6 @@ COLLECTIVES = Table(
     ),
     ("issued", "start", "end", "step", "peer"),
 )
-
-
-class SpanKind(enum.IntEnum):
-    """The numbers are part of the dump format."""
-
-    USER = 0
-    """`rankscope.span`, `record_function` or NVTX."""
-    GARBAGE_COLLECTION = 1
-    GROUP_SETUP = 2
-    """`init_process_group` or `new_group`."""
-    COMPILE = 3
-    DATA_LOADER = 4
-    OPTIMIZER = 5
-    OPERATOR = 6
-    BACKWARD = 7
-    RUNTIME = 8
-    """A call into the GPU's runtime or driver: a launch, a copy or a synchronisation."""
-    PYTHON = 9
-    MODULE = 10
 
 
 _SPAN = np.dtype(

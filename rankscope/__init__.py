@@ -9,11 +9,37 @@ import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from collections.abc import Iterable
+
     from rankscope.core.finding import Finding
     from rankscope.core.run import Run
+    from rankscope.recording import Recording, Span
 
 __version__ = "0.1.0"
-__all__ = ["analyze", "load"]
+__all__ = ["analyze", "load", "profile", "span"]
+
+
+def profile(
+    output: str | os.PathLike[str] | None = None,
+    *,
+    detail: str | None = None,
+    sanitize: str | Iterable[str] = (),
+    hang_after: float | None = None,
+) -> Recording:
+    """Records this process while the context is open.
+
+    The defaults are "dumps", "sampled" and 60 seconds, or the RANKSCOPE_* variables if set.
+    """
+    from rankscope.recording import Recording, settings_for_profile
+
+    return Recording(settings_for_profile(output, detail, sanitize, hang_after))
+
+
+def span(name: str) -> Span:
+    """Names a stretch of code, as a context or a decorator. Outside a recording it does nothing."""
+    from rankscope.recording import Span
+
+    return Span(name)
 
 
 def load(*paths: str | os.PathLike[str], attempt: int | None = None) -> Run:

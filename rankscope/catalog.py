@@ -32,7 +32,9 @@ def explainers() -> list[Any]:
 
 
 def sources() -> list[Any]:
-    return _of_all("sources", "SOURCE")
+    from rankscope.core.capture.steps import OptimizerSteps
+
+    return [OptimizerSteps, *_of_all("sources", "SOURCE")]
 
 
 def commands() -> list[str]:

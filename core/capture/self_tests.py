@@ -1,0 +1,71 @@
+"""Tries risky native hooks in a throw-away process first, once for each installation."""
+
+import fcntl
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+IN_SELF_TEST = "RANKSCOPE_IN_SELF_TEST"
+_TIME_LIMIT_S = 120
+_JOB_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
+"""Prefixes. The first also covers our own settings, so that the test runs with the defaults."""
+
+
+def cached_self_test(module: str, installation: str) -> str | None:
+    """Why `python -m module` fails here, or None. It runs again when `installation` changes."""
+    from rankscope import _native
+
+    if module in os.environ.get(IN_SELF_TEST, "").split():
+        return None
+    key = f"{module} {installation} {sys.executable} {os.stat(_native.__file__).st_mtime_ns}"
+    with _cache_file(hashlib.sha256(os.fsencode(key)).hexdigest()[:24]).open("a+") as cache:
+        fcntl.flock(cache, fcntl.LOCK_EX)  # a host's ranks start together; one of them runs it
+        cache.seek(0)
+        try:
+            problem: str | None = json.load(cache)
+        except ValueError:
+            try:
+                problem = _run(module)
+            except subprocess.TimeoutExpired:  # a busy machine is no reason to give up for good
+                return f"its self-test took over {_TIME_LIMIT_S} s"
+            cache.truncate(0)
+            json.dump(problem, cache)
+        return problem
+
+
+def _cache_file(name: str) -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    path = Path(home, "rankscope", f"self-test-{name}.json")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    except OSError:  # containers often have no writable home
+        from rankscope.core.capture.placement import host_folder
+
+        return host_folder(Path(tempfile.gettempdir())) / path.name
+    return path
+
+
+def _run(module: str) -> str | None:
+    environment = {
+        name: value for name, value in os.environ.items() if not name.startswith(_JOB_VARIABLES)
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        result = subprocess.run(
+            [sys.executable, "-m", module],
+            env={**environment, IN_SELF_TEST: f"{os.environ.get(IN_SELF_TEST, '')} {module}"},
+            cwd=scratch,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_TIME_LIMIT_S,
+        )
+    if result.returncode == 0:
+        return None
+    last_words = result.stderr.strip().rpartition("\n")[2][:200]
+    return f"its self-test ended with status {result.returncode}: {last_words}".rstrip(": ")

@@ -1,0 +1,225 @@
+"""The recording of one process: its dump, its sources and the events that they share."""
+
+import contextlib
+import json
+import os
+import re
+import sys
+import time
+import types
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import rankscope
+from rankscope._native import capture
+from rankscope.core.capture import identity, placement
+from rankscope.core.capture.events import CollectiveCall, Signal
+from rankscope.core.capture.import_hook import when_imported
+from rankscope.core.capture.settings import DETAILS, Settings
+from rankscope.core.capture.source import Source, Unavailable
+from rankscope.core.capture.torch_support import require_native_hooks
+
+T = TypeVar("T")
+_PACKAGES = ("core", "flight_recorder", "profiler", "sanitizer")
+
+
+class Session:
+    """It can be started and stopped many times, and keeps writing to the same dump."""
+
+    def __init__(self, settings: Settings) -> None:
+        """Raises OSError if the dump cannot be made."""
+        self.settings = settings
+        self.process = identity.describe_process()
+        self.path = _new_dump_path(Path(settings.output), self.process)
+        self.recorder = capture.Recorder.create(os.fsencode(self.path), settings.dump_mib << 20)
+        self.active = False
+        self.counts_own_steps = False
+        self.sources: dict[str, Source] = {}
+        self.problems: dict[str, Unavailable] = {}
+
+        self.step_finished: Signal[int] = Signal()
+        """With the number of finished steps."""
+        self.collective_begins: Signal[CollectiveCall] = Signal()
+        self.collective_issued: Signal[CollectiveCall] = Signal()
+        """The backend has taken the call, which may still be running."""
+        self.group_created: Signal[None] = Signal()
+        self.raised: Signal[BaseException] = Signal()
+        """An exception is ending the rank, or leaving `profile`."""
+
+        self._kept: dict[object, Any] = {}
+        self._gaps: set[str] = set()
+        self._step_at_start = 0
+        self._finished = self._has_raised = False
+        self.raised.connect(lambda _: setattr(self, "_has_raised", True))
+        self._cancel_waits: list[Callable[[], None]] = []
+        capture.hide_folders(_own_folders())
+        status = self.path.stat()
+        self.describe(**self.process, inode=[status.st_dev, status.st_ino])
+
+    def start(self, settings: Settings, sources: Iterable[type[Source]]) -> None:
+        """Called again while active, it applies the new settings and adds the new sources."""
+        if self._has_raised:
+            self.note("resumed")
+        self.settings = settings
+        self.active, self._has_raised = True, False
+        self._step_at_start = self.recorder.step
+        self.recorder.activate()
+        self.describe_changes(hang_after=settings.hang_after, detail=settings.detail)
+        capture.begin_steps(DETAILS.index(settings.detail))
+        try:
+            capture.start_heartbeat()
+        except RuntimeError as error:
+            self.gap(f"there is no heartbeat, because its thread could not start ({error})")
+        wanted = [source for source in sources if _is_wanted(source, settings)]
+        self._start_sources([source for source in wanted if not source.needs_torch])
+        later = [source for source in wanted if source.needs_torch]
+        self._cancel_waits.append(when_imported("torch", lambda: self._torch_imported(later)))
+
+    def stop(self) -> None:
+        self.stop_sources(self.sources)
+        while self._cancel_waits:
+            self._cancel_waits.pop()()
+        if self.active:
+            capture.end_steps()
+            capture.stop_heartbeat()
+            self.recorder.deactivate()
+        self.active = self.counts_own_steps = False
+
+    def stop_sources(self, names: Iterable[str]) -> None:
+        for name in reversed(list(names)):
+            source = self.sources.pop(name)
+            source.guard(source.finish)()
+            with contextlib.suppress(Exception):
+                source.stop()
+
+    def finish_at_exit(self) -> None:
+        if not self._finished:
+            self._finished = True
+            for source in reversed(list(self.sources.values())):
+                source.guard(source.finish)()
+            capture.note_exit(-1)
+
+    def mute(self) -> None:
+        """For a forked child. It unhooks nothing, since a lock may have been held at the fork."""
+        self.active = False
+        for source in self.sources.values():
+            source.running = False
+
+    def finish_step(self, number: int | None = None, *, by_job: bool = False) -> None:
+        if by_job and not self.counts_own_steps:
+            self.counts_own_steps = True
+            # The optimizer has already counted this step, perhaps as several.
+            number = self._step_at_start + 1 if number is None else number
+        finished = self.recorder.step + 1 if number is None else number
+        self.raise_standing(identity.Standing.TRAINING)
+        capture.finish_step(finished)
+        self.step_finished.emit(finished)
+
+    def kept(self, key: Callable[["Session"], T]) -> T:
+        """`key(session)`, made once for this dump. It outlives a source's stop and start."""
+        if key not in self._kept:
+            self._kept[key] = key(self)
+        found: T = self._kept[key]
+        return found
+
+    def intern(self, text: str) -> int:
+        return self.recorder.intern(_encoded(text))
+
+    def intern_traceback(self, traceback: types.TracebackType | None) -> int:
+        frames = []
+        while traceback:
+            code = traceback.tb_frame.f_code
+            frames.append((code.co_filename, traceback.tb_lineno or 0, code.co_name))
+            traceback = traceback.tb_next
+        return self.intern_frames(frames)
+
+    def intern_frames(self, outermost_first: Sequence[tuple[str, int, str]]) -> int:
+        own = _own_folders()
+        frames = [frame for frame in outermost_first if not frame[0].startswith(own)][-256:]
+        return self.recorder.intern_frames(
+            [(_encoded(file), line, _encoded(name)) for file, line, name in frames]
+        )
+
+    def note(self, kind: str, *, keep: bool = False, **data: object) -> None:
+        """Becomes a `Note` of the rank. Only the newest survive, apart from the few to `keep`.
+
+        The reader translates the stack ids under keys that end in "stack".
+        """
+        note = {"kind": kind, "tick": capture.now(), "step": self.recorder.step, **data}
+        ring = self.recorder.facts if keep else self.recorder.notes
+        ring.push_text(json.dumps(note, separators=(",", ":")))
+
+    def gap(self, text: str, advice: str = "") -> None:
+        """Says once what the dump will lack."""
+        if text not in self._gaps:
+            self._gaps.add(text)
+            self.note("gap", keep=True, text=text, advice=advice)
+
+    def describe(self, **facts: object) -> None:
+        self.process.update(facts)
+        self.note("process", keep=True, **facts)
+
+    def describe_changes(self, **facts: object) -> None:
+        if changed := {key: new for key, new in facts.items() if self.process.get(key) != new}:
+            self.describe(**changed)
+
+    def raise_standing(self, standing: identity.Standing) -> None:
+        if standing > self.process["standing"]:
+            self.describe(standing=standing)
+
+    def fail(self, source: Source, error: Exception) -> None:
+        """Mutes a source. Its hooks stay until `stop`, since one of them is running right now."""
+        source.running = False
+        known = isinstance(error, Unavailable)
+        problem = error if isinstance(error, Unavailable) else Unavailable(repr(error)[:300])
+        self.problems[source.name] = problem
+        if not problem.expected:
+            cause = "is off" if known else "turned itself off after an error"
+            self.gap(f"the {source.name} source {cause}: {problem}", problem.advice)
+
+    def _torch_imported(self, sources: list[type[Source]]) -> None:
+        torch: Any = sys.modules["torch"]
+        with contextlib.suppress(AttributeError):
+            self.describe_changes(
+                versions={**self.process["versions"], "torch": str(torch.__version__)}
+            )
+            capture.shield_from(torch._C._dynamo.eval_frame.set_eval_frame)
+        if self.active:
+            self._start_sources(sources)
+
+    def _start_sources(self, kinds: list[type[Source]]) -> None:
+        for kind in kinds:
+            if kind.name in self.sources:
+                continue
+            source = self.sources[kind.name] = kind(self)
+            try:
+                if kind.uses_torch_abi:
+                    require_native_hooks()
+                source.start()
+            except Exception as error:
+                self.fail(source, error)
+                self.stop_sources([kind.name])
+
+
+def _is_wanted(source: type[Source], settings: Settings) -> bool:
+    asked_for = not source.is_sanitizer or bool({source.name, "all"} & set(settings.sanitize))
+    return asked_for and source.name not in settings.disable
+
+
+def _new_dump_path(output: Path, process: dict[str, Any]) -> Path:
+    output.mkdir(parents=True, exist_ok=True)
+    host = re.sub(r"[^\w.-]", "_", process["host"])[:64]
+    rank = "" if process["rank"] is None else f"-rank{process['rank']}"
+    name = f"{time.strftime('%Y%m%d-%H%M%S')}{rank}-{host}-{process['pid']}-{process['token'][:4]}"
+    return placement.mapping_folder(output) / (name + placement.DUMP_SUFFIX)
+
+
+def _own_folders() -> tuple[str, ...]:
+    # In a checkout the packages lie side by side, and not inside `rankscope`.
+    modules = [rankscope, *(sys.modules.get(f"rankscope.{name}") for name in _PACKAGES)]
+    return tuple(os.path.dirname(module.__file__ or "") + os.sep for module in modules if module)
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")

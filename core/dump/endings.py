@@ -1,0 +1,124 @@
+"""How a dump's process ended, and where its threads were last seen."""
+
+from typing import Any
+
+from rankscope.core.dump.recorded_process import RecordedProcess
+from rankscope.core.dump.translator import Translator
+from rankscope.core.frames import Frame
+from rankscope.core.process import Ending, Fate, Note, ThreadState
+
+_FAULTS = (4, 6, 7, 8, 11)
+_SURVIVED_AFTER_NS = 2 * 10**9
+
+
+def read_ending(
+    process: RecordedProcess, translator: Translator, notes: list[Note], main: ThreadState | None
+) -> Ending:
+    header, clock = process.dump.header, process.clock
+    observed = {note.kind: note for note in notes if note.kind in ("ended", "aborted")}
+    alive = process.is_alive()
+    last_stack = main.stack if main else ()
+    exit_code = header.exit_code if header.exited_at and header.exit_code >= 0 else None
+    common: dict[str, Any] = {"exit_code": exit_code, "stopped_by_us": "aborted" in observed}
+
+    raised = _uncaught_exception(notes, exit_code)
+    signalled = clock.time(header.signalled_at)
+    # A runtime such as the JVM handles faults of its own and goes on.
+    survived = process.last_seen - signalled > _SURVIVED_AFTER_NS
+    if raised and (signalled < 0 or survived or raised.time <= signalled):
+        stack = translator.run.stacks[raised.data.get("stack", 0)]
+        names: dict[str, Any] = {
+            "error_type": str(raised.data.get("type")),
+            "message": str(raised.data.get("message")),
+        }
+        return Ending(Fate.EXCEPTION, raised.time, stack, **names, **common)
+    if signalled >= 0 and not survived:
+        own = translator.stack(header.signal_stack) if header.signal in _FAULTS else ()
+        by_parent = header.signal_sender == process.get("parent_pid", int)
+        return Ending(
+            Fate.SIGNAL,
+            signalled,
+            own or last_stack,
+            signal=header.signal,
+            sent_by_parent=by_parent,
+            **common,
+        )
+    if header.exited_at and (exit_code is not None or not alive):
+        stack = translator.stack(header.exit_stack)
+        return Ending(Fate.EXITED, clock.time(header.exited_at), stack, **common)
+    if header.detached_at:
+        return Ending(Fate.DETACHED, clock.time(header.detached_at), **common)
+    if alive:
+        return Ending(Fate.RUNNING, **common)
+    if alive is False or "ended" in observed:
+        killed = "ended" in observed and observed["ended"].data.get("out_of_memory") is True
+        return Ending(
+            Fate.VANISHED, process.last_seen, last_stack, out_of_memory_kill=killed, **common
+        )
+    return Ending(**common)
+
+
+def _uncaught_exception(notes: list[Note], exit_code: int | None) -> Note | None:
+    """An exception that left `profile` may have been caught, and the recording resumed."""
+    raised = [note for note in notes if note.kind in ("exception", "resumed")]
+    if exit_code == 0 or not raised or raised[-1].kind != "exception":
+        return None
+    # It is noted several times on its way out: first when it struck, last with most frames.
+    same = [
+        note for note in raised[-3:] if note.data.get("message") == raised[-1].data.get("message")
+    ]
+    return raised[-1]._replace(time=same[0].time)
+
+
+def read_threads(
+    process: RecordedProcess, translator: Translator, notes: list[Note], names: dict[int, str]
+) -> list[ThreadState]:
+    rows = process.dump.records("threads", since="tick", thread="u4", stack="stack")
+    rows = rows[rows["thread"] != 0]
+    pid = process.get("pid", int)
+    threads = {
+        thread: ThreadState(
+            thread, names.get(thread, ""), translator.run.stacks[stack], thread == pid, since
+        )
+        for thread, stack, since in zip(
+            rows["thread"].tolist(),
+            translator.stacks(rows["stack"]).tolist(),
+            process.clock.times(rows["since"]).tolist(),
+            strict=True,
+        )
+    }
+    snapshots = [note for note in notes if note.kind == "stacks"]
+    main = threads.get(pid or 0)
+    # What py-spy saw holds only if the rank has not moved since.
+    if snapshots and (
+        main is None
+        or main.since <= snapshots[-1].time
+        or snapshots[-1].step == process.dump.header.step
+    ):
+        for seen in _observed_threads(snapshots[-1], pid):
+            own = threads.get(seen.id)
+            if own is None or own.since <= snapshots[-1].time:
+                since = own.since if own else seen.since
+                threads[seen.id] = ThreadState(
+                    seen.id, seen.name, seen.stack, seen.is_main, since, seen.worker_pid
+                )
+    return list(threads.values())
+
+
+def _observed_threads(snapshot: Note, pid: int | None) -> list[ThreadState]:
+    try:
+        return [
+            ThreadState(
+                int(thread["id"]),
+                str(thread["name"]),
+                tuple(
+                    Frame(str(file), int(line), str(name), bool(native))
+                    for file, line, name, native in thread["frames"]
+                ),
+                is_main=thread["id"] == thread["pid"],
+                worker_pid=None if thread["pid"] == pid else int(thread["pid"]),
+            )
+            for thread in snapshot.data["threads"]
+        ]
+    except (KeyError, TypeError, ValueError):
+        return []

@@ -1,0 +1,187 @@
+"""Reads the dumps of one attempt into a `Run`."""
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from rankscope.core.capture.placement import DUMP_SUFFIX
+from rankscope.core.dump import layout
+from rankscope.core.dump.attempts import Attempt, sort_into_attempts
+from rankscope.core.dump.collectives import read_collectives, read_groups
+from rankscope.core.dump.derived import DERIVERS
+from rankscope.core.dump.endings import read_ending, read_threads
+from rankscope.core.dump.recorded_process import RecordedProcess
+from rankscope.core.dump.translator import Translator
+from rankscope.core.errors import InputError, NewerFormatError, UsageError
+from rankscope.core.process import Fate, Note, Process
+from rankscope.core.reading import InputFile, Reader, ReadOptions
+from rankscope.core.run import Gap, Rank, Run
+from rankscope.core.tables import COLLECTIVES, UNKNOWN, Rows, Table
+
+_LOSSES = {
+    "strings": "the table of names filled up, so later names are unknown",
+    "stacks": "the table of stacks filled up, so some later stacks are unknown",
+    "facts": "the table of groups and settings filled up, so later groups are not lined up",
+    "groups": "the table of groups filled up, so later groups are not lined up",
+}
+
+
+@dataclass(frozen=True)
+class OtherAttempt:
+    """In `run.facts`, for each attempt in the input that was not read."""
+
+    number: int
+    started: str
+    load: Callable[[], Run]
+
+
+def _recognizes(file: InputFile, head: bytes) -> bool:
+    # A process killed as it created its dump leaves only zeros, which the name must vouch for.
+    return head.startswith(layout.MAGIC) or (file.name.endswith(DUMP_SUFFIX) and not any(head[:8]))
+
+
+def _read(files: Sequence[InputFile], run: Run, options: ReadOptions) -> None:
+    processes, problems = [], []
+    for done, file in enumerate(files):
+        options.progress("Reading dumps", done, len(files))
+        try:
+            processes.append(RecordedProcess(file))
+        except NewerFormatError:
+            raise
+        except InputError as problem:
+            problems.append(problem)
+    attempts = sort_into_attempts(processes)
+    if not attempts:
+        raise problems[0] if problems else InputError(files[0].name, "the dump is not a rank's")
+    chosen = _choose(len(attempts), options.attempt)
+    for error in problems:
+        run.leave_out(error.name, error.cause)
+    for number, attempt in enumerate(attempts, 1):
+        if number != chosen:
+            started = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(attempt.started // 10**9))
+            run.facts.add(OtherAttempt(number, started, functools.partial(run_of, attempt)))
+    read_attempt(attempts[chosen - 1], run)
+
+
+def _choose(count: int, asked_for: str | None) -> int:
+    if asked_for is None:
+        return count
+    if not asked_for.isdecimal() or not 1 <= int(asked_for) <= count:
+        there = "only attempt 1" if count == 1 else f"attempts 1 to {count}"
+        raise UsageError(f"there is no attempt {asked_for}: the input holds {there}")
+    return int(asked_for)
+
+
+def run_of(attempt: Attempt) -> Run:
+    run = Run()
+    read_attempt(attempt, run)
+    run.formats.append(READER.name)
+    return run
+
+
+def read_attempt(attempt: Attempt, run: Run) -> None:
+    run.world_size = max(attempt.world_size or 0, max(attempt.ranks) + 1)
+    epochs: dict[str | None, int] = {}
+    for process in sorted(attempt.ranks.values(), key=lambda one: one.started):
+        process.clock.epoch = epochs.setdefault(process.get("clock", str), process.clock.epoch)
+        hang_after = process.get("hang_after", float) or process.get("hang_after", int)
+        if hang_after and 0 < hang_after < 1e9:
+            run.hang_after_ns = int(hang_after * 1e9)
+    group_ids = read_groups(attempt.ranks, run)
+    for number, process in attempt.ranks.items():
+        _read_rank(
+            process,
+            run.rank(number),
+            Translator(process.dump, process.clock, run),
+            group_ids[number],
+        )
+
+
+def _read_rank(
+    process: RecordedProcess, rank: Rank, translator: Translator, group_ids: dict[int, int]
+) -> None:
+    dump = process.dump
+    rank.process = Process(
+        host=process.get("host", str),
+        pid=process.get("pid", int),
+        device=process.get("device", int),
+        clock=process.get("clock", str),
+        started=process.started,
+        last_seen=process.last_seen,
+        step=dump.header.step,
+        versions=process.get("versions", dict) or {},
+    )
+    rank.notes = _read_notes(process, translator)
+    rank.thread_names = _thread_names(rank)
+    rank.threads = read_threads(process, translator, rank.notes, rank.thread_names)
+    rank.ending = read_ending(process, translator, rank.notes, rank.main_thread)
+
+    def load(table: Table) -> Rows:
+        if table is COLLECTIVES:
+            rows = read_collectives(translator, group_ids, rank.progress)
+        else:
+            rows = translator.table(table)
+        # A writer that is alive or was killed may well be in the middle of a record on each thread.
+        in_progress = (
+            0 if rank.ending.fate is Fate.EXITED and not rank.threads[1:] else 1 + len(rank.threads)
+        )
+        if dump.torn.get(table.name, 0) > in_progress:
+            translator.run.gaps.append(
+                Gap(f"some {table.name} are damaged or half-written", rank.number)
+            )
+        return rows
+
+    for name in dump.sections:
+        rank.provide(name.partition("/")[0], load)
+    for derive in DERIVERS:
+        derive(translator, rank)
+    translator.run.gaps += _gaps(process, rank)
+
+
+def _read_notes(process: RecordedProcess, translator: Translator) -> list[Note]:
+    notes = []
+    for raw in [*process.facts, *process.dump.notes("notes"), *process.dump.notes("observations")]:
+        if raw["kind"] not in ("process", "group"):
+            data = translator.note_data(raw)
+            kind, tick, step = data.pop("kind"), data.pop("tick", None), data.pop("step", None)
+            notes.append(
+                Note(kind, process.clock.time(tick), step if type(step) is int else UNKNOWN, data)
+            )
+    return sorted(notes, key=lambda note: note.time)
+
+
+def _thread_names(rank: Rank) -> dict[int, str]:
+    names = {rank.process.pid: "MainThread"} if rank.process.pid else {}
+    for note in rank.notes:
+        if note.kind == "thread_names":
+            try:
+                names.update(
+                    {int(thread): str(name) for thread, name in note.data["names"] if thread}
+                )
+            except (KeyError, TypeError, ValueError):
+                continue
+    return names
+
+
+def _gaps(process: RecordedProcess, rank: Rank) -> list[Gap]:
+    dump = process.dump
+    gaps = [
+        Gap(str(note.data.get("text")), rank.number, str(note.data.get("advice", "")))
+        for note in rank.notes
+        if note.kind == "gap"
+    ]
+    if dump.is_cut_short:
+        gaps.append(
+            Gap(f"{dump.file.name} is cut short, so only a part of it was read", rank.number)
+        )
+    elif len(dump.sections) < dump.header.section_count:
+        gaps.append(Gap(f"{dump.file.name} has a damaged header", rank.number))
+    for section in dump.sections.values():
+        if section.lost:
+            text = _LOSSES.get(section.name, f"some records of {section.name} were dropped")
+            gaps.append(Gap(text, rank.number, "A larger dump has more room: RANKSCOPE_DUMP_MIB."))
+    return gaps
+
+
+READER = Reader("rankscope dump", 0, _recognizes, _read)

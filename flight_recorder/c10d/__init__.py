@@ -1,0 +1,1 @@
+"""What the collective source needs to know about torch.distributed."""

@@ -1,0 +1,60 @@
+"""Writes each distinct set of arguments to the dump once, so that a collective holds only an id."""
+
+import itertools
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from rankscope.flight_recorder.c10d.operators import REDUCE_OPS, Operator
+
+if TYPE_CHECKING:
+    from rankscope._native.capture import Ring
+
+
+class CallWriter:
+    def __init__(self, ring: "Ring") -> None:
+        self._ring = ring
+        self._ids: dict[object, int] = {}
+        self._oldest = 0
+
+    def id_of(
+        self, operator: Operator, args: tuple[Any, ...], inputs: list[Any], outputs: list[Any]
+    ) -> int:
+        read = tuple([(tensor.dtype, tensor.shape) for tensor in inputs])
+        in_place = operator.reads == operator.writes
+        key = (
+            read,
+            read if in_place else tuple([(tensor.dtype, tensor.shape) for tensor in outputs]),
+            None if operator.reduce_op is None else _reduce_op_number(args[operator.reduce_op]),
+            () if operator.input_splits is None else tuple(args[operator.input_splits]),
+            () if operator.output_splits is None else tuple(args[operator.output_splits]),
+        )
+        return self._ids.get(key) or self._write(key)
+
+    def _write(self, key: tuple[Any, ...]) -> int:
+        inputs, outputs, number, *splits = key
+        reduce_op = "" if number is None else dict(enumerate(REDUCE_OPS)).get(number, str(number))
+        fields = [_run_lengths(inputs), _run_lengths(outputs), reduce_op, *splits]
+        call = self._ring.push_text(json.dumps(fields, separators=(",", ":")))
+        # Shapes that keep changing wrap the ring, so an id is reused only while it is recent.
+        if call - self._oldest > self._ring.capacity // 2:
+            self._ids.clear()
+            self._oldest = call
+        if call:
+            self._ids[key] = call
+        return call
+
+
+def _reduce_op_number(boxed: Any) -> int | None:
+    try:
+        number: int = boxed._get_method("op")()
+    except (AttributeError, RuntimeError):  # an older torch does not tell
+        return None
+    return number
+
+
+def _run_lengths(tensors: Sequence[tuple[Any, Any]]) -> list[object]:
+    return [
+        [str(dtype).removeprefix("torch."), list(shape), len(list(repeats))]
+        for (dtype, shape), repeats in itertools.groupby(tensors)
+    ]

@@ -1,0 +1,111 @@
+"""Records every c10d collective, send and receive, whatever the backend and whoever the caller."""
+
+import functools
+from typing import Any
+
+from rankscope.core.capture.events import CollectiveCall
+from rankscope.core.capture.source import Source, Unavailable
+from rankscope.core.collectives import CollectiveFlag, Op, State
+from rankscope.flight_recorder.c10d.calls import CallWriter
+from rankscope.flight_recorder.c10d.groups import Groups, KnownGroup
+from rankscope.flight_recorder.c10d.kernels import KERNELS, Finish
+from rankscope.flight_recorder.c10d.operators import Operator, tensors_at
+
+
+class Collectives(Source):
+    name = "collectives"
+    description = "collectives, sends and receives, with their arguments and stacks"
+
+    def start(self) -> None:
+        import torch
+        import torch.distributed as dist
+
+        from rankscope._native import capture
+
+        if not dist.is_available():
+            raise Unavailable("this torch was built without torch.distributed", expected=True)
+        self._torch = torch
+        self._unbox = dist.ProcessGroup.unbox
+        self._end_hand_over = capture.end_hand_over
+        self._groups = self.session.kept(Groups)
+        self._log = self._groups.log
+        self._calls = CallWriter(self._log.calls)
+        self._groups.rejoin()
+        self.subscribe(self.session.group_created, lambda _: self._groups.discover())
+        self.on_stop(KERNELS.remove)
+        if unknown := KERNELS.install(self._observe):
+            self.session.gap(f"the arguments of c10d::{', '.join(unknown)} are not recorded")
+
+    def _observe(self, operator: Operator, args: tuple[Any, ...]) -> Finish | None:
+        # Not `guard`, which would shield a second time: this runs for every collective.
+        try:
+            return self._begin(operator, args) if self.running else None
+        except Exception as error:
+            self.session.fail(self, error)
+            return None
+
+    def _begin(self, operator: Operator, args: tuple[Any, ...]) -> Finish:
+        process_group = self._unbox(args[operator.process_group])
+        known = self._groups.known.get(process_group) or self._groups.add(process_group)
+        if known.is_world:
+            self._groups.count_call_in_world(known)
+        inputs, outputs = tensors_at(args, operator.reads), tensors_at(args, operator.writes)
+        first = (inputs or outputs or tensors_at(args, 0))[0]
+        flags = 0 if first.is_cpu else self._device_flags(first)
+        group = known.only_id or known.ids.get(first.device.type, 0)
+        peer = -1 if operator.peer is None else _global_rank(known, args[operator.peer])
+        tag = 0 if operator.tag is None else args[operator.tag] & 0x7FFFFFFF
+        call = self._calls.id_of(operator, args, inputs, outputs)
+        number = self._log.issue(group, operator.op, call, peer, tag, flags)
+        event = None
+        if self.session.collective_begins.listeners or self.session.collective_issued.listeners:
+            event = CollectiveCall(
+                number, operator.op, process_group, group, known.members, peer, inputs, outputs,
+                _is_async(operator, args),
+            )  # fmt: skip
+            self.session.collective_begins.emit(event)
+        if operator.op is Op.MONITORED_BARRIER:  # it blocks in the call, and returns no Work
+            self._log.mark(number, State.STARTED)
+            return functools.partial(self._finish_blocking, number)
+        return functools.partial(
+            self._finish, number, self._log.hand_over(number, flags != 0), event
+        )
+
+    def _finish(
+        self,
+        number: int,
+        handed_over: bool,
+        event: CollectiveCall | None,
+        result: Any,
+        raised: bool,
+    ) -> None:
+        if handed_over:
+            self._end_hand_over()
+        if raised:
+            self._log.withdraw(number)
+        elif event:
+            event.work = result[-1] if isinstance(result, tuple) else result
+            self.session.collective_issued.emit(event)
+
+    def _finish_blocking(self, number: int, result: Any, raised: bool) -> None:
+        self._log.mark(number, State.FAILED if raised else State.DONE)
+
+    def _device_flags(self, tensor: Any) -> int:
+        if "device" not in self.session.process:
+            self.session.describe(device=tensor.device.index)
+        captured = tensor.is_cuda and self._torch.cuda.is_current_stream_capturing()
+        return CollectiveFlag.ON_DEVICE.value | (CollectiveFlag.CAPTURED.value if captured else 0)
+
+
+def _global_rank(known: KnownGroup, rank_in_group: int) -> int:
+    return known.members[rank_in_group] if 0 <= rank_in_group < len(known.members) else -1
+
+
+def _is_async(operator: Operator, args: tuple[Any, ...]) -> bool | None:
+    if operator.async_op is None:
+        return None
+    # The dispatcher leaves out trailing arguments that have their default, which here is True.
+    return bool(args[operator.async_op]) if operator.async_op < len(args) else True
+
+
+SOURCE = Collectives

@@ -1,0 +1,147 @@
+#include "python/sampler.h"
+
+#include <utility>
+
+namespace rankscope {
+namespace {
+
+constexpr int kMostThreads = 4096;  // also ends a walk that a torn list sent round in a circle
+constexpr uint32_t kRepeatsOfAStall = 10;
+
+struct SampleRecord {
+  Tick start;
+  Tick end;
+  int64_t count;
+  uint32_t thread;
+  StackId stack;
+  int32_t step;
+  uint32_t padding;
+};
+
+// Where each thread is now. Unlike a sample, it is never overwritten by another thread's.
+struct ThreadRecord {
+  Tick since;
+  uint32_t thread;  // 0 in a row that is free
+  StackId stack;
+};
+
+// -1 if the thread is gone.
+int64_t cpu_time_of(uint32_t thread) {
+  const auto clock = static_cast<clockid_t>(~thread << 3 | 6);  // as pthread_getcpuclockid makes it
+  timespec time;
+  return clock_gettime(clock, &time) ? -1 : time.tv_sec * int64_t{1'000'000'000} + time.tv_nsec;
+}
+
+uint64_t hash_of(const RawStack& stack) {
+  uint64_t hash = 1;
+  for (size_t index = 0; index < stack.depth; ++index) hash = mix(hash, stack.frames[index].key);
+  return hash;
+}
+
+}  // namespace
+
+Sampler::Sampler(Recorder& owner)
+    : recorder(owner),
+      samples_(owner.file.ring({"samples", sizeof(SampleRecord), 1 << 15,
+                                "start:tick,end:tick,count:i8,thread:u4,stack:stack,step:i4"})),
+      threads_(owner.file.ring({"threads", sizeof(ThreadRecord), 1 << 10,
+                                "since:tick,thread:u4,stack:stack", SectionKind::kKept})),
+      interpreter_(reinterpret_cast<uintptr_t>(PyInterpreterState_Get())),
+      main_handle_(PyThread_get_thread_ident()),
+      main_id_(this_thread()) {}
+
+void Sampler::sample_all() {
+  const FrameLayout& layout = kFrameLayout;
+  ++round_;
+  uintptr_t address = read_pointer<GuardedMemory>(interpreter_ + layout.interpreter_first_thread);
+  for (int count = 0; address && count < kMostThreads; ++count) {
+    char buffer[sizeof(PyThreadState)];
+    const char* state = GuardedMemory::view(address, sizeof buffer, buffer);
+    if (!state) return;
+    const auto handle = field_at<unsigned long>(state, layout.thread_handle);
+    // A state keeps its thread's old id after a fork, and Python 3.10 has none: there we make one
+    // up.
+    const uint32_t id = handle == main_handle_ ? main_id_
+                        : layout.thread_native_id == RANKSCOPE_ABSENT
+                            ? (mix(0, handle) >> 37) | 1u << 27
+                            : field_at<unsigned long>(state, layout.thread_native_id);
+    if (id) sample(address, id, followed_[id]);
+    address = field_at<uintptr_t>(state, layout.thread_next);
+  }
+  for (auto entry = followed_.begin(); entry != followed_.end();) {
+    const bool gone = entry->second.round != round_;
+    if (gone) release(entry->second);
+    entry = gone ? followed_.erase(entry) : std::next(entry);
+  }
+}
+
+void Sampler::forget_all() {
+  for (auto& [id, thread] : followed_) release(thread);
+  followed_.clear();
+}
+
+void Sampler::sample(uintptr_t thread_state, uint32_t id, Followed& thread) {
+  thread.round = round_;
+  const int64_t cpu_ns = cpu_time_of(id);
+  // A thread that has not run since its last sample cannot have moved.
+  if (cpu_ns >= 0 && cpu_ns == thread.cpu_ns && thread.stack) return record(id, thread, false);
+  uint64_t hash;
+  if (!read_untorn(thread_state, thread, hash)) return;
+  thread.cpu_ns = cpu_ns;
+  if (!stack_.depth) return release(thread);
+  thread.repeats = hash == thread.hash ? thread.repeats + 1 : 0;
+  thread.hash = hash;
+  const auto priority =
+      thread.repeats >= kRepeatsOfAStall ? StackPriority::kEvidence : StackPriority::kSample;
+  const StackId stack = intern_stack<GuardedMemory>(recorder, stack_, priority, names_);
+  record(id, thread, std::exchange(thread.stack, stack) != stack);
+}
+
+// A running thread changes its frames as we read. Such a read seldom ends at the thread's own root.
+bool Sampler::read_untorn(uintptr_t thread_state, Followed& thread, uint64_t& hash) {
+  uint64_t earlier = 0;
+  for (int attempt = 0; attempt < 3; ++attempt) {
+    if (!read_stack<GuardedMemory>(thread_state, stack_)) continue;
+    hash = hash_of(stack_);
+    const uint64_t root = stack_.depth ? stack_.frames[stack_.depth - 1].code : 0;
+    if (root == thread.root || hash == earlier) {
+      thread.root = root;
+      return true;
+    }
+    earlier = hash;
+  }
+  return false;
+}
+
+void Sampler::record(uint32_t id, Followed& thread, bool changed) {
+  const Tick time = now();
+  auto* run = changed ? nullptr : samples_.find<SampleRecord>(thread.sample);
+  if (run) {
+    store_relaxed(run->end, time);
+    store_relaxed(run->count, run->count + 1);
+  } else {
+    thread.sample =
+        samples_.push(SampleRecord{time, time, 1, id, thread.stack, recorder.step(), 0});
+  }
+  if (thread.row && !changed) return;
+  if (!thread.row && !free_rows_.empty()) {
+    thread.row = free_rows_.back();
+    free_rows_.pop_back();
+  }
+  if (!thread.row) thread.row = threads_.push(ThreadRecord{});
+  if (auto* row = threads_.find<ThreadRecord>(thread.row)) {
+    store_relaxed(row->since, time);
+    store_release(row->stack, thread.stack);
+    store_release(row->thread, id);
+  }
+}
+
+void Sampler::release(Followed& thread) {
+  if (auto* row = threads_.find<ThreadRecord>(thread.row)) {
+    store_relaxed(row->thread, 0);
+    free_rows_.push_back(thread.row);
+  }
+  thread.row = thread.sample = thread.stack = 0;
+}
+
+}  // namespace rankscope

@@ -1,0 +1,118 @@
+#include "recorder/collective_log.h"
+
+#include <algorithm>
+
+namespace rankscope {
+namespace {
+
+const std::string kColumns =
+    "issued:tick,start:tick,end:tick,seq:i8,group:u4,call:u4,stack:stack,step:i4,thread:u4,"
+    "peer:i4,tag:i4,op:u1,state:u1,flags:u2";
+
+// A job that tags each message anew would otherwise grow the counters for ever.
+constexpr size_t kMostMessageCounters = 1 << 16;
+
+bool is_open(const CollectiveRecord& record) {
+  const auto state = static_cast<CollectiveState>(load_relaxed(record.state));
+  return state == CollectiveState::kQueued || state == CollectiveState::kStarted;
+}
+
+}  // namespace
+
+CollectiveLog::CollectiveLog(Recorder& owner)
+    : recorder(owner),
+      calls(owner.file.ring({"calls", sizeof(TextChunk), 1 << 13, ""})),
+      ring_(owner.file.ring({"collectives", sizeof(CollectiveRecord), 1 << 14, kColumns})),
+      overdue_(owner.file.ring({"overdue", sizeof(Overdue), 1 << 8, kColumns + ",id:u8"})),
+      groups_(owner.file.ring({"groups", sizeof(GroupRecord), 1 << 12,
+                               "issued:i8,started:i8,completed:i8,origin:i8,origins:u8",
+                               SectionKind::kKept})) {}
+
+RecordId CollectiveLog::add_group() { return groups_.push(GroupRecord{0, -1, -1, 0, 0}); }
+
+void CollectiveLog::join_group(RecordId id, int64_t origin) {
+  if (auto* group = groups_.find<GroupRecord>(id)) {
+    origin = std::max(origin, group->issued);
+    if (origin == group->issued) return;  // nothing was missed
+    store_relaxed(group->origins, mix(group->origins, origin));
+    store_relaxed(group->origin, origin);
+    store_relaxed(group->issued, origin);
+  }
+}
+
+int64_t* CollectiveLog::counter_of(const CollectiveRecord& record) {
+  if (record.flags & CollectiveRecord::kCaptured) return nullptr;
+  if (record.op != CollectiveRecord::kSend && record.op != CollectiveRecord::kRecv) {
+    auto* group = groups_.find<GroupRecord>(record.group);
+    return group ? &group->issued : nullptr;
+  }
+  const std::tuple channel{record.group, record.op, record.peer, record.tag};
+  const bool fits = message_counts_.size() < kMostMessageCounters || message_counts_.count(channel);
+  return fits ? &message_counts_[channel] : nullptr;
+}
+
+RecordId CollectiveLog::issue(CollectiveRecord record) {
+  int64_t* counter = counter_of(record);
+  record.seq = counter ? *counter + 1 : -1;
+  record.step = recorder.step();
+  record.thread = this_thread();
+  record.issued = now();
+  if (ring_.head() >= ring_.capacity()) rescue_if_open(ring_.head() + 1 - ring_.capacity());
+  const RecordId id = ring_.push(record);
+  if (counter) store_relaxed(*counter, record.seq);
+  add_relaxed(recorder.header().activity, 1);
+  return id;
+}
+
+void CollectiveLog::withdraw(RecordId id) {
+  CollectiveRecord* record = find(id);
+  if (!record) return;
+  if (int64_t* counter = counter_of(*record); counter && *counter == record->seq) {
+    store_relaxed(*counter, record->seq - 1);
+    store_relaxed(record->seq, -1);
+  }
+  mark(id, CollectiveState::kFailed);
+}
+
+void CollectiveLog::mark(RecordId id, CollectiveState state) {
+  CollectiveRecord* record = find(id);
+  if (!record) return;
+  const bool ends = state == CollectiveState::kDone || state == CollectiveState::kFailed;
+  if (state == CollectiveState::kStarted && !load_relaxed(record->start)) {
+    store_relaxed(record->start, now());
+  }
+  store_relaxed(record->end, ends ? now() : 0);
+  store_release(record->state, state);
+  if (ends) add_relaxed(recorder.header().activity, 1);
+}
+
+void CollectiveLog::set_progress(RecordId id, int64_t started, int64_t completed) {
+  if (auto* group = groups_.find<GroupRecord>(id)) {
+    if (completed != load_relaxed(group->completed)) add_relaxed(recorder.header().activity, 1);
+    store_relaxed(group->started, started);
+    store_relaxed(group->completed, completed);
+  }
+}
+
+CollectiveRecord* CollectiveLog::find(RecordId id) const {
+  if (auto* record = ring_.find<CollectiveRecord>(id)) return record;
+  const uint64_t head = overdue_.head();
+  for (uint64_t back = 0; back < std::min(head, overdue_.capacity()); ++back) {
+    auto* overdue = overdue_.find<Overdue>(head - back);
+    if (overdue && load_relaxed(overdue->id) == id) return &overdue->record;
+  }
+  return nullptr;
+}
+
+void CollectiveLog::rescue_if_open(RecordId id) {
+  const auto* record = ring_.find<CollectiveRecord>(id);
+  if (!record || !is_open(*record)) return;
+  auto* copy = overdue_.find<Overdue>(overdue_.push(Overdue{*record, id}));
+  // If it ended while we copied it, the copy must not stay open for ever.
+  if (copy && !is_open(*record)) {
+    store_relaxed(copy->record.end, load_relaxed(record->end));
+    store_release(copy->record.state, load_relaxed(record->state));
+  }
+}
+
+}  // namespace rankscope

@@ -1,0 +1,82 @@
+// The collectives of one dump, their sequence numbers, and those that outlive the ring unfinished.
+#pragma once
+
+#include <map>
+#include <tuple>
+#include <vector>
+
+#include "recorder/recorder.h"
+
+namespace rankscope {
+
+enum class CollectiveState : uint8_t {  // as in core/collectives.py
+  kIssued,
+  kUnfinished,
+  kQueued,
+  kStarted,
+  kDone,
+  kFailed,
+};
+
+struct CollectiveRecord {
+  static constexpr uint8_t kSend = 11, kRecv = 12;
+  static constexpr uint16_t kCaptured = 1, kOnDevice = 4;
+
+  Tick issued;
+  Tick start;
+  Tick end;
+  int64_t seq;
+  uint32_t group;
+  uint32_t call;
+  StackId stack;
+  int32_t step;
+  uint32_t thread;
+  int32_t peer;
+  int32_t tag;
+  uint8_t op;
+  uint8_t state;
+  uint16_t flags;
+};
+
+struct GroupRecord {
+  int64_t issued;
+  int64_t started;    // -1 unless a source learns it from the backend
+  int64_t completed;  // likewise
+  int64_t origin;     // the sequence number at which the recording last joined the group
+  uint64_t origins;   // a hash of all such numbers
+};
+
+class CollectiveLog {
+ public:
+  explicit CollectiveLog(Recorder& recorder);
+
+  // The caller serialises these four; the GIL does that.
+  RecordId add_group();
+  void join_group(RecordId group, int64_t origin);
+  RecordId issue(CollectiveRecord record);  // assigns its time, step, thread and sequence number
+  void withdraw(RecordId id);               // the call raised, so the peers never saw it
+
+  // Any thread may call these.
+  void mark(RecordId id, CollectiveState state);
+  void set_progress(RecordId group, int64_t started, int64_t completed);
+
+  Recorder& recorder;
+  Ring& calls;
+
+ private:
+  struct Overdue {
+    CollectiveRecord record;
+    RecordId id;
+  };
+
+  int64_t* counter_of(const CollectiveRecord& record);
+  CollectiveRecord* find(RecordId id) const;
+  void rescue_if_open(RecordId id);
+
+  Ring& ring_;
+  Ring& overdue_;
+  Ring& groups_;
+  std::map<std::tuple<uint32_t, uint8_t, int32_t, int32_t>, int64_t> message_counts_;
+};
+
+}  // namespace rankscope

@@ -1,0 +1,132 @@
+#include "recorder/step_log.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <vector>
+
+namespace rankscope {
+namespace {
+
+constexpr int64_t kFirstDetailedSteps = 10;
+// A prime, so that the samples do not always hit, or always miss, work done every 10 or 100 steps.
+constexpr int64_t kDetailedEvery = 53;
+constexpr int64_t kSecond = 1'000'000'000;
+constexpr int64_t kFirstDetailedNs = 60 * kSecond;
+constexpr int64_t kTimedPeriodNs = 10 * kSecond;
+
+struct StepRecord {
+  Tick start;
+  Tick end;
+  int32_t step;
+  uint32_t detailed;
+};
+
+struct Schedule {
+  std::mutex mutex;
+  std::vector<DetailListener> listeners;
+  Ring* ring = nullptr;
+  Detail detail = Detail::kOff;
+  int64_t began_ns = 0;
+  int64_t steps_seen = 0;
+  Tick step_start = 0;
+  bool whole_step_detailed = false;
+};
+
+std::atomic<bool> is_detailed{false};
+
+Schedule& schedule() {
+  static Schedule* instance = [] {
+    // Another thread may have held the lock at the fork, so the child starts afresh.
+    pthread_atfork(nullptr, nullptr, [] {
+      new (instance) Schedule;
+      is_detailed = false;
+    });
+    return new Schedule;
+  }();
+  return *instance;
+}
+
+void set_detailed(Schedule& state, bool on) {
+  state.whole_step_detailed &= on;
+  if (is_detailed.exchange(on) == on) return;
+  for (DetailListener listener : state.listeners) listener(on);
+}
+
+void begin_step(Schedule& state, int64_t step) {
+  const bool sampled = state.steps_seen < kFirstDetailedSteps || step % kDetailedEvery == 0;
+  state.whole_step_detailed = true;
+  set_detailed(state, state.detail == Detail::kSampled ? sampled : state.detail == Detail::kAlways);
+}
+
+}  // namespace
+
+bool detailed() { return is_detailed.load(std::memory_order_relaxed); }
+
+void add_detail_listener(DetailListener listener) {
+  Schedule& state = schedule();
+  std::lock_guard lock(state.mutex);
+  state.listeners.push_back(listener);
+  if (detailed()) listener(true);
+}
+
+void remove_detail_listener(DetailListener listener) {
+  Schedule& state = schedule();
+  std::lock_guard lock(state.mutex);
+  const auto found = std::find(state.listeners.begin(), state.listeners.end(), listener);
+  if (found == state.listeners.end()) return;
+  state.listeners.erase(found);
+  if (detailed()) listener(false);
+}
+
+void begin_steps(Detail detail) {
+  Recorder* recorder = Recorder::active();
+  if (!recorder) return;
+  Schedule& state = schedule();
+  std::lock_guard lock(state.mutex);
+  state.ring = &recorder->file.ring(
+      {"steps", sizeof(StepRecord), 1 << 13, "start:tick,end:tick,step:i4,detailed:u4"});
+  state.detail = detail;
+  state.began_ns = read_clock_ns(CLOCK_MONOTONIC);
+  state.steps_seen = 0;
+  state.step_start = now();
+  begin_step(state, recorder->step());
+}
+
+void end_steps() {
+  Schedule& state = schedule();
+  std::lock_guard lock(state.mutex);
+  state.ring = nullptr;
+  set_detailed(state, false);
+}
+
+void finish_step(int64_t steps_finished) {
+  Schedule& state = schedule();
+  std::lock_guard lock(state.mutex);
+  Recorder* recorder = Recorder::active();
+  if (!recorder || !state.ring) return;
+  const Tick end = now();
+  auto* last = state.ring->find<StepRecord>(state.ring->head());
+  if (last && state.steps_seen && steps_finished == recorder->step()) {
+    store_relaxed(last->end, end);  // the job confirms a step that its optimizer has counted
+  } else if (steps_finished > 0) {
+    state.ring->push(StepRecord{state.step_start, end, static_cast<int32_t>(steps_finished - 1),
+                                state.whole_step_detailed});
+  }
+  store_relaxed(recorder->header().step, steps_finished);
+  state.step_start = end;
+  ++state.steps_seen;
+  begin_step(state, steps_finished);
+}
+
+void update_timed_detail() {
+  Schedule& state = schedule();
+  std::lock_guard lock(state.mutex);
+  if (!state.ring || state.detail != Detail::kSampled || state.steps_seen) return;
+  const bool early = read_clock_ns(CLOCK_MONOTONIC) - state.began_ns < kFirstDetailedNs;
+  // By the wall clock, so that all ranks sample the same moments.
+  set_detailed(state,
+               early || read_clock_ns(CLOCK_REALTIME) % kTimedPeriodNs < kTimedPeriodNs / 50);
+}
+
+}  // namespace rankscope

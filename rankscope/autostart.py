@@ -1,0 +1,129 @@
+"""Decides, in each Python process under `rankscope run`, whether and when to record.
+
+A process cannot know at its start whether it is a rank. One that may be gets a dump as a
+candidate; the reader later tells ranks from launchers and helpers (core/dump/attempts.py).
+"""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from rankscope.core.capture import identity
+from rankscope.core.capture.import_hook import when_imported
+
+_CLAIMED = "RANKSCOPE_CLAIMED"
+"""The rank of the nearest recorded ancestor. A child with the same one is only its helper."""
+
+_LAUNCHERS = {
+    "torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed",
+    "deepspeed.launcher.launch", "rankscope",
+}  # fmt: skip
+
+
+def arm() -> None:
+    when_imported("multiprocessing.process", _watch_multiprocessing)
+    when_imported("torch", _watch_init_process_group)
+    if _is_launcher() or _is_helper():
+        return
+    if "RANK" in os.environ:
+        _record()  # at once, so that a rank that hangs in its imports has a dump
+    else:
+        when_imported("torch", _record)
+
+
+def _is_launcher() -> bool:
+    words = [word for word in sys.orig_argv[1:] if not word.startswith("-")]
+    return bool(words) and os.path.basename(words[0]) in _LAUNCHERS
+
+
+def _is_helper() -> bool:
+    if "--multiprocessing-fork" in sys.orig_argv:
+        return True
+    if any("multiprocessing." in word or "compile_worker" in word for word in sys.orig_argv[1:4]):
+        return True
+    return os.environ.get(_CLAIMED) == _claim()
+
+
+def _claim() -> str:
+    return f"{os.environ.get('RANK')} {os.environ.get('LOCAL_RANK')}"
+
+
+def _record(**facts: object) -> None:
+    from rankscope import sessions
+    from rankscope.core.capture.settings import Settings
+
+    if sessions.current:
+        return
+    try:
+        settings = Settings.from_environment()
+    except ValueError as error:
+        sessions.warn_once(f"{error}. Training goes on without being recorded.")
+        return
+    if session := sessions.begin(settings):
+        session.describe_changes(**facts)
+        os.environ[identity.ANCESTORS] = " ".join(
+            [*session.process["ancestors"], session.process["token"]]
+        )
+        if "RANK" in os.environ:
+            os.environ[_CLAIMED] = _claim()
+
+
+def _watch_init_process_group() -> None:
+    """Whatever joins a process group is a rank, even if it looked like a helper."""
+    from rankscope import sessions
+    from rankscope.flight_recorder.sources.group_setup import modules_that_import
+
+    c10d = sys.modules.get("torch.distributed.distributed_c10d")
+    if c10d is None:
+        return
+    original = c10d.init_process_group
+
+    @functools.wraps(original)
+    def init_process_group(*args: Any, **kwargs: Any) -> Any:
+        if not sessions.current:
+            _record()
+            if sessions.current:  # again from the top, through the hooks that this has added
+                return c10d.init_process_group(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    for module in modules_that_import("init_process_group", original):
+        module.init_process_group = init_process_group
+
+
+def _watch_multiprocessing() -> None:
+    """Its children catch their own exceptions, and forked ones run no exit handlers."""
+    process_class = sys.modules["multiprocessing.process"].BaseProcess
+    bootstrap = process_class._bootstrap
+
+    @functools.wraps(bootstrap)
+    def _bootstrap(process: Any, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.suppress(Exception):
+            target = getattr(process, "_target", None)
+            if getattr(target, "__module__", None) == "torch.multiprocessing.spawn":
+                _record(rank=None, spawn_index=process._args[1])
+            process.run = _watched(process.run)
+        return bootstrap(process, *args, **kwargs)
+
+    process_class._bootstrap = _bootstrap
+
+
+def _watched(run: Callable[[], None]) -> Callable[[], None]:
+    def watched() -> None:
+        try:
+            run()
+        except BaseException as error:
+            if session := _session():
+                session.raised.emit(error)
+            raise
+        finally:
+            if _session():
+                sys.modules["rankscope.sessions"].finish_at_exit()
+
+    return watched
+
+
+def _session() -> Any:
+    return getattr(sys.modules.get("rankscope.sessions"), "current", None)

@@ -1,0 +1,67 @@
+"""Record every rank that a command starts, with no change to its code.
+
+examples:
+  rankscope run -- torchrun --nproc-per-node 8 train.py
+  rankscope run -o /shared/dumps --hang-after 120 --abort-on-hang -- python train.py
+
+Each option also has a variable, such as RANKSCOPE_HANG_AFTER.
+exit status: COMMAND's own; 124 after aborting a hang
+"""
+
+import argparse
+import dataclasses
+import os
+
+from rankscope.core.capture.settings import DETAILS, Settings, split_names
+from rankscope.core.errors import UsageError
+from rankscope.launch.supervisor import Policy, supervise
+from rankscope.sessions import check_names
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-o", "--output", metavar="DIR", help="the folder for the dumps (default: dumps)")
+    add("--detail", choices=DETAILS, help="when to record operators and kernels (default: sampled)")
+    add("--sanitize", metavar="A,B", type=split_names, help="checks to turn on, or all")
+    add("--disable", metavar="A,B", type=split_names, help="sources to turn off; doctor lists them")
+    add(
+        "--hang-after",
+        metavar="S",
+        type=float,
+        help="seconds of waiting that make a hang (default: 60)",
+    )
+    add(
+        "--abort-on-hang",
+        action="store_true",
+        default=os.environ.get("RANKSCOPE_ABORT_ON_HANG", "") not in ("", "0"),
+        help="end the job once the verdict on a hang is out",
+    )
+    add(
+        "--on-hang",
+        metavar="COMMAND",
+        default=os.environ.get("RANKSCOPE_ON_HANG"),
+        help="a shell command to run at a hang, with the verdict's path in RANKSCOPE_VERDICT",
+    )
+    add(
+        "--keep",
+        metavar="N",
+        type=int,
+        default=os.environ.get("RANKSCOPE_KEEP") or None,
+        help="delete all but the newest N attempts in the folder (default: delete none)",
+    )
+    add("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    command = arguments.command[arguments.command[:1] == ["--"] :]
+    if not command:
+        raise UsageError("give the command to record, as in: rankscope run -- python train.py")
+    if arguments.keep is not None and arguments.keep < 1:
+        raise UsageError(f"--keep is at least 1, not {arguments.keep}")
+    options = ("output", "detail", "sanitize", "disable", "hang_after")
+    given = {name: value for name in options if (value := getattr(arguments, name)) is not None}
+    settings = dataclasses.replace(Settings.from_environment(), **given)
+    check_names(settings)
+    return supervise(
+        command, settings, Policy(arguments.abort_on_hang, arguments.on_hang, arguments.keep)
+    )

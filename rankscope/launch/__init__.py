@@ -1,0 +1,1 @@
+"""Starts a job with recording on, and sees it to its end."""
