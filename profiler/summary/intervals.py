@@ -1,0 +1,73 @@
+"""Sets of moments, such as "some kernel runs", and their arithmetic."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rankscope.core.tables import Rows
+
+
+@dataclass(frozen=True)
+class Intervals:
+    """Sorted, disjoint and of positive length."""
+
+    starts: Rows
+    ends: Rows
+
+    @staticmethod
+    def union(starts: Rows, ends: Rows) -> "Intervals":
+        """Takes any intervals. Those with an unknown start or end are left out."""
+        real = (ends > starts) & (starts >= 0)
+        # Where the n-th end comes before the next start, everything that began has ended.
+        starts, ends = np.sort(starts[real], kind="stable"), np.sort(ends[real], kind="stable")
+        opens = np.ones(len(starts), bool)
+        opens[1:] = starts[1:] > ends[:-1]
+        return Intervals(starts[opens], ends[np.roll(opens, -1)])
+
+    @staticmethod
+    def of(rows: Rows, chosen: Rows | slice = slice(None)) -> "Intervals":
+        return Intervals.union(rows["start"][chosen], rows["end"][chosen])
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    @property
+    def total(self) -> int:
+        return int((self.ends - self.starts).sum())
+
+    @property
+    def span(self) -> int:
+        return int(self.ends[-1] - self.starts[0]) if len(self) else 0
+
+    def __or__(self, other: "Intervals") -> "Intervals":
+        return Intervals.union(
+            np.append(self.starts, other.starts), np.append(self.ends, other.ends)
+        )
+
+    def __and__(self, other: "Intervals") -> "Intervals":
+        return ~(~self | ~other)
+
+    def __sub__(self, other: "Intervals") -> "Intervals":
+        return ~(~self | other)
+
+    def __invert__(self) -> "Intervals":
+        return Intervals.union(np.append(0, self.ends), np.append(self.starts, np.iinfo("i8").max))
+
+    def within(self, starts: Rows, ends: Rows) -> Rows:
+        """How much of each given interval is covered."""
+        if not len(self):
+            return np.zeros(len(starts), np.int64)
+        reached = np.cumsum(self.ends - self.starts)
+
+        def before(times: Rows) -> Rows:
+            last = np.searchsorted(self.starts, times, side="right") - 1
+            return np.where(last < 0, 0, reached[last] - np.maximum(self.ends[last] - times, 0))
+
+        covered: Rows = np.maximum(before(ends) - before(starts), 0)
+        return covered
+
+    def contains(self, times: Rows) -> Rows:
+        return self.within(times, times + 1) > 0
+
+
+NEVER = Intervals(np.zeros(0, np.int64), np.zeros(0, np.int64))
