@@ -39,26 +39,26 @@ class DeviceClock:
         After a step back the device shows some times twice, and only `seen` tells which is meant.
         """
         latest = np.full(len(start), np.iinfo(np.int64).max) if seen is None else seen
-        new_end, epoch = self._convert(np.where(end == 0, start, end), latest, None)
-        new_start, _ = self._convert(start, latest, epoch)
-        return np.where(start == 0, 0, new_start), np.where(end == 0, 0, new_end)
+        raw = np.stack([np.where(start == 0, end, start), np.where(end == 0, start, end)])
+        times, misfit = self._convert(raw, latest)
+        # One epoch for both keeps the duration. If none fits, the step fell within the event.
+        split = np.flatnonzero(misfit)
+        for side in range(2):
+            times[side, split] = self._convert(raw[side : side + 1, split], latest[split])[0][0]
+        return np.where(start == 0, 0, times[0]), np.where(end == 0, 0, times[1])
 
-    def _convert(self, times: Times, latest: Times, preferred: Times | None) -> tuple[Times, Times]:
-        """Uses the epoch in which a time fits best; of equals, the preferred or else the last."""
-        best, epochs = np.zeros(len(times), np.int64), np.zeros(len(times), np.int64)
-        least_misfit = np.full(len(times), np.inf)
-        for epoch, (first, stop) in enumerate(self._epochs):
-            converted = self._within(first, stop, times)
+    def _convert(self, raw: Times, latest: Times) -> tuple[Times, Rows]:
+        """Converts each column in the last epoch that fits it best. Also gives the misfit."""
+        best, least_misfit = np.zeros_like(raw), np.full(len(latest), np.inf)
+        for first, stop in self._epochs:
+            times = self._within(first, stop, raw)
             # The step happened somewhere between two anchors, so both epochs may reach that far.
             opens = float(self._host[first - 1]) if first else -np.inf
             closes = np.minimum(latest, self._host[stop]) if stop < len(self._host) else latest
-            misfit = np.maximum(np.maximum(opens - converted, converted - closes.astype(float)), 0)
-            if preferred is not None:
-                misfit[(misfit == 0) & (preferred == epoch)] = -1
+            misfit = np.maximum(opens - times, times - closes.astype(float)).max(axis=0, initial=0)
             better = misfit <= least_misfit
-            best[better], epochs[better] = converted[better], epoch
-            least_misfit[better] = misfit[better]
-        return best, epochs
+            best[:, better], least_misfit[better] = times[:, better], misfit[better]
+        return best, least_misfit
 
     def _within(self, first: int, stop: int, times: Times) -> Times:
         found = np.searchsorted(self._device[first:stop], times, side="right") - 1

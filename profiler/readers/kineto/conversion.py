@@ -36,7 +36,9 @@ def to_timeline(trace: ParsedTrace, run: Run, base: int) -> Timeline:
     converter.add_memory_rows()
     timeline.hints = np.concatenate(converter.hints)
     host = trace.metadata.get("host_name")
-    timeline.process.host = host if isinstance(host, str) and host else None
+    if isinstance(host, str) and host:
+        timeline.process.host = host
+        timeline.process.clock = f"wall clock of {host}" if base else None
     timeline.process.versions = {
         key.removesuffix("_version"): str(trace.metadata[key])
         for key in parsing.VERSION_KEYS
