@@ -1,0 +1,97 @@
+"""Single moments: the findings, and how each process ended."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rankscope.core import tables
+from rankscope.core.finding import Finding
+from rankscope.core.process import Fate
+from rankscope.core.run import Rank, Run
+from rankscope.core.tables import UNKNOWN
+from rankscope.core.text import rank_ranges
+from rankscope.profiler.export.model import Look, Track, look, slices_between
+from rankscope.profiler.export.selection import Selection
+
+_FATES = {
+    Fate.UNKNOWN: "last seen",
+    Fate.RUNNING: "last seen, still running",
+    Fate.DETACHED: "stopped recording",
+    Fate.EXITED: "exited",
+    Fate.EXCEPTION: "raised an exception",
+    Fate.SIGNAL: "ended by a signal",
+    Fate.VANISHED: "vanished",
+}
+
+
+def ending_time(rank: Rank, selection: Selection) -> int | None:
+    """On the aligned clock. None if it is unknown or outside the selection."""
+    time = rank.process.last_seen if rank.ending.time == UNKNOWN else rank.ending.time
+    if time == UNKNOWN or (
+        selection.steps is not None and rank.process.step not in selection.steps
+    ):
+        return None
+    aligned = int(selection.aligned(rank, np.array([time]))[0])
+    first, last = selection.window or (aligned, aligned)
+    return aligned if first <= aligned <= last else None
+
+
+def ending_track(rank: Rank, time: int) -> Track:
+    """It also stretches the trace to the end of a hang, and with it every open slice."""
+    ending, main = rank.ending, rank.main_thread
+    marker = look(
+        _FATES[ending.fate],
+        "process",
+        error=": ".join(filter(None, (ending.error_type, ending.message))),
+        exit_code=ending.exit_code,
+        signal=ending.signal,
+        stack="\n".join(map(str, ending.stack or (main.stack if main else ()))),
+    )
+    return _moments("process", [(time, marker)])
+
+
+def finding_track(
+    run: Run, selection: Selection, findings: Sequence[Finding], bounds: tuple[int, int]
+) -> Track:
+    moments = []
+    is_partial = selection.steps is not None or selection.window is not None
+    for finding in findings:
+        time = _time_of(run, selection, finding)
+        if time is None:
+            time = bounds[1] if finding.severity == "error" else bounds[0]
+        if bounds[0] <= time <= bounds[1] or not is_partial:
+            moments.append((min(max(time, bounds[0]), bounds[1]), _look_of(finding)))
+    return _moments("findings", moments)
+
+
+def _time_of(run: Run, selection: Selection, finding: Finding) -> int | None:
+    focus = finding._focus
+    concerned = (focus.rank, *finding.culprits, *finding.suspects, *finding.victims, *run.ranks)
+    rank = next((run.ranks[number] for number in concerned if number in run.ranks), None)
+    if rank is None:
+        return None
+    steps = rank.table(tables.STEPS, keep=False)
+    times = steps["start"][steps["step"] == finding.step] if focus.time == UNKNOWN else [focus.time]
+    return int(selection.aligned(rank, np.array(times))[0]) if len(times) else None
+
+
+def _look_of(finding: Finding) -> Look:
+    return look(
+        f"{finding.kind}: {finding.summary}",
+        "finding",
+        severity=finding.severity,
+        step=finding.step,
+        culprits=rank_ranges(finding.culprits),
+        suspects=rank_ranges(finding.suspects),
+        victims=rank_ranges(finding.victims),
+        lines="\n".join(f"{at.file}:{at.line} in {at.function}" for at in finding.locations),
+        evidence="\n".join(finding.evidence),
+        advice=finding.advice,
+    )
+
+
+def _moments(name: str, moments: list[tuple[int, Look]]) -> Track:
+    times = np.array([time for time, _ in moments], np.int64)
+    slices = slices_between(times, times)
+    slices["look"] = np.arange(len(moments))
+    return Track(name, slices, [marker for _, marker in moments])

@@ -1,0 +1,22 @@
+"""Perfetto finds in the export of each public sample exactly what the run holds."""
+
+import pytest
+from support.samples import ROOT, shared
+from support.trace_processor import FORMATS, assert_same_as_run
+
+import rankscope
+from rankscope.profiler.export import export
+
+
+def samples():
+    data = ROOT.parent / "shared/data"
+    found = [*data.glob("kineto/*"), *data.glob("nsys/*"), *data.glob("flight/nccl_lock*")]
+    return sorted(str(path.relative_to(data)) for path in found) or ["kineto/absent"]
+
+
+@pytest.mark.parametrize("sample", samples())
+def test_both_formats_hold_the_run(sample, tmp_path):
+    run = rankscope.load(shared(f"data/{sample}"))
+    for suffix in FORMATS:
+        export(run, tmp_path / f"trace.{suffix}", findings=rankscope.analyze(run))
+        assert_same_as_run(tmp_path / f"trace.{suffix}", run)
