@@ -1,0 +1,72 @@
+"""Tells apart the runs in a set of logs: a launcher's restarts, and the files of other jobs."""
+
+import math
+import re
+from collections.abc import Sequence
+
+from rankscope.flight_recorder.readers.logs.evidence import Evidence
+
+_MINUTES_APART = 120
+_RUN_IN_NAME = {"job": r"slurm-(\d+)", "attempt": r"attempt_(\d+)/"}
+
+
+def restarts(log: Evidence) -> list[Evidence]:
+    """The parts of one log, oldest first. A part ends with its launchers' last word on it."""
+    ends = [0.0]
+    marks: set[object] = set()
+    last_exit = 0
+    for exit in log.exits:
+        if exit.attempt_mark in marks:
+            ends.append(last_exit)
+            marks.clear()
+        if exit.attempt_mark is not None:
+            marks.add(exit.attempt_mark)
+        # In a new run with a new launcher, only the summary shows the repeat, after its first line.
+        if exit.attempt_mark is not None and not _opens_a_new_run(exit.attempt_mark, marks):
+            last_exit = exit.line.number
+    return [log.between(*span) for span in zip(ends, [*ends[1:], math.inf], strict=True)]
+
+
+def _opens_a_new_run(mark: object, marks: set[object]) -> bool:
+    return not isinstance(mark, int) and any(isinstance(other, int) for other in marks)
+
+
+def split_runs(logs: Sequence[Evidence]) -> list[list[Evidence]]:
+    """Takes and gives the oldest first. Logs are of one run unless they contradict each other."""
+    runs: list[tuple[list[Evidence], dict[object, object]]] = []
+    for log in reversed(logs):
+        claims = _claims(log)
+        for members, known in runs:
+            agrees = all(known.get(key, value) == value for key, value in claims.items())
+            if agrees and _is_near_in_time(log, members[0]):
+                members.append(log)
+                known.update(claims)
+                break
+        else:
+            runs.append(([log], claims))
+    return [members[::-1] for members, _ in reversed(runs)]
+
+
+def _claims(log: Evidence) -> dict[object, object]:
+    """What can be so only once in a run. Of each, a file's first is its claim."""
+    claims: dict[object, object] = {}
+    for key, pattern in _RUN_IN_NAME.items():
+        if found := re.search(pattern, log.file):
+            claims[key] = found[1]
+    for exit in log.exits:
+        if isinstance(exit.attempt_mark, int):
+            claims.setdefault(("pid", exit.line.origin.rank), exit.line.origin.pid)
+    for work in log.works:
+        claims.setdefault(("timeout", work.line.origin.rank), work.seq)
+    for failure in log.failures:
+        if failure.line.from_hook:
+            claims.setdefault(("exception", failure.line.origin.rank), failure.error_type)
+    return {
+        key: value
+        for key, value in claims.items()
+        if not isinstance(key, tuple) or key[1] is not None
+    }
+
+
+def _is_near_in_time(one: Evidence, other: Evidence) -> bool:
+    return one.clock is None or other.clock is None or abs(one.clock - other.clock) < _MINUTES_APART

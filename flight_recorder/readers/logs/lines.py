@@ -1,0 +1,98 @@
+"""Streams a log as clean messages, and skips the long stretches in which nothing goes wrong."""
+
+import codecs
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from rankscope.core.errors import InputError
+from rankscope.core.process import Quote
+from rankscope.core.reading import InputFile
+from rankscope.core.text import byte_size
+from rankscope.flight_recorder.readers.encoding import encoding_of
+from rankscope.flight_recorder.readers.logs.prefixes import Origin, strip_prefixes
+
+LONGEST_MESSAGE = 4000
+MOST_GZIP_EXPANSION = 500
+_ALWAYS_ALLOWED = 64 << 20
+_BLOCK = 256 << 10
+_LONGEST_QUOTE = 220
+
+_COLOUR = re.compile(
+    r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,200}(?:\x07|\x1b\\)|\(B)"
+    r"|(?:\^\[|\ufffd|\\x1b|[\\#]033)?\[[0-9][0-9;]{0,30}m|[\0\ufeff]"  # the ESC byte is often lost
+)
+CPP_HEADER = r"\[[IWEF](?:\d{3,4} [\d:.]{8,18})? [\w.]{1,60}:\d+\] ?"
+# Where a message starts in the middle of a line: after a progress bar, or after another message.
+_GLUED = re.compile(
+    rf"\r|(?<!\]:)(?=\[(?:rank|default)\d+\[?\]:|{CPP_HEADER})"
+    r"|(?<=[^\s:\]])(?=Traceback \(most recent|Fatal Python error: |terminate called after)"
+    r"|(?<=s\]|t\]|t:)(?=Traceback \(most recent|Fatal Python error: |terminate called after)"
+)
+_LEADING_HEADER = re.compile(rf"{CPP_HEADER}|[IWEF]\d{{4}} [\d:.]+ \d+ \S+:\d+\] ")
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+    text: str
+    """Without prefixes."""
+    origin: Origin
+    from_hook: bool = False
+    """torch's hook for uncaught exceptions wrote it."""
+
+    def quote(self, note: str = "") -> Quote:
+        header = _LEADING_HEADER.match(self.text)
+        text = self.text[header.end() if header else 0 :].strip()
+        text = text if len(text) <= _LONGEST_QUOTE else text[: _LONGEST_QUOTE - 3] + "..."
+        return Quote(self.file, self.number, f"{text} [{note}]" if note else text)
+
+
+def without_colour(text: str) -> str:
+    return _COLOUR.sub("", text)
+
+
+def messages(file: str, number: int, raw: str) -> Iterator[Line]:
+    """A line may hold several messages. They all have its outer prefixes."""
+    text, origin, from_hook = strip_prefixes(without_colour(raw).rstrip(), Origin())
+    first, *others = _GLUED.split(text)
+    if first or not others:
+        yield Line(file, number, first[:LONGEST_MESSAGE], origin, from_hook)
+    for index, piece in enumerate(filter(None, others)):
+        outer = origin.stream if first or index else origin
+        yield Line(file, number, *strip_prefixes(piece[:LONGEST_MESSAGE], outer))
+
+
+def text_blocks(file: InputFile, progress: Callable[[int, int], None]) -> Iterator[str]:
+    """Blocks of whole lines, which end with `\\n` whatever the file ends them with."""
+    head = file.head()
+    decoder = codecs.getincrementaldecoder(encoding_of(head))(errors="ignore")
+    newline = "\r" if b"\n" not in head and b"\r" in head and b"%|" not in head else "\n"
+    rest = ""
+    for content in _blocks(file, progress):
+        text = rest + decoder.decode(content).replace(newline, "\n")
+        # A line with no end in sight is handed on in pieces, which keeps the memory bounded.
+        end = text.rfind("\n") + 1 or (text.rfind("\r") + 1 or len(text)) * (len(text) > _BLOCK)
+        yield text[:end]
+        rest = text[end:]
+    yield rest
+
+
+def _blocks(file: InputFile, progress: Callable[[int, int], None]) -> Iterator[bytes]:
+    try:
+        stored = file.path.stat().st_size
+        limit = max(_ALWAYS_ALLOWED, stored * MOST_GZIP_EXPANSION)
+        with file.open() as stream:
+            # read1, so that a compressed file that is cut short gives all that it holds.
+            while content := stream.read1(_BLOCK):  # type: ignore[attr-defined]
+                if stream.tell() > limit:
+                    raise InputError(file.name, f"expands past the limit of {byte_size(limit)}")
+                progress(getattr(stream, "fileobj", stream).tell(), stored)
+                yield content
+    except EOFError:
+        return
+    except OSError as error:
+        raise InputError(file.name, error.strerror or str(error)) from error
+    except zlib.error as error:
+        raise InputError(file.name, f"damaged gzip data ({error})") from error

@@ -1,0 +1,84 @@
+"""One pass over a log, which hands the lines near anything of interest to the scanners."""
+
+import re
+from collections.abc import Callable
+
+from rankscope.core.reading import InputFile
+from rankscope.flight_recorder.readers.logs.evidence import Evidence, Scanner
+from rankscope.flight_recorder.readers.logs.launchers import LauncherScanner
+from rankscope.flight_recorder.readers.logs.lines import Line, messages, text_blocks
+from rankscope.flight_recorder.readers.logs.marks import PROGRESS, first_mark
+from rankscope.flight_recorder.readers.logs.native_errors import NativeErrorScanner
+from rankscope.flight_recorder.readers.logs.sanitizers import (
+    ComputeSanitizerScanner,
+    HostSanitizerScanner,
+    ResourceWarningScanner,
+)
+from rankscope.flight_recorder.readers.logs.stack_dumps import StackDumpScanner
+from rankscope.flight_recorder.readers.logs.tracebacks import TracebackScanner
+from rankscope.flight_recorder.readers.logs.watchdog import WatchdogScanner
+
+_LINES_AFTER_A_MARK = 1000
+_WORLD_SIZE = re.compile(
+    r"(?<![\w-])(?<!parallel )(?i:world.size)\W{1,60}(\d{1,6})\b|MEMBER: \d+/(\d{1,6})\b"
+    r"| nranks (\d{1,6}) "
+)
+_ERROR_CLOCK = re.compile(r"\[?E(\d\d?)(\d\d) (\d\d):(\d\d):")
+_FINISHED = re.compile(
+    r"(?i)\b(?:finished|completed?|done)\W*$|training (?:is )?(?:finished|complete)"
+)
+_FINISH_WEIGHT = 5
+
+
+def scan(file: InputFile, progress: Callable[[int, int], None]) -> Evidence:
+    reader = _LineReader(Evidence(file.name))
+    number, lines_to_read = 1, _LINES_AFTER_A_MARK
+    for block in text_blocks(file, progress):
+        position, mark = 0, first_mark(block, 0)
+        while position < len(block):
+            if not lines_to_read:
+                start = len(block) if mark is None else block.rfind("\n", 0, mark) + 1
+                number += block.count("\n", position, start)
+                position, lines_to_read = start, _LINES_AFTER_A_MARK * (mark is not None)
+                continue
+            end = block.find("\n", position) + 1 or len(block)
+            used = [reader.read(line) for line in messages(file.name, number, block[position:end])]
+            lines_to_read = _LINES_AFTER_A_MARK if any(used) else lines_to_read - 1
+            number += block[end - 1] == "\n"
+            position = end
+            if not lines_to_read and mark is not None and mark < position:
+                mark = first_mark(block, position)
+    return reader.evidence
+
+
+class _LineReader:
+    def __init__(self, evidence: Evidence) -> None:
+        self.evidence = evidence
+        self._scanners: list[Scanner] = [
+            ComputeSanitizerScanner(evidence),
+            WatchdogScanner(evidence),
+            NativeErrorScanner(evidence),
+            HostSanitizerScanner(evidence),
+            LauncherScanner(evidence),
+            ResourceWarningScanner(evidence),
+            StackDumpScanner(evidence),
+            TracebackScanner(evidence),
+        ]
+
+    def read(self, line: Line) -> bool:
+        evidence, text = self.evidence, line.text
+        evidence.origins.add(line.origin)
+        if clock := _ERROR_CLOCK.match(text):
+            month, day, hour, minute = map(int, clock.groups())
+            evidence.clock = ((month * 31 + day) * 24 + hour) * 60 + minute
+        for scanner in self._scanners:
+            if scanner.feed(line):
+                return True
+        if world := _WORLD_SIZE.search(text):
+            evidence.world_size = max(evidence.world_size, int(world[1] or world[2] or world[3]))
+        elif evidence.failures or evidence.stack_dumps:
+            weight = _FINISH_WEIGHT if _FINISHED.search(text) else PROGRESS.search(text) is not None
+            evidence.progress_lines.setdefault(line.origin.stream, []).extend(
+                [line.number] * weight
+            )
+        return "NCCL" in text and "NCCL INFO" not in text

@@ -1,0 +1,179 @@
+"""However a log was prefixed, saved or damaged, it says the same."""
+
+import gzip
+import io
+import re
+import sys
+import textwrap
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import job_logs
+from support.command_line import rankscope_cli
+from support.job_logs import CRASH, STALL, prefixed, timeout, traceback
+
+import rankscope
+from rankscope.core.errors import InputError
+from rankscope.flight_recorder.readers.logs import lines
+
+STEP = "step 12 loss 0.25\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, name="job.log"):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return rankscope.load(tmp_path / name)
+
+    return load
+
+
+def essence(run):
+    return run.unplaced_endings, [
+        (
+            rank.number,
+            rank.progress,
+            [
+                (seq, op, run.stacks[stack])
+                for seq, op, stack in rank.collectives[["seq", "op", "stack"]].tolist()
+            ],
+            rank.ending.error_type,
+            rank.ending.signal,
+            rank.ending.stack,
+            [quote.line for quote in (*rank.quotes, *rank.ending.quotes)],
+        )
+        for rank in run
+    ]
+
+
+PREFIXES = [
+    "0: ",
+    "[pod/trainer-0/main] 2024-06-03T10:41:08.940100000Z ",
+    "job/0 ",
+    "gpu-07: ",
+    "trainer-1  | ",
+    "[2024-02-27T18:04:33.712345Z] 1f2e3d4c || ",
+    "Jul 13 21:22:34 ",
+    "[80746] 12:00:41.120 ",
+    "> ",
+]
+FORMS = {
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 unmarked": lambda text: text.encode("utf-16-le"),
+    "colour": lambda text: re.sub(r"(Rank|Error|rank\d)", "\x1b[1;31m\\1\x1b[0m", text).encode(),
+    "colour without ESC": lambda text: prefixed("[36m", text).replace("\n", "[0m\n").encode(),
+    "invalid bytes": lambda text: text.encode().replace(b"ra", b"r\xff\xfea"),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "gzip cut short": lambda text: gzip.compress(text.encode())[:-8],
+    "no last newline": lambda text: text.rstrip().encode(),
+    "progress bars": lambda text: re.sub(
+        r"(?m)^(?=\[rank\d\]:\[|\[rank\d\]: Trace)", "\r 41%|██ | 9/22 [1.62s/it]", text
+    ).encode(),
+    **{prefix: lambda text, prefix=prefix: prefixed(prefix, text).encode() for prefix in PREFIXES},
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("text", [STALL, CRASH], ids=["stall", "crash"])
+def test_the_form_changes_nothing(load, text, form):
+    assert essence(load(FORMS[form](text))) == essence(load(text))
+
+
+@pytest.mark.parametrize("width", [80, 97, 132])
+def test_wrapped_timeouts_are_joined(load, width):
+    text = timeout(0, 44) + timeout(1, 44, "BROADCAST")
+    wrapped = "".join(
+        f"{part}\n" for line in text.splitlines() for part in re.findall(f".{{1,{width}}}", line)
+    )
+    by_words = "\n".join(textwrap.fill(line, width) for line in text.splitlines())
+    for damaged in (wrapped, by_words, text.replace("\n", " ")):
+        assert [row[:3] for row in essence(load(damaged))[1]] == [
+            row[:3] for row in essence(load(text))[1]
+        ]
+
+
+def test_a_failure_deep_in_a_long_log_keeps_its_line_number(load, tmp_path):
+    load("starting\n" * 90_000 + CRASH + "shutting down\n" * 3000)
+    assert rankscope.load(tmp_path).ranks[1].ending.quotes[0].line == 90_007
+
+
+@pytest.mark.parametrize(
+    "piece",
+    [
+        timeout(0, 5),
+        traceback("KeyError: 1"),
+        job_logs.SEGFAULT,
+        job_logs.ADDRESS_ERROR,
+        job_logs.KERNEL_ERROR,
+        job_logs.DEVICE_ASSERT,
+        job_logs.py_spy(70, "--local-rank=0"),
+        job_logs.torchrun_fails({0: -9}, summary=False),
+        "srun: error: node3: task 2: Bus error\n",
+        "Killed\n",
+    ],
+    ids=lambda piece: piece[:20],
+)
+def test_no_kind_of_failure_is_skipped_over(load, piece):
+    run = load(STEP * 3000 + piece)
+    assert run.follows_failure or run.unplaced_endings or any(rank.ending.quotes for rank in run)
+
+
+def test_standard_input(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(CRASH.encode())))
+    assert rankscope.load("-").ranks[1].ending.quotes[0].file == "stdin"
+
+
+def test_source_code_and_prose_beside_a_log_are_no_logs(load, tmp_path):
+    (tmp_path / "train.py").write_text('print(f"step {step} loss {loss}")\nraise RuntimeError("x")')
+    (tmp_path / "notes.md").write_text("Rank 3 had a Traceback yesterday.\n")
+    load(CRASH)
+    assert "2 files of no known format" in rankscope.load(tmp_path).gaps[0].text
+
+
+def test_a_compressed_flood_is_refused(load, monkeypatch):
+    monkeypatch.setattr(lines, "_ALWAYS_ALLOWED", 1000)
+    with pytest.raises(InputError, match="expands past the limit"):
+        load(gzip.compress(CRASH.encode() + b" " * (20 << 20)))
+
+
+def test_text_from_a_log_never_controls_the_terminal(load, tmp_path):
+    load("a.py:1: ResourceWarning: unclosed file <name='\x9b2J\x07[bold red]x'>\n")
+    output = rankscope_cli("analyze", tmp_path).stdout
+    assert "\\x9b2J\\x07[bold red]x" in output
+
+
+PIECES = "".join(text for name, text in vars(job_logs).items() if name.isupper()) + job_logs.py_spy(
+    7, "--rank 1", "wait (threading.py:3)"
+)
+DAMAGED_LINES = st.builds(
+    lambda prefix, line, cut, end: prefix + line[:cut] + end,
+    st.sampled_from(["", "", "[rank1]: ", "[default0]:", "(Actor pid=7) ", *PREFIXES]),
+    st.sampled_from(PIECES.splitlines()),
+    st.none() | st.integers(0, 200),
+    st.sampled_from(["\n", "\n", "\n", "", "\r"]),
+)
+
+
+@given(st.lists(DAMAGED_LINES, max_size=40))
+def test_any_mix_of_lines_gives_a_run_whose_quotes_exist(tmp_path_factory, pieces):
+    path = tmp_path_factory.mktemp("log") / "job.log"
+    path.write_bytes((STEP + "".join(pieces)).encode())
+    run = rankscope.load(path)
+    rankscope.analyze(run)
+    for rank in run:
+        for quote in (*rank.quotes, *rank.ending.quotes):
+            assert 2 <= quote.line <= len(pieces) + 1
+
+
+@given(st.permutations([rank for rank in range(3) for _ in range(7)]))
+def test_tracebacks_are_told_apart_however_they_interleave(tmp_path_factory, turns):
+    left = [traceback(f"ValueError: {rank}", rank).splitlines(True) for rank in range(3)]
+    path = tmp_path_factory.mktemp("log") / "job.log"
+    path.write_text("".join(left[rank].pop(0) for rank in turns))
+    assert [(rank.ending.message, len(rank.ending.stack)) for rank in rankscope.load(path)] == [
+        (str(rank), 2) for rank in range(3)
+    ]

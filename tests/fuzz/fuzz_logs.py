@@ -1,0 +1,56 @@
+"""Fuzzes the log reader from the bytes of a log to the verdict.
+
+pip install atheris
+PYTHONPATH=tests python tests/fuzz/fuzz_logs.py -max_total_time=600 -timeout=20 CORPUS \\
+    ../shared/data/logs
+"""
+
+import contextlib
+import random
+import sys
+import tempfile
+
+import atheris
+from support import job_logs
+from support.fuzz_coverage import instrument
+
+import rankscope
+import rankscope.flight_recorder.readers.logs.assembly
+from rankscope.core.errors import InputError
+
+KNOWN_LINES = [
+    line.encode()
+    for name, text in vars(job_logs).items()
+    if name.isupper()
+    for line in text.splitlines()
+]
+
+
+def mutate(data, most_bytes, seed):
+    """Changing bytes alone would seldom reorder lines, and their order is what scanners track."""
+    chooser = random.Random(seed)
+    lines = data.split(b"\n")
+    place = chooser.randrange(len(lines))
+    how = chooser.randrange(6)
+    if how == 0:
+        del lines[place : place + chooser.randint(1, 8)]
+    elif how == 1:
+        lines.insert(place, chooser.choice(lines + KNOWN_LINES))
+    elif how == 2:
+        lines[place] = atheris.Mutate(lines[place] or b" ", 4096)
+    else:
+        return atheris.Mutate(data or b" ", most_bytes)
+    return b"\n".join(lines)[:most_bytes]
+
+
+def read(data):
+    with tempfile.NamedTemporaryFile() as file, contextlib.suppress(InputError):
+        file.write(data)
+        file.flush()
+        rankscope.analyze(rankscope.load(file.name))
+
+
+if __name__ == "__main__":
+    instrument("rankscope.flight_recorder")
+    atheris.Setup(sys.argv, read, custom_mutator=mutate)
+    atheris.Fuzz()
