@@ -31,6 +31,8 @@ def main() -> str | None:
     rank = run.ranks[0]
     if [run.strings[name] for name in rank.spans["name"]].count("self-test") != 3:
         return "record_function scopes were not seen"
+    if [run.strings[name] for name in rank.operators["name"]].count("aten::addmm") != 3:
+        return "operators were not seen"
     if (
         rank.collectives[["op", "state"]].tolist()
         != [(Op.ALL_REDUCE, State.DONE)] * 3 * distributed

@@ -1,0 +1,216 @@
+#include "operators/operator_log.h"
+
+#include <utility>
+
+#include "operators/module_names.h"
+#include "operators/node_numbers.h"
+#include "python/stacks.h"
+#include "recorder/step_log.h"
+
+namespace rankscope {
+namespace {
+
+using namespace torch_abi;
+
+// The engine opens this around each node, its hooks and the summing of its results.
+constexpr std::string_view kEngineScope = "autograd::engine::evaluate_function: ";
+
+struct Origin {
+  StackId stack;
+  StringId module;
+};
+
+struct OperatorRecord {
+  Tick start;
+  Tick end;
+  int64_t correlation;
+  Origin origin;
+  uint32_t thread;
+  StringId name;
+  int32_t step;
+  SpanKind kind;
+  uint8_t padding[3];
+};
+
+// Where the forward operators of recent autograd nodes ran.
+class ForwardOrigins {
+ public:
+  void remember(int64_t number, Origin origin) {
+    Entry& entry = entry_of(number);
+    store_relaxed(entry.number, number);
+    __atomic_store(&entry.origin, &origin, __ATOMIC_RELAXED);
+  }
+
+  std::optional<Origin> recall(int64_t number) {
+    Entry& entry = entry_of(number);
+    Origin origin;
+    __atomic_load(&entry.origin, &origin, __ATOMIC_RELAXED);
+    return load_relaxed(entry.number) == number ? std::optional(origin) : std::nullopt;
+  }
+
+ private:
+  struct alignas(16) Entry {
+    Origin origin;
+    int64_t number;
+  };
+
+  static constexpr size_t kEntries = 1 << 15;
+  Entry& entry_of(int64_t number) { return entries_[(number + (number >> 40) * 9973) % kEntries]; }
+
+  Entry entries_[kEntries] = {};
+};
+
+// One for each dump. Never destroyed: an operator may end after the recording has stopped.
+struct OperatorLog {
+  explicit OperatorLog(Recorder& owner)
+      : recorder(owner),
+        ring(owner.file.ring({"operators", sizeof(OperatorRecord), 1 << 17,
+                              "start:tick,end:tick,correlation:i8,stack:stack,module:string,"
+                              "thread:u4,name:string,step:i4,kind:u1"})) {}
+
+  Recorder& recorder;
+  Ring& ring;
+  // `backward()` runs an operator for the first gradient, just before the engine's threads begin.
+  std::atomic<StackId> latest_stack{0};
+  ForwardOrigins origins;
+};
+
+struct OpenOperator {
+  const RecordFunction* function;
+  OperatorLog* log;
+  RecordId id;
+  FramePosition position;
+  Origin origin;
+  bool is_engine_scope;
+};
+
+// Kept here and not in an ObserverContext, which would cost an allocation for each operator.
+struct ThreadOperators {
+  static constexpr size_t kDeepest = 64;
+
+  OpenOperator* innermost(const OperatorLog& log) {
+    return depth && open[depth - 1].log == &log ? &open[depth - 1] : nullptr;
+  }
+
+  size_t depth = 0;
+  int mutes = 0;
+  OpenOperator open[kDeepest] = {};
+};
+
+thread_local ThreadOperators this_threads_operators;
+std::atomic<OperatorLog*> current_log{nullptr};
+const Library* torch = nullptr;
+NodeNumbers node_numbers;
+CallbackHandle handles[2] = {};
+
+Origin find_origin(OperatorLog& log, const OpenOperator* parent, FramePosition position,
+                   bool in_engine) {
+  if (parent && parent->position == position) return parent->origin;
+  if (!position.frame) return {in_engine ? log.latest_stack.load(std::memory_order_relaxed) : 0, 0};
+  // Python has just called this operator, so torch holds no lock, and we may take the GIL.
+  const StringId module = innermost_module(position.frame, !in_engine);
+  const StackId stack = current_stack(log.recorder, StackPriority::kSample);
+  if (!parent) log.latest_stack.store(stack, std::memory_order_relaxed);
+  return {stack, module || !parent ? module : parent->origin.module};
+}
+
+void share_with_engine_scope(OpenOperator& scope, Origin origin, int64_t number) {
+  scope.origin = origin;
+  if (auto* record = scope.log->ring.find<OperatorRecord>(scope.id)) {
+    store_relaxed(record->origin.stack, origin.stack);
+    store_relaxed(record->origin.module, origin.module);
+    store_relaxed(record->correlation, number);
+  }
+}
+
+template <Scope kScope>
+std::unique_ptr<ObserverContext> on_start(const RecordFunction& function) {
+  OperatorLog* log = current_log.load(std::memory_order_acquire);
+  ThreadOperators& thread = this_threads_operators;
+  if (!log || &log->recorder != Recorder::active() || thread.mutes) return nullptr;
+  const std::string_view name = torch->name_of(&function);
+  const bool is_engine_scope = name.substr(0, kEngineScope.size()) == kEngineScope;
+  const bool in_engine = kScope == Scope::kBackward || is_engine_scope;
+  const FramePosition position = own_position();
+  OpenOperator* parent = thread.innermost(*log);
+  Origin origin = find_origin(*log, parent, position, in_engine);
+
+  int64_t number;
+  if constexpr (kScope == Scope::kBackward) {
+    number = node_numbers.of_node(function);
+    if (number >= 0) origin = log->origins.recall(number).value_or(origin);
+    if (parent && parent->is_engine_scope) share_with_engine_scope(*parent, origin, number);
+  } else {
+    // Operators that make no node show the next node's number, so the last to show it made it.
+    number = node_numbers.of_operator(function);
+    if (number >= 0) log->origins.remember(number, origin);
+  }
+  if (thread.depth == ThreadOperators::kDeepest) {
+    log->ring.drop();
+    return nullptr;
+  }
+  const StringId name_id = log->recorder.strings.intern(name);
+  const SpanKind kind = in_engine ? SpanKind::kBackward : SpanKind::kOperator;
+  const RecordId id = log->ring.push(OperatorRecord{
+      now(), 0, number, origin, this_thread(), name_id, log->recorder.step(), kind, {}});
+  thread.open[thread.depth++] = {&function, log, id, position, origin, is_engine_scope};
+  return nullptr;
+}
+
+void on_end(const RecordFunction& function, ObserverContext*) {
+  ThreadOperators& thread = this_threads_operators;
+  // It is the innermost, unless Python code opened scopes and closes them out of order.
+  for (size_t index = thread.depth; index-- > 0;) {
+    const OpenOperator& open = thread.open[index];
+    if (open.function != &function) continue;
+    if (auto* record = open.log->ring.find<OperatorRecord>(open.id)) {
+      store_relaxed(record->end, now());
+    }
+    for (--thread.depth; index < thread.depth; ++index) thread.open[index] = thread.open[index + 1];
+    return;
+  }
+}
+
+template <Scope kScope>
+void set_callback(bool on) {
+  CallbackHandle& handle = handles[static_cast<int>(kScope)];
+  if (on && !handle) {
+    RecordFunctionCallback callback{&on_start<kScope>, &on_end};
+    callback.scopes[static_cast<int>(kScope)] = true;
+    handle = torch->add_global_callback(callback);
+  } else if (!on && handle) {
+    torch->remove_callback(std::exchange(handle, 0));
+  }
+}
+
+void follow_detail(bool on) {
+  set_callback<Scope::kOperator>(on);
+  set_callback<Scope::kBackward>(on);
+}
+
+}  // namespace
+
+void start_operators() {
+  static std::map<Recorder*, OperatorLog*>& logs = *new std::map<Recorder*, OperatorLog*>;
+  Recorder* recorder = Recorder::active();
+  if (!recorder) return;
+  stop_operators();
+  if (!torch) {
+    torch = &library();
+    node_numbers = NodeNumbers::find();
+  }
+  OperatorLog*& log = logs[recorder];
+  if (!log) log = new OperatorLog(*recorder);
+  current_log = log;
+  add_detail_listener(&follow_detail);
+}
+
+void stop_operators() {
+  remove_detail_listener(&follow_detail);
+  follow_detail(false);  // a forked child has the callbacks, but not the listener
+  current_log = nullptr;
+}
+
+void mute_operators_on_this_thread(bool muted) { this_threads_operators.mutes += muted ? 1 : -1; }
+
+}  // namespace rankscope

@@ -1,0 +1,65 @@
+// What an operator needs from its own thread's Python frames. None of it takes the GIL.
+#pragma once
+
+#include "python/frame_walk.h"
+
+#if PY_MINOR_VERSION == 10
+#include <frameobject.h>
+#endif
+
+namespace rankscope {
+
+// Two operators that start at the same position, one inside the other, have the same stack.
+struct FramePosition {
+  const char* frame = nullptr;
+  uintptr_t instruction = 0;
+
+  bool operator==(const FramePosition& other) const {
+    return frame == other.frame && instruction == other.instruction;
+  }
+};
+
+inline bool interpreter_is_exiting() {
+#if PY_MINOR_VERSION >= 13
+  return Py_IsFinalizing();
+#else
+  return _Py_IsFinalizing();
+#endif
+}
+
+inline FramePosition own_position() {
+  const FrameLayout& layout = kFrameLayout;
+  if (!layout.known || interpreter_is_exiting()) return {};
+  const auto* at = reinterpret_cast<const char*>(PyGILState_GetThisThreadState());
+  if (at) at = field_at<const char*>(at, layout.thread_frame);
+  if (at && layout.cframe_frame != RANKSCOPE_ABSENT) {
+    at = field_at<const char*>(at, layout.cframe_frame);
+  }
+  if (!at) return {};
+  return {at, field_at<uint32_t>(at, layout.frame_instruction)};
+}
+
+// Calls `visit(code, frame)` from the innermost frame outwards, until it returns true.
+template <class Visit>
+void search_frames(const char* frame, Visit&& visit) {
+  const FrameLayout& layout = kFrameLayout;
+  for (; frame; frame = field_at<const char*>(frame, layout.frame_previous)) {
+    const bool is_shim = layout.frame_owner != RANKSCOPE_ABSENT &&
+                         frame[layout.frame_owner] >= layout.first_shim_owner;
+    const auto code = field_at<uintptr_t>(frame, layout.frame_code) & ~layout.frame_code_tag_bits;
+    if (!is_shim && visit(reinterpret_cast<PyObject*>(code), frame)) return;
+  }
+}
+
+// For a frame whose code has an argument. It may be a cell, or null after `del`.
+inline PyObject* first_argument(const char* frame) {
+#if PY_MINOR_VERSION == 10
+  const size_t locals = offsetof(PyFrameObject, f_localsplus);
+#else
+  const size_t locals = kFrameLayout.frame_bytes;
+#endif
+  const auto reference = field_at<uintptr_t>(frame, locals);
+  return reinterpret_cast<PyObject*>(reference & ~kFrameLayout.frame_code_tag_bits);
+}
+
+}  // namespace rankscope
