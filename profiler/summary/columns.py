@@ -1,11 +1,12 @@
 """Whole-column operations on event tables."""
 
+import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from rankscope.core.run import Run
-from rankscope.core.tables import Rows
+from rankscope.core.tables import UNKNOWN, Rows
 
 
 def named(run: Run, names: Rows, wanted: Callable[[str], object]) -> Rows:
@@ -38,3 +39,28 @@ def grouped(*keys: Rows) -> Iterator[Rows]:
         ordered = key[order]
         changes |= ordered[1:] != ordered[:-1]
     return iter(np.split(order, np.flatnonzero(changes) + 1) if len(order) else ())
+
+
+def of_kind(rows: Rows, *kinds: int) -> Rows:
+    """Which rows are of one of these kinds."""
+    wanted = np.zeros(256, bool)
+    wanted[list(kinds)] = True
+    return wanted.take(rows["kind"])
+
+
+def percentile(values: Rows, percent: float) -> int:
+    """Interpolated. `numpy.percentile` would spend longer on its imports than we do on a trace."""
+    ordered = np.sort(values)
+    position = (len(ordered) - 1) * percent / 100
+    low, high = int(ordered[math.floor(position)]), int(ordered[math.ceil(position)])
+    return low + round((high - low) * (position % 1))
+
+
+def median(values: Rows) -> int:
+    return percentile(values, 50)
+
+
+def latest_before(times: Rows, limits: Rows) -> Rows:
+    """For each limit, the last of the sorted times that does not pass it, or UNKNOWN."""
+    found: Rows = np.append(UNKNOWN, times)[np.searchsorted(times, limits, side="right")]
+    return found

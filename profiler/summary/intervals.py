@@ -32,8 +32,20 @@ class Intervals:
         return len(self.starts)
 
     @property
+    def lengths(self) -> Rows:
+        found: Rows = self.ends - self.starts
+        return found
+
+    @property
     def total(self) -> int:
-        return int((self.ends - self.starts).sum())
+        return int(self.lengths.sum())
+
+    @property
+    def gaps(self) -> "Intervals":
+        return Intervals(self.ends[:-1], self.starts[1:])
+
+    def where(self, chosen: Rows) -> "Intervals":
+        return Intervals(self.starts[chosen], self.ends[chosen])
 
     @property
     def span(self) -> int:
@@ -57,7 +69,7 @@ class Intervals:
         """How much of each given interval is covered."""
         if not len(self):
             return np.zeros(len(starts), np.int64)
-        reached = np.cumsum(self.ends - self.starts)
+        reached = np.cumsum(self.lengths)
 
         def before(times: Rows) -> Rows:
             last = np.searchsorted(self.starts, times, side="right") - 1
@@ -71,3 +83,7 @@ class Intervals:
 
 
 NEVER = Intervals(np.zeros(0, np.int64), np.zeros(0, np.int64))
+
+
+def between(start: int, end: int) -> Intervals:
+    return Intervals.union(np.array([start]), np.array([end]))

@@ -1,0 +1,146 @@
+"""Splits each collective into waiting for the last rank to arrive, and the transfer after that."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rankscope.core.alignment import MOST_DRIFT, Clock, alignment
+from rankscope.core.collectives import RENDEZVOUS, Op, State
+from rankscope.core.matching import ABSENT, LinedUp, line_up
+from rankscope.core.run import Rank, Run
+from rankscope.core.tables import UNKNOWN, Rows, Table
+from rankscope.profiler.summary.columns import grouped, lengths
+
+ARRIVALS = Table(
+    "arrivals",
+    np.dtype(
+        [
+            ("waiting", "<i8"),  # from the collective's start until the last rank's
+            ("error", "<i8"),  # the most by which clocks can make `waiting` wrong
+            ("caused", "<i8"),  # on the last rank: how long the others waited, on average
+            ("last", "<i4"),  # the rank that came last, if the clocks can tell
+            ("last_row", "<i4"),  # its row of COLLECTIVES
+        ]
+    ),
+    ("waiting", "error", "last", "last_row"),
+)
+"""A row for each row of a rank's COLLECTIVES."""
+
+_NO_BOUND = float(1 << 60)
+
+
+@dataclass(frozen=True)
+class _Arrivals:
+    of_rank: dict[int, Rows]
+
+
+def arrivals(run: Run) -> dict[int, Rows]:
+    if not run.facts.of(_Arrivals):
+        found = {rank.number: ARRIVALS.rows(len(rank.collectives)) for rank in run}
+        if sum(bool(lengths(rank.collectives).any()) for rank in run) > 1:
+            for lined in line_up(run).values():
+                if len(lined.ranks) > 1:
+                    _split_group(run, lined, found)
+            _split_receives(run, found)
+        run.facts.add(_Arrivals(found))
+    return run.facts.of(_Arrivals)[0].of_rank
+
+
+def _split_group(run: Run, lined: LinedUp, found: dict[int, Rows]) -> None:
+    ops = lined.column("op")
+    usable = (lined.rows != ABSENT) & (lined.column("start") > 0) & (ops == ops[0])
+    usable &= (lined.column("end") > 0) & (lined.column("state") != State.FAILED)
+    positions = np.flatnonzero(usable.all(0))
+    if not len(positions):
+        return
+    starts, ends, errors = _aligned(run, lined, positions)
+    times = np.maximum(ends - starts, 0)
+    each = np.arange(len(positions))
+    if (errors >= _NO_BOUND).any():
+        # With no common clock, all that is known is that the ranks finish at about the same time.
+        starts, ends = -times, np.zeros_like(times)
+    last = starts.argmax(0)
+    arrival = starts[last, each]
+    errors = np.minimum(errors + errors[last, each], _NO_BOUND)
+    errors[_clock_ids(lined.ranks)[:, None] == _clock_ids(lined.ranks)[last]] = 0
+    waiting = np.minimum(arrival - starts, times)
+    # The root of a broadcast, say, can leave before the last rank has come.
+    waiting[~np.isin(ops[0, positions], RENDEZVOUS) & (ends + errors < arrival)] = 0
+    is_last = np.arange(len(starts))[:, None] == last
+    is_sure = (is_last | (arrival - starts > errors)).all(0)
+    caused = waiting.sum(0) // (len(starts) - 1)
+    numbers = np.array([rank.number for rank in lined.ranks])
+    rows = lined.rows[:, positions]
+    for index, rank in enumerate(lined.ranks):
+        own, at = found[rank.number], rows[index]
+        own["waiting"][at] = waiting[index]
+        own["error"][at] = np.minimum(np.ceil(errors[index]), times[index])
+        own["caused"][at] = np.where(is_last[index] & is_sure, caused, 0)
+        waited = waiting[index] > errors[index]
+        own["last"][at] = np.where(waited, numbers[last], UNKNOWN)
+        own["last_row"][at] = np.where(waited, rows[last, each], UNKNOWN)
+
+
+def _aligned(run: Run, lined: LinedUp, positions: Rows) -> tuple[Rows, Rows, Rows]:
+    starts, ends = lined.column("start", positions), lined.column("end", positions)
+    errors = np.zeros(starts.shape)
+    if _clock_ids(lined.ranks).any():
+        for index, rank in enumerate(lined.ranks):
+            clock = alignment(run)[rank.number]
+            errors[index] = _errors(clock, starts[index])
+            shift = clock.to_common(starts[index]) - starts[index]
+            starts[index] += shift
+            ends[index] += shift
+    return starts, ends, errors
+
+
+def _clock_ids(ranks: list[Rank]) -> Rows:
+    ids: dict[object, int] = {}
+    return np.array([ids.setdefault(rank.process.clock or rank.number, len(ids)) for rank in ranks])
+
+
+def _errors(clock: Clock, times: Rows) -> Rows:
+    """`Clock.error_at` for many times, from the knot before each."""
+    if not len(clock.knots):
+        return np.full(len(times), 0.0 if clock.aligned else _NO_BOUND)
+    since = times - clock.origin
+    knot = np.maximum(np.searchsorted(clock.knots, since) - 1, 0)
+    moved = np.abs(np.interp(since, clock.knots, clock.offsets) - clock.offsets[knot])
+    found: Rows = clock.errors[knot] + moved + MOST_DRIFT * np.abs(since - clock.knots[knot])
+    return found
+
+
+def _split_receives(run: Run, found: dict[int, Rows]) -> None:
+    """A receive waits for its send. In a pipeline that is by design, so nobody has caused it."""
+    for rank in run:
+        rows = rank.collectives
+        receives = np.flatnonzero((rows["op"] == Op.RECV) & (lengths(rows) > 0))
+        for own in grouped(*(rows[column][receives] for column in ("group", "peer", "tag"))):
+            first = rows[receives[own[0]]]
+            sender = run.ranks.get(int(first["peer"]))
+            if sender and run.groups[first["group"]].comparable_from is not None:
+                _pair(run, rank, receives[own], sender, found[rank.number])
+
+
+def _pair(run: Run, rank: Rank, receives: Rows, sender: Rank, found: Rows) -> None:
+    rows, theirs = rank.collectives, sender.collectives
+    matches = (theirs["op"] == Op.SEND) & (theirs["peer"] == rank.number) & (theirs["start"] > 0)
+    for column in ("group", "tag"):
+        matches &= theirs[column] == rows[column][receives[0]]
+    sends = np.flatnonzero(matches)
+    _, mine, its = np.intersect1d(rows["seq"][receives], theirs["seq"][sends], return_indices=True)
+    receives, sends = receives[mine], sends[its]
+    posted, sent = rows["start"][receives], theirs["start"][sends]
+    errors = np.zeros(len(sends))
+    if _clock_ids([rank, sender]).any():
+        own, other = alignment(run)[rank.number], alignment(run)[sender.number]
+        errors = _errors(own, posted) + _errors(other, sent)
+        posted, sent = own.to_common(posted), other.to_common(sent)
+    times = lengths(rows)[receives]
+    fits = (errors < _NO_BOUND) & (sent - posted <= times + errors)
+    waiting = np.clip(sent - posted, 0, times)
+    found["waiting"][receives[fits]] = waiting[fits]
+    found["error"][receives[fits]] = np.minimum(np.ceil(errors), times)[fits]
+    waited = fits & (waiting > errors)
+    found["last"][receives[waited]] = sender.number
+    found["last_row"][receives[waited]] = sends[waited]

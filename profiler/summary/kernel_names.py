@@ -1,0 +1,65 @@
+"""Shortens a kernel's C++ signature to the part that says what it does."""
+
+import functools
+import re
+
+_LONGEST_READ = 4096
+_LONGEST_SHOWN = 120
+_NOISE = re.compile(r"^void |^std::enable_if<.*?>::type |\(anonymous namespace\)::|<unnamed>::")
+_QUALIFIED = re.compile(r"[A-Za-z_]\w*(?:::[A-Za-z_]\w*)*")
+_TELLING = re.compile(r"(?i:functor|kernel)|_cuda|_impl|Ops?$|^cutlass_|^launch_")
+_WRAPPER = re.compile(
+    r"gpu_(index_)?kernel.*|[AB]?(Unary|Binary)Functor|ReduceOp|func_wrapper_t|[Kk]ernel"
+    r"|(Binary|Pointwise|Unary|Ternary)Op\w*Functor|DeviceReduce\w*|launch_\w*_kernel|.*_internal"
+    r"|.*(_t|[Tt]raits|Params)"
+)
+_MANGLED = re.compile(r"_Z[NL]*(?=\d)", re.ASCII)
+_LENGTH = re.compile(r"L?(\d{1,4})", re.ASCII)
+_ANY_KERNEL = ("kernel", "kernel2", "device_kernel")
+_MOST_WORDS = 2
+
+
+@functools.lru_cache(maxsize=4096)
+def readable(name: str) -> str:
+    """`void at::native::vectorized_elementwise_kernel<4, at::native::FillFunctor<float>, ...>(...)`
+    becomes `vectorized_elementwise_kernel<FillFunctor>`.
+    """
+    text = _NOISE.sub("", _demangled(name[:_LONGEST_READ]))
+    head = _QUALIFIED.match(text)
+    if not head or text[head.end() : head.end() + 1] not in ("<", "("):
+        return _cut(text or "(unknown)")
+    base = head[0].rpartition("::")[2]
+    words = (word.rpartition("::")[2] for word in _QUALIFIED.findall(_template(text, head.end())))
+    telling = [word for word in words if _TELLING.search(word) and not _WRAPPER.fullmatch(word)]
+    shown = list(dict.fromkeys(telling))[:_MOST_WORDS]
+    if base.lower() in _ANY_KERNEL:
+        return _cut(shown[0] if shown else "::".join(head[0].split("::")[-2:]))
+    return _cut(f"{base}<{', '.join(shown)}>" if shown else base)
+
+
+def _demangled(name: str) -> str:
+    """Only the function's own name, for the symbols that the profiler could not demangle."""
+    mangled = _MANGLED.match(name)
+    if not mangled:
+        return name
+    parts, at = [], mangled.end()
+    while (length := _LENGTH.match(name, at)) and (not parts or name.startswith("_ZN")):
+        at = length.end() + int(length[1])
+        parts.append(name[length.end() : at])
+    return f"{'::'.join(parts)}()"
+
+
+def _template(text: str, start: int) -> str:
+    """The template arguments that begin at `start`, if any do."""
+    if text[start] != "<":
+        return ""
+    depth = 0
+    for bracket in re.finditer("[<>]", text[start:]):
+        depth += 1 if bracket[0] == "<" else -1
+        if not depth:
+            return text[start : start + bracket.end()]
+    return text[start:]
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _LONGEST_SHOWN else f"{text[: _LONGEST_SHOWN - 3]}..."

@@ -1,0 +1,186 @@
+"""How long steps take, and what they spend it on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rankscope.core.tables import UNKNOWN, Rows, SpanKind, Table
+from rankscope.profiler.summary.activity import Activity
+from rankscope.profiler.summary.arrivals import arrivals
+from rankscope.profiler.summary.columns import lengths, median, percentile, sums
+from rankscope.profiler.summary.intervals import Intervals
+from rankscope.profiler.summary.noise import compare_steps
+from rankscope.profiler.summary.phases import Phases, host_phases
+from rankscope.profiler.summary.waiting import lost_to_waiting
+
+PARTS = ("data", "forward", "backward", "optimizer", "waiting", "other")
+
+STEP_PARTS = Table(
+    "step_parts",
+    np.dtype([(name, "<i8") for name in ("step", "start", "total", *PARTS)]),
+    PARTS,
+)
+"""The known parts of a step add up to its `total`."""
+
+_FEWEST_FOR_TREND = 12
+_FEWEST_FOR_OUTLIERS = 5
+_MOST_OUTLIERS = 10
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """Means per step. None: the input cannot tell, and the time is in `other_ns`."""
+
+    data_ns: int
+    forward_ns: int | None
+    backward_ns: int | None
+    optimizer_ns: int
+    waiting_ns: int | None
+    other_ns: int
+
+
+@dataclass(frozen=True)
+class Outlier:
+    step: int
+    time_ns: int
+    cause: str | None
+
+
+@dataclass(frozen=True)
+class Steps:
+    count: int
+    """Without the start-up step, like all figures here but `startup_ns`."""
+    sampled: int
+    """How many of them have operators and kernels."""
+    startup_ns: int | None
+    median_ns: int
+    mean_ns: int
+    p95_ns: int
+    trend: float | None
+    """How much longer the last third of the steps is than the first. 0 if that may be noise."""
+    outlier_count: int
+    outliers: list[Outlier]
+    breakdown: Breakdown
+    gpu_breakdown: Breakdown | None
+    """The GPU's busy time, by the phase that launched the work."""
+
+
+def step_parts(activity: Activity, phases: Phases | None = None) -> Rows:
+    """STEP_PARTS for each step, the start-up included."""
+    steps = activity.steps
+    parts = STEP_PARTS.rows(len(steps))
+    if not len(steps):
+        return parts
+    parts["step"], parts["start"] = steps.rows["step"], steps.rows["start"]
+    parts["total"] = steps.lengths
+    waiting = lost_to_waiting(activity)
+    for name, intervals in (phases or host_phases(activity))._asdict().items():
+        parts[name] = steps.covered(intervals - waiting)
+    parts["waiting"] = steps.covered(waiting)
+    parts["other"] = parts["total"] - sum(parts[name] for name in PARTS[:-1])
+    for name in ("forward", "backward"):
+        parts[name][~steps.detailed & (parts[name] == 0)] = UNKNOWN
+    rows, split = activity.rank.collectives, arrivals(activity.run)[activity.rank.number]
+    is_split = split["waiting"] != UNKNOWN
+    unsplit = steps.position_of(np.maximum(rows["issued"], rows["start"])[~is_split])
+    is_blind = (sums(unsplit, np.ones(len(unsplit)), len(steps)) > 0) | (not is_split.any())
+    is_blind &= steps.covered(Intervals.of(rows, is_split)) == 0
+    parts["waiting"][is_blind] = UNKNOWN
+    return parts
+
+
+def step_figures(activity: Activity) -> Steps | None:
+    steps = activity.steps
+    if not len(steps):
+        return None
+    phases = host_phases(activity)
+    parts = step_parts(activity, phases)[steps.steady]
+    times = parts["total"]
+    outliers = _outliers(activity, parts)
+    # Recording operators slows a step down, and the first steps are all recorded.
+    plain = steps.lengths[steps.steady & ~steps.detailed]
+    return Steps(
+        count=len(times),
+        sampled=int(steps.sampled.sum()),
+        startup_ns=None if steps.steady[0] else int(steps.lengths[0]),
+        median_ns=median(times),
+        mean_ns=int(times.mean()),
+        p95_ns=percentile(times, 95),
+        trend=_trend(plain if len(plain) >= _FEWEST_FOR_TREND else times),
+        outlier_count=len(outliers),
+        outliers=outliers[:_MOST_OUTLIERS],
+        breakdown=_breakdown(parts),
+        gpu_breakdown=_gpu_breakdown(activity, phases),
+    )
+
+
+def _trend(times: Rows) -> float | None:
+    if len(times) < _FEWEST_FOR_TREND:
+        return None
+    third = len(times) // 3
+    shift = compare_steps(times[:third], times[-third:])
+    return round(shift.after / shift.before - 1, 4) if shift.is_real else 0.0
+
+
+def _outliers(activity: Activity, parts: Rows) -> list[Outlier]:
+    """The slowest first."""
+    times = parts["total"]
+    if len(times) < _FEWEST_FOR_OUTLIERS:
+        return []
+    usual = median(times)
+    slow = np.flatnonzero(times > usual + max(8 * median(abs(times - usual)), usual // 3))
+    causes = {
+        name: activity.steps.covered(Intervals.of(activity.spans(kind)))[activity.steps.steady]
+        for name, kind in (("compile", SpanKind.COMPILE), ("gc", SpanKind.GARBAGE_COLLECTION))
+    } | {name: parts[name] for name in PARTS[:-1]}
+    excess = {
+        name: own - median(own[own != UNKNOWN])
+        for name, own in causes.items()
+        if (own != UNKNOWN).any()
+    }
+    return [
+        Outlier(
+            int(parts["step"][at]),
+            int(times[at]),
+            next((name for name, own in excess.items() if 2 * own[at] > times[at] - usual), None),
+        )
+        for at in slow[np.argsort(-times[slow], kind="stable")].tolist()
+    ]
+
+
+def _breakdown(parts: Rows) -> Breakdown:
+    """What every step tells comes from every step. The sampled ones only divide up the rest."""
+    total, data, optimizer = (int(parts[name].mean()) for name in ("total", "data", "optimizer"))
+    waits = parts["waiting"][parts["waiting"] != UNKNOWN]
+    waiting = min(int(waits.mean()), total - data - optimizer) if len(waits) else None
+    rest = total - data - optimizer - (waiting or 0)
+    known = np.maximum(parts["forward"], 0) + np.maximum(parts["backward"], 0) + parts["other"]
+    passes: list[int | None] = []
+    for name in ("forward", "backward"):
+        own = parts[name] != UNKNOWN
+        share = int(parts[name][own].sum()) / max(int(known[own].sum()), 1)
+        passes.append(
+            min(round(rest * share), rest - sum(filter(None, passes))) if own.any() else None
+        )
+    forward, backward = passes
+    return Breakdown(data, forward, backward, optimizer, waiting, rest - sum(filter(None, passes)))
+
+
+def _gpu_breakdown(activity: Activity, phases: Phases) -> Breakdown | None:
+    steps, work = activity.steps, activity.work
+    chosen = np.append(steps.sampled, False)[steps.position_of(activity.launched)]
+    chosen &= work["launch"] != UNKNOWN
+    if not lengths(work)[chosen].any():
+        return None
+    left = Intervals.of(work, chosen)
+    lost = left & lost_to_waiting(activity)
+    left -= lost
+    count, means = int(steps.sampled.sum()), []
+    for phase in phases:
+        own = Intervals.of(work, chosen & phase.contains(activity.launched)) & left
+        means.append(own.total // count)
+        left -= own
+    is_known = (arrivals(activity.run)[activity.rank.number]["waiting"] != UNKNOWN).any()
+    data, forward, backward, optimizer = means
+    waiting = lost.total // count if is_known else None
+    return Breakdown(data, forward, backward, optimizer, waiting, left.total // count)

@@ -1,0 +1,86 @@
+"""The time that a rank loses to other ranks, and the rank that the others wait for."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rankscope.core.collectives import CollectiveFlag
+from rankscope.core.tables import UNKNOWN
+from rankscope.profiler.summary.activity import Activity
+from rankscope.profiler.summary.arrivals import arrivals
+from rankscope.profiler.summary.columns import median
+from rankscope.profiler.summary.intervals import Intervals
+
+_WORTH_NAMING = 0.05
+_LEAD_OVER_THE_NEXT = 2
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """Over the collectives that are lined up with another rank's, after the start-up."""
+
+    collectives: int
+    span_ns: int
+    waited_ns: int
+    """In how much of the span the rank was in a collective that another had not reached."""
+    caused_ns: int
+    """How long the others waited, on average, where the clocks prove that this rank came last."""
+    last_in: int
+    clock_error_ns: int
+
+
+@dataclass(frozen=True)
+class WaitedFor:
+    rank: int
+    caused_ns: int
+    last_in: int
+    collectives: int
+    clock_error_ns: int
+
+
+def lost_to_waiting(activity: Activity) -> Intervals:
+    """When the rank waited for another and had nothing else to do."""
+    rows, split = activity.rank.collectives, arrivals(activity.run)[activity.rank.number]
+    waited = split["waiting"] > 0
+    starts, ends = rows["start"], rows["start"] + split["waiting"]
+    on_device = waited & (rows["flags"] & CollectiveFlag.ON_DEVICE.value != 0)
+    lost = Intervals.union(starts[on_device], ends[on_device]) - activity.compute
+    if (on_host := waited & ~on_device).any():
+        idle = np.maximum(starts[on_host], activity.idle_since(ends[on_host]))
+        lost |= Intervals.union(idle, ends[on_host])
+    return lost
+
+
+def waiting_figures(activity: Activity) -> Waiting | None:
+    rows, split = activity.rank.collectives, arrivals(activity.run)[activity.rank.number]
+    chosen = split["waiting"] != UNKNOWN
+    if not activity.steps.steady.all():
+        chosen &= rows["start"] >= activity.steps.rows["end"][0]
+    if not chosen.any():
+        return None
+    rows, split = rows[chosen], split[chosen]
+    errors = split["error"][split["waiting"] > 0]
+    span = Intervals.of(rows).span
+    return Waiting(
+        collectives=len(rows),
+        span_ns=max(span, int(activity.steps.lengths[activity.steps.steady].sum())),
+        waited_ns=Intervals.union(rows["start"], rows["start"] + split["waiting"]).total,
+        caused_ns=int(split["caused"].sum()),
+        last_in=int(np.count_nonzero(split["caused"])),
+        clock_error_ns=median(errors) if len(errors) else 0,
+    )
+
+
+def waited_for(ranks: dict[int, Waiting]) -> WaitedFor | None:
+    """Nobody, unless one rank stands out. One that is late because it waited itself does not."""
+    if len(ranks) < 2:
+        return None
+    net = {number: own.caused_ns - own.waited_ns for number, own in ranks.items()}
+    number, runner_up = sorted(net, key=lambda number: -net[number])[:2]
+    own = ranks[number]
+    if net[number] < max(
+        _WORTH_NAMING * own.span_ns, _LEAD_OVER_THE_NEXT * net[runner_up], own.waited_ns, 1
+    ):
+        return None
+    error = max(other.clock_error_ns for other in ranks.values())
+    return WaitedFor(number, own.caused_ns, own.last_in, own.collectives, error)
