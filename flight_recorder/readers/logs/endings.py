@@ -1,6 +1,7 @@
 """How each rank ended: its first failure, with what its launcher says of it."""
 
 import dataclasses
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -19,6 +20,7 @@ from rankscope.flight_recorder.readers.logs.signals import (
 from rankscope.flight_recorder.readers.logs.symptoms import blames_a_peer
 
 _MOST_UNPLACED = 8
+_MOST_COMPARED = 16
 
 
 class Endings:
@@ -27,6 +29,7 @@ class Endings:
     ) -> None:
         self._identities = identities
         self._timeouts = timeouts
+        self._first_timeout = next(iter(timeouts.values()), None)
         self._stopped = {pid for log in logs for pid in log.stopped_pids}
         self._exits = [exit for log in logs for exit in log.exits if exit.code != 0]
         self._kills = [exit for exit in self._exits if exit.out_of_memory]
@@ -84,12 +87,13 @@ class Endings:
         """A line with no rank that repeats, or follows from, what an earlier line has told."""
         if failure.of_watchdog:
             return bool(self._timeouts)
-        if any(_precedes(work.line, failure.line) for work in list(self._timeouts.values())[:1]):
+        if self._first_timeout and _precedes(self._first_timeout.line, failure.line):
             return True
-        earlier = [*list(self._first.values())[:8], *self._anonymous[:8]]
+        placed = list(itertools.islice(self._first.values(), _MOST_COMPARED))
+        earlier = placed + self._anonymous[:_MOST_COMPARED]
         if failure.signal == SIGABRT and not failure.error_type:  # faulthandler's account of it
             return any(one.signal == SIGABRT or one.in_kernel for one in earlier)
-        return any(_gist(one) == _gist(failure) for one in list(self._first.values())[:8])
+        return any(_gist(one) == _gist(failure) for one in placed)
 
     def _match_anonymous(self) -> None:
         """Gives a failure with no rank to the ranks that exited in its way, if no other did."""
@@ -120,8 +124,9 @@ class Endings:
             return ending
         assert exit
         # One rank's timeout takes the others down too, also those whose own lines are lost.
-        if (timeout and _signal_of(exit) != SIGTERM) or (aborted and self._timeouts):
-            return _after_timeout(timeout or next(iter(self._timeouts.values())), _signal_of(exit))
+        cause = timeout or (self._first_timeout if aborted else None)
+        if cause and _signal_of(exit) != SIGTERM:
+            return _after_timeout(cause, _signal_of(exit))
         return self._from_exit(exit)
 
     def _from_exit(self, exit: Exit) -> Ending:

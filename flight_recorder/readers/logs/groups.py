@@ -1,5 +1,6 @@
 """Sorts the timeouts and counters of a log into process groups."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +21,7 @@ class LoggedGroup:
     works: dict[int, list[Work]] = field(default_factory=dict)
     counters: dict[int, Counters] = field(default_factory=dict)
 
-    @property
+    @functools.cached_property
     def counts_sends(self) -> bool:
         return any(work.counts_sends for works in self.works.values() for work in works)
 

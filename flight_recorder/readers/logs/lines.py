@@ -1,4 +1,4 @@
-"""Streams a log as clean messages, and skips the long stretches in which nothing goes wrong."""
+"""Streams a log as clean messages: decoded, without colour or prefixes, and one at a time."""
 
 import codecs
 import re
@@ -23,12 +23,14 @@ _COLOUR = re.compile(
     r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,200}(?:\x07|\x1b\\)|\(B)"
     r"|(?:\^\[|\ufffd|\\x1b|[\\#]033)?\[[0-9][0-9;]{0,30}m|[\0\ufeff]"  # the ESC byte is often lost
 )
+_LOST_COLOUR = re.compile(r"\[[0-9][0-9;]*m")
 CPP_HEADER = r"\[[IWEF](?:\d{3,4} [\d:.]{8,18})? [\w.]{1,60}:\d+\] ?"
+_CPP_START = re.compile(r"\[(?:rank|default|[IWEF][\d ])")
+_STARTS = ("Traceback ", "Fatal Python error: ", "terminate called after")
 # Where a message starts in the middle of a line: after a progress bar, or after another message.
 _GLUED = re.compile(
     rf"\r|(?<!\]:)(?=\[(?:rank|default)\d+\[?\]:|{CPP_HEADER})"
-    r"|(?<=[^\s:\]])(?=Traceback \(most recent|Fatal Python error: |terminate called after)"
-    r"|(?<=s\]|t\]|t:)(?=Traceback \(most recent|Fatal Python error: |terminate called after)"
+    rf"|(?:(?<=[^\s:\]])|(?<=[st]\]))(?={'|'.join(_STARTS)})"
 )
 _LEADING_HEADER = re.compile(rf"{CPP_HEADER}|[IWEF]\d{{4}} [\d:.]+ \d+ \S+:\d+\] ")
 
@@ -49,14 +51,21 @@ class Line(NamedTuple):
         return Quote(self.file, self.number, f"{text} [{note}]" if note else text)
 
 
-def without_colour(text: str) -> str:
-    return _COLOUR.sub("", text)
+def _without_colour(text: str) -> str:
+    return text if text.isprintable() and not _LOST_COLOUR.search(text) else _COLOUR.sub("", text)
+
+
+def _pieces(text: str) -> list[str]:
+    """The search for every joint is slow, and few lines have one."""
+    if "\r" in text or _CPP_START.search(text, 1) or any(map(text[1:].__contains__, _STARTS)):
+        return _GLUED.split(text)
+    return [text]
 
 
 def messages(file: str, number: int, raw: str) -> Iterator[Line]:
     """A line may hold several messages. They all have its outer prefixes."""
-    text, origin, from_hook = strip_prefixes(without_colour(raw).rstrip(), Origin())
-    first, *others = _GLUED.split(text)
+    text, origin, from_hook = strip_prefixes(_without_colour(raw.rstrip()).rstrip(), Origin())
+    first, *others = _pieces(text)
     if first or not others:
         yield Line(file, number, first[:LONGEST_MESSAGE], origin, from_hook)
     for index, piece in enumerate(filter(None, others)):

@@ -1,5 +1,6 @@
 """The words that every line of interest, or the first line of its report, holds."""
 
+import heapq
 import re
 
 MARKS = (
@@ -17,8 +18,12 @@ MARKS = (
     "ResourceWarning",
     "atal ",
     "Timeout (",
-    "hread ",
-    "rocess ",
+    "Thread ",
+    "thread #",
+    "recent call first",
+    "Process ",
+    "Attaching to",
+    "forcefully",
     "exitcode",
     "return code",
     "srun: ",
@@ -27,21 +32,31 @@ MARKS = (
     " signal ",
     "core dumped",
     "Segmentation fault",
+    "Bus error",
     "#0  ",
+    "db -p",
     "Exception ignored",
     "Logging error",
-    "orld",
+    "orld size",
+    "orld_size",
+    "WORLD_SIZE",
     "MEMBER: ",
 )
 
 PROGRESS = re.compile(r"(?i)\b(?:step|epoch|iter(?:ation)?|batch|loss)s?\W{1,8}\d")
 
 
-def first_mark(text: str, start: int) -> int | None:
+class Marks:
     """A search for each word is several times faster than one expression for them all."""
-    first = None
-    for mark in MARKS:
-        end = len(text) if first is None else first + len(mark)
-        if (found := text.find(mark, start, end)) >= 0:
-            first = found if first is None else min(first, found)
-    return first
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._next = [(-1, mark) for mark in sorted(MARKS)]
+
+    def next_from(self, position: int) -> int:
+        """The length of the text if there is none. Positions must not decrease."""
+        while self._next[0][0] < position:
+            mark = self._next[0][1]
+            found = self._text.find(mark, position)
+            heapq.heapreplace(self._next, (found if found >= 0 else len(self._text), mark))
+        return self._next[0][0]

@@ -7,7 +7,7 @@ from rankscope.core.reading import InputFile
 from rankscope.flight_recorder.readers.logs.evidence import Evidence, Scanner
 from rankscope.flight_recorder.readers.logs.launchers import LauncherScanner
 from rankscope.flight_recorder.readers.logs.lines import Line, messages, text_blocks
-from rankscope.flight_recorder.readers.logs.marks import PROGRESS, first_mark
+from rankscope.flight_recorder.readers.logs.marks import PROGRESS, Marks
 from rankscope.flight_recorder.readers.logs.native_errors import NativeErrorScanner
 from rankscope.flight_recorder.readers.logs.sanitizers import (
     ComputeSanitizerScanner,
@@ -18,7 +18,7 @@ from rankscope.flight_recorder.readers.logs.stack_dumps import StackDumpScanner
 from rankscope.flight_recorder.readers.logs.tracebacks import TracebackScanner
 from rankscope.flight_recorder.readers.logs.watchdog import WatchdogScanner
 
-_LINES_AFTER_A_MARK = 1000
+_READ_AFTER_EVIDENCE = 50_000  # characters
 _WORLD_SIZE = re.compile(
     r"(?<![\w-])(?<!parallel )(?i:world.size)\W{1,60}(\d{1,6})\b|MEMBER: \d+/(\d{1,6})\b"
     r"| nranks (\d{1,6}) "
@@ -32,23 +32,31 @@ _FINISH_WEIGHT = 5
 
 def scan(file: InputFile, progress: Callable[[int, int], None]) -> Evidence:
     reader = _LineReader(Evidence(file.name))
-    number, lines_to_read = 1, _LINES_AFTER_A_MARK
+    number, left_to_read = 1, _READ_AFTER_EVIDENCE
     for block in text_blocks(file, progress):
-        position, mark = 0, first_mark(block, 0)
+        position, marks = 0, Marks(block)
         while position < len(block):
-            if not lines_to_read:
-                start = len(block) if mark is None else block.rfind("\n", 0, mark) + 1
+            if left_to_read <= 0:
+                # One line earlier, since a title there may name the rank of what follows.
+                mark = marks.next_from(position)
+                start = max(position, _previous_line(block, mark))
                 number += block.count("\n", position, start)
-                position, lines_to_read = start, _LINES_AFTER_A_MARK * (mark is not None)
-                continue
+                position, left_to_read = start, mark - start + 1
+                if position == len(block):
+                    left_to_read = 0
+                    break
             end = block.find("\n", position) + 1 or len(block)
             used = [reader.read(line) for line in messages(file.name, number, block[position:end])]
-            lines_to_read = _LINES_AFTER_A_MARK if any(used) else lines_to_read - 1
+            left_to_read = _READ_AFTER_EVIDENCE if any(used) else left_to_read - (end - position)
             number += block[end - 1] == "\n"
             position = end
-            if not lines_to_read and mark is not None and mark < position:
-                mark = first_mark(block, position)
     return reader.evidence
+
+
+def _previous_line(block: str, position: int) -> int:
+    if position == len(block):
+        return position
+    return block.rfind("\n", 0, max(block.rfind("\n", 0, position), 0)) + 1
 
 
 class _LineReader:
@@ -81,4 +89,4 @@ class _LineReader:
             evidence.progress_lines.setdefault(line.origin.stream, []).extend(
                 [line.number] * weight
             )
-        return "NCCL" in text and "NCCL INFO" not in text
+        return "ProcessGroupNCCL" in text or "WorkNCCL" in text
