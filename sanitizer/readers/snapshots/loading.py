@@ -10,8 +10,8 @@ from rankscope.core.reading import InputFile, ReadOptions
 from rankscope.core.run import Rank, Run
 from rankscope.core.tables import MEMORY, UNKNOWN, Rows
 from rankscope.core.unpickling import read_whole, unpickle
+from rankscope.sanitizer.memory.snapshot_content import Malformed, StackDecoder, sort_by_device
 from rankscope.sanitizer.memory.states import DeviceSnapshot
-from rankscope.sanitizer.readers.snapshots.content import Malformed, StackDecoder, sort_by_device
 from rankscope.sanitizer.readers.snapshots.naming import numbers_in, ranks_of_files
 from rankscope.sanitizer.readers.snapshots.replay import Replay
 

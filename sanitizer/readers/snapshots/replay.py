@@ -9,8 +9,7 @@ import numpy as np
 
 from rankscope.core.frames import Stack
 from rankscope.core.tables import MEMORY, UNKNOWN, Rows
-from rankscope.sanitizer.memory.states import DeviceSnapshot, Holder, MemoryState, OutOfMemory
-from rankscope.sanitizer.readers.snapshots.content import (
+from rankscope.sanitizer.memory.snapshot_content import (
     Block,
     DeviceContent,
     Malformed,
@@ -19,6 +18,7 @@ from rankscope.sanitizer.readers.snapshots.content import (
     size_in,
     time_of,
 )
+from rankscope.sanitizer.memory.states import DeviceSnapshot, Holder, MemoryState, OutOfMemory
 
 _SMALLEST_BLOCK = 512
 _FREES = ("free_requested", "free_completed", "free")

@@ -12,6 +12,7 @@ _MOST_DEVICES = 1024
 _MOST_BYTES = 1 << 48
 _LATEST_US = (1 << 63) // 1000
 _DEEPEST_STACK = 1024
+_LONGEST_NAME = 4096
 _PYTHON_FILE = re.compile(r"\.py[cwx]?$|^<.+>")
 
 
@@ -110,25 +111,29 @@ class StackDecoder:
 
     def __init__(self) -> None:
         self._stacks: dict[int, Stack] = {}
-        self._frames: dict[int, Frame] = {}
+        self._frames: dict[int, Frame | None] = {}
 
     def stack(self, frames: object) -> Stack:
-        """Its Python frames, or else its C++ frames."""
+        """Only its Python frames: the C++ ones are those of the allocator and the dispatcher."""
         if not isinstance(frames, list):
             return ()
         if id(frames) not in self._stacks:
-            every = [self._frame(one) for one in frames[:_DEEPEST_STACK] if isinstance(one, dict)]
-            self._stacks[id(frames)] = tuple([one for one in every if not one.native] or every)
+            self._stacks[id(frames)] = tuple(
+                filter(None, map(self._frame, frames[:_DEEPEST_STACK]))
+            )
         return self._stacks[id(frames)]
 
-    def _frame(self, raw: dict[str, Any]) -> Frame:
+    def _frame(self, raw: object) -> Frame | None:
         if id(raw) not in self._frames:
-            file, name, line = raw.get("filename"), raw.get("name"), raw.get("line")
-            file = file[:4096] if isinstance(file, str) else "??"
-            self._frames[id(raw)] = Frame(
-                file,
-                line if type(line) is int and 0 <= line < 1 << 31 else 0,
-                name[:4096] if isinstance(name, str) else "??",
-                native=not _PYTHON_FILE.search(file),
-            )
+            self._frames[id(raw)] = _python_frame(raw) if isinstance(raw, dict) else None
         return self._frames[id(raw)]
+
+
+def _python_frame(raw: dict[str, Any]) -> Frame | None:
+    file, name, line = raw.get("filename"), raw.get("name"), raw.get("line")
+    if not isinstance(file, str) or not _PYTHON_FILE.search(file[:_LONGEST_NAME]):
+        return None
+    line = line if type(line) is int and 0 <= line < 1 << 31 else 0
+    return Frame(
+        file[:_LONGEST_NAME], line, name[:_LONGEST_NAME] if isinstance(name, str) else "??"
+    )

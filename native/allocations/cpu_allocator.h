@@ -1,0 +1,12 @@
+// Wraps torch's CPU allocator, so that every host tensor is entered in a ledger.
+#pragma once
+
+#include "allocations/ledger.h"
+
+namespace rankscope {
+
+// Throws std::runtime_error if the allocator in place cannot be wrapped.
+void start_tracking(Ledger& ledger);
+void stop_tracking();
+
+}  // namespace rankscope

@@ -1,0 +1,63 @@
+"""Lines of evidence that the findings about memory and resources share."""
+
+from collections.abc import Sequence
+
+from rankscope.core.frames import Frame, Stack, user_frame
+from rankscope.core.run import Rank
+from rankscope.core.source_lines import source_line
+from rankscope.core.text import byte_size, columns, counted, duration
+from rankscope.sanitizer.memory.growth import Growth
+from rankscope.sanitizer.memory.history import History
+from rankscope.sanitizer.memory.overview import by_line
+from rankscope.sanitizer.memory.states import MemoryState
+
+MOST_LINES = 5
+_MODULE_METHODS = ("forward", "__call__")
+
+
+def place_cells(frame: Frame | None, rank: Rank) -> list[str]:
+    """Where it is, and its source text."""
+    if frame is None:
+        return ["no line", "(before the recording, or on a native thread)"]
+    return [str(frame), source_line(frame, rank.process.started)]
+
+
+def calling_stack(stack: Stack) -> Stack:
+    """From the user's line that led to the innermost one, past the lines of modules."""
+    own = [index for index, frame in enumerate(stack) if frame.is_user_code]
+    callers = [index for index in own[1:] if stack[index].function not in _MODULE_METHODS]
+    return stack[callers[0] :] if callers else ()
+
+
+def called_from(stack: Stack) -> list[str]:
+    callers = [frame for frame in stack if frame.is_user_code and frame != user_frame(stack)]
+    return [f"called from {', '.join(map(str, callers[:4]))}"] if callers else []
+
+
+def span_of(history: History, growth: Growth) -> str:
+    """`from step 6 to step 60`"""
+    first, last = history.step_at(growth.first_turn), history.step_at(growth.last_turn)
+    if first is None:
+        return f"over {counted(growth.turns, 'collective')}"
+    return f"from step {first:,} to step {last:,}"
+
+
+def time_left(history: History, growth: Growth, share_of_room: float) -> str:
+    """`about 3 min (1,200 steps)`, if the room is that many times the growth so far."""
+    took = history.time_at(growth.last_turn) - history.time_at(growth.first_turn)
+    turns = int(float(f"{growth.turns * share_of_room:.2g}"))
+    return f"about {duration(took * share_of_room)} ({counted(turns, history.unit)})"
+
+
+def holder_table(state: MemoryState, rank: Rank) -> list[str]:
+    lines = by_line(state.holders, state.device)
+    rows: list[Sequence[str]] = [
+        [byte_size(line.bytes), counted(line.blocks, "block"), *place_cells(line.frame, rank)]
+        for line in lines[:MOST_LINES]
+    ]
+    if rest := lines[MOST_LINES:]:
+        size, blocks = sum(line.bytes for line in rest), sum(line.blocks for line in rest)
+        rows.append(
+            [byte_size(size), counted(blocks, "block"), counted(len(rest), "other line"), ""]
+        )
+    return [f"  {row}" for row in columns(rows)]
