@@ -66,6 +66,7 @@ FORMS = {
     "utf-16 unmarked": lambda text: text.encode("utf-16-le"),
     "colour": lambda text: re.sub(r"(Rank|Error|rank\d)", "\x1b[1;31m\\1\x1b[0m", text).encode(),
     "colour without ESC": lambda text: prefixed("[36m", text).replace("\n", "[0m\n").encode(),
+    "no-break spaces": lambda text: text.replace(" ", "\xa0").encode(),
     "invalid bytes": lambda text: text.encode().replace(b"ra", b"r\xff\xfea"),
     "gzip": lambda text: gzip.compress(text.encode()),
     "gzip cut short": lambda text: gzip.compress(text.encode())[:-8],

@@ -51,8 +51,11 @@ class Line(NamedTuple):
         return Quote(self.file, self.number, f"{text} [{note}]" if note else text)
 
 
-def _without_colour(text: str) -> str:
-    return text if text.isprintable() and not _LOST_COLOUR.search(text) else _COLOUR.sub("", text)
+def _plain(text: str) -> str:
+    """Without colour, and without the no-break spaces that a copy from a web page has."""
+    if text.isprintable() and not _LOST_COLOUR.search(text):
+        return text
+    return _COLOUR.sub("", text).replace("\xa0", " ")
 
 
 def _pieces(text: str) -> list[str]:
@@ -64,7 +67,7 @@ def _pieces(text: str) -> list[str]:
 
 def messages(file: str, number: int, raw: str) -> Iterator[Line]:
     """A line may hold several messages. They all have its outer prefixes."""
-    text, origin, from_hook = strip_prefixes(_without_colour(raw.rstrip()).rstrip(), Origin())
+    text, origin, from_hook = strip_prefixes(_plain(raw.rstrip()).rstrip(), Origin())
     first, *others = _pieces(text)
     if first or not others:
         yield Line(file, number, first[:LONGEST_MESSAGE], origin, from_hook)
