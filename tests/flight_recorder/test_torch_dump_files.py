@@ -113,3 +113,10 @@ def test_of_the_same_dumps_in_two_forms_those_with_stacks_are_read(tmp_path):
         (tmp_path / f"rank_{rank}.json").write_text(as_json(content))
     run = rankscope.load(save(tmp_path, stalled_job()))
     assert all(rank.collectives["stack"].all() for rank in run)
+
+
+def test_a_clock_that_was_set_back_makes_no_second_run(tmp_path):
+    dumps = stalled_job()
+    for content in dumps.values():
+        content["entries"][0]["time_created_ns"] += 10 * MINUTE_NS
+    assert row_counts(rankscope.load(save(tmp_path, dumps))) == STALLED

@@ -30,7 +30,7 @@ _STARTS = ("Traceback ", "Fatal Python error: ", "terminate called after")
 # Where a message starts in the middle of a line: after a progress bar, or after another message.
 _GLUED = re.compile(
     rf"\r|(?<!\]:)(?=\[(?:rank|default)\d+\[?\]:|{CPP_HEADER})"
-    rf"|(?:(?<=[^\s:\]])|(?<=[st]\]))(?={'|'.join(_STARTS)})"
+    rf"|(?:(?<=[^\s:\]])|(?<=[st]\])|(?<=\. ))(?={'|'.join(_STARTS)})"
 )
 _LEADING_HEADER = re.compile(rf"{CPP_HEADER}|[IWEF]\d{{4}} [\d:.]+ \d+ \S+:\d+\] ")
 

@@ -18,7 +18,7 @@ _WATCHDOG_ENDS = re.compile(
 _TERMINATE = re.compile(
     r"terminate called (?:after throwing an instance of '(.*?)'|without an act)"
 )
-_WHAT = re.compile(r" *what\(\): +(.*)")
+_WHAT = re.compile(r" {0,4}what\(\): +(.*)")
 _FRAME = re.compile(
     r"frame #\d+: (?P<symbol>.*?)(?: \+ 0x\w+)? \((?:0x\w+ in )?(?P<library>[^()]*)\)$"
     r"|#\d+ (?P<function>.*) from (?P<file>\S*):(?P<line>\d{1,18})$"
@@ -56,6 +56,8 @@ class NativeErrorScanner:
             # It only repeats what the watchdog has just logged, there with the rank.
             if line.origin.stream not in self._from_watchdog:
                 self._evidence.failures.append(failure)
+            if what := _WHAT.search(text):  # pasted with its newline lost
+                self._what(line, what[1])
         elif match := _WHAT.match(text):
             self._what(line, match[1])
         elif match := _AMD_FAULT.search(text):

@@ -59,7 +59,7 @@ def _ended_before(dump: Dump, newest: Dump) -> bool:
         return False
     # A rank that only waited for a latecomer's first collectives is of the same run.
     if newest.is_complete and dump.entries["record_id"][-1] >= _FIRST_COLLECTIVES:
-        started = int(newest.entries["created"][0])
+        started = min(int(newest.entries["created"][0]), newest.last_time)
         if dump.last_time + _CLOCK_ERROR_NS < started:
             return True
     # No rank of a live job can be silent for much longer than its peers wait for it.
