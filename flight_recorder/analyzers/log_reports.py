@@ -7,7 +7,7 @@ from rankscope.core.finding import Finding, Location, ranks_of
 from rankscope.core.frames import Frame, Stack, user_frame
 from rankscope.core.run import Run
 from rankscope.core.text import byte_size, columns, counted, name_ranks
-from rankscope.flight_recorder.readers.logs.facts import LogReport, UnrankedProcess
+from rankscope.flight_recorder.readers.logs.facts import GROUP_LEFT_OPEN, LogReport, UnrankedProcess
 
 _MOST_SHOWN = 5
 _NOT_THE_USERS = (
@@ -83,12 +83,16 @@ def _unclosed(reports: list[LogReport]) -> Iterator[Finding]:
     )
 
 
-def _group_left_open(reports: list[LogReport]) -> Iterator[Finding]:
-    yield Finding(
-        "hint",
-        f"The process group was still open at exit{_where(reports)}",
-        advice="Call torch.distributed.destroy_process_group() at the end of the script.",
-    )
+def _hints(reports: list[LogReport]) -> Iterator[Finding]:
+    for same in _grouped(reports, lambda report: report.subject):
+        if same[0].subject == GROUP_LEFT_OPEN:
+            yield Finding(
+                "hint",
+                f"The process group was still open at exit{_where(same)}",
+                advice="Call torch.distributed.destroy_process_group() at the end of the script.",
+            )
+        else:
+            yield Finding("hint", "The scheduler stopped the job", evidence=(str(same[0].quote),))
 
 
 def _races(reports: list[LogReport]) -> Iterator[Finding]:
@@ -103,7 +107,7 @@ def _races(reports: list[LogReport]) -> Iterator[Finding]:
 _FINDINGS: dict[str, Callable[[list[LogReport]], Iterator[Finding]]] = {
     "leak": _leaks,
     "resource_leak": _unclosed,
-    "hint": _group_left_open,
+    "hint": _hints,
     "race": _races,
 }
 

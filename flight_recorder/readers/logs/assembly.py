@@ -8,6 +8,7 @@ from rankscope.core.errors import InputError, UsageError
 from rankscope.core.process import Ending, Fate
 from rankscope.core.reading import InputFile, ReadOptions
 from rankscope.core.run import Gap, Rank, Run
+from rankscope.core.tables import UNKNOWN
 from rankscope.core.text import counted
 from rankscope.flight_recorder.readers.logs.attempts import restarts, split_runs
 from rankscope.flight_recorder.readers.logs.collectives import add_collectives
@@ -115,7 +116,13 @@ def _sightings(logs: list[Evidence], identities: Identities) -> list[Sighting]:
             if rank is None and (seen.group is None or seen.group.is_default):
                 rank = seen.group_rank
             sightings += [] if rank is None else [(rank, seen)]
-    return sightings
+    # That a rank waited somewhere is news only if no line says where.
+    placed = {rank for rank, seen in sightings if isinstance(seen, Work) and seen.seq != UNKNOWN}
+    return [
+        (rank, seen)
+        for rank, seen in sightings
+        if not (isinstance(seen, Work) and seen.seq == UNKNOWN and rank in placed)
+    ]
 
 
 def _add_ending(rank: Rank, ending: Ending) -> None:

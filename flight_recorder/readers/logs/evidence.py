@@ -17,6 +17,8 @@ DEEPEST_STACK = 500
 class GroupLabel(NamedTuple):
     name: str
     description: str = ""
+    number: int = 0
+    """Of the collective that is all that is known of a group with no name."""
 
     @property
     def is_default(self) -> bool:

@@ -6,7 +6,7 @@ from rankscope.core.frames import Stack
 from rankscope.core.process import Quote, ThreadState
 
 GROUP_LEFT_OPEN = "destroy_process_group() was not called"
-GLOO_SIZES_DIFFER = "op.preamble.length <= op.nbytes"
+STOPPED_FROM_OUTSIDE = "stopped from outside"
 
 
 class LogReport(NamedTuple):

@@ -1,6 +1,7 @@
 """Sorts the timeouts and counters of a log into process groups."""
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ Sighting = tuple[int, Work | Counters]
 """What a global rank logged."""
 
 _DEFAULT = GroupLabel("0", "default_pg")
+_UNNAMED = "unknown"
 _MOST_STRIDES = 128
 
 
@@ -29,8 +31,10 @@ class LoggedGroup:
 def find_groups(
     sightings: Sequence[Sighting], world_size: int, world_is_stated: bool
 ) -> Iterator[LoggedGroup]:
+    generations = itertools.count()  # names repeat, and the members are only those that were seen
     for label, labelled in _by_label(sightings).items():
-        for generation, part in enumerate(_split_twins(labelled)):
+        for part in _split_twins(labelled):
+            generation = 0 if label.is_default else next(generations)
             ranks = sorted({rank for rank, _ in part})
             is_whole_world = all(rank == seen.group_rank for rank, seen in part) and (
                 label.is_default or 2 * len(ranks) > world_size
@@ -51,7 +55,7 @@ def find_groups(
 def _by_label(sightings: Sequence[Sighting]) -> dict[GroupLabel, list[Sighting]]:
     labels_at: dict[int, set[GroupLabel]] = defaultdict(set)
     for _, seen in sightings:
-        if seen.group:
+        if seen.group and _number(seen) > 0:
             labels_at[_number(seen)].add(_DEFAULT if seen.group.is_default else seen.group)
     found: dict[GroupLabel, list[Sighting]] = defaultdict(list)
     for rank, seen in sightings:
@@ -59,7 +63,7 @@ def _by_label(sightings: Sequence[Sighting]) -> dict[GroupLabel, list[Sighting]]
         if label is None and len(labels_at[_number(seen)]) == 1:
             (label,) = labels_at[_number(seen)]
         # With no label, only equal numbers suggest one group. Others must never be compared.
-        label = label or GroupLabel(f"of collective {_number(seen)}")
+        label = label or GroupLabel(_UNNAMED, number=_number(seen))
         found[_DEFAULT if label.is_default else label].append((rank, seen))
     return found
 

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Callable
 
-from rankscope.flight_recorder.readers.logs.evidence import Evidence, Exit, written_by
+from rankscope.flight_recorder.readers.logs.evidence import Evidence, Exit, Report, written_by
+from rankscope.flight_recorder.readers.logs.facts import STOPPED_FROM_OUTSIDE
 from rankscope.flight_recorder.readers.logs.lines import Line
 from rankscope.flight_recorder.readers.logs.prefixes import Origin
 from rankscope.flight_recorder.readers.logs.signals import SIGKILL, SIGTERM, signal_named
@@ -110,6 +111,8 @@ class LauncherScanner:
         self._step_is_ending = True
         if "CANCELLED" in match[0]:
             self._add(Exit(line._replace(origin=Origin()), -SIGTERM, vague=True))
+        if " DUE TO " in match[0]:
+            self._evidence.reports.append(Report(line, "hint", STOPPED_FROM_OUTSIDE))
 
     def _out_of_memory(self, line: Line, match: re.Match[str] | None) -> None:
         pid = int(match[1]) if match and match[1] else None

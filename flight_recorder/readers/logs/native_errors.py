@@ -4,15 +4,14 @@ import re
 
 from rankscope.core.frames import Frame
 from rankscope.core.text import counted
-from rankscope.flight_recorder.readers.logs.evidence import Evidence, Failure, Report, add_frame
-from rankscope.flight_recorder.readers.logs.facts import GLOO_SIZES_DIFFER
+from rankscope.flight_recorder.readers.logs.evidence import Evidence, Failure, add_frame
 from rankscope.flight_recorder.readers.logs.lines import Line
 from rankscope.flight_recorder.readers.logs.prefixes import Origin
 from rankscope.flight_recorder.readers.logs.signals import SIGABRT
 
 _WATCHDOG_ENDS = re.compile(
     r"watchdog thread terminated with exception: (.*)"
-    r"|(ProcessGroupNCCL's watchdog got stuck.{0,99})"
+    r"|(ProcessGroupNCCL's watchdog got stuck.{0,99}|Heartbeat monitor timed out.*)"
     r"|(Terminating the process after attempting to dump debug info.*)"
 )
 _TERMINATE = re.compile(
@@ -90,8 +89,6 @@ class NativeErrorScanner:
                 self._evidence.failures.append(failure)
         failure.message, failure.quotes = message, [line.quote()]
         failure.of_watchdog = "Watchdog caught" in message
-        if GLOO_SIZES_DIFFER in message:
-            self._evidence.reports.append(Report(line, "mismatch", GLOO_SIZES_DIFFER))
 
     def _device_assert(self, line: Line, match: re.Match[str]) -> None:
         kernel = match["kernel"].partition("(")[0].rpartition("::")[2] or match["kernel"]
@@ -100,6 +97,7 @@ class NativeErrorScanner:
         if failure := self._asserts.get((line.origin, message)):
             failure.repeats += 1
             return
+        line = line._replace(text=line.text[match.start() :])  # it often follows a progress bar
         failure = Failure(line, "CUDA error", message, frames=[frame], in_kernel=True)
         self._asserts[line.origin, message] = failure
         self._evidence.failures.append(failure)

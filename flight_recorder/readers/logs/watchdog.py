@@ -2,8 +2,9 @@
 
 import re
 
-from rankscope.core.collectives import POINT_TO_POINT, Call, Op, TensorSpec
+from rankscope.core.collectives import POINT_TO_POINT, Call, Op, State, TensorSpec
 from rankscope.core.frames import Frame
+from rankscope.core.tables import UNKNOWN
 from rankscope.flight_recorder.readers.logs.evidence import (
     Counters,
     Evidence,
@@ -44,8 +45,9 @@ _FINGERPRINT = re.compile(
 _RANK_LIST = r"\[(?P<ranks>\d{1,6}(?:, \d{1,6})*)\]"
 _JOINED = re.compile(rf"{_RANK_LIST} joined but didn't finish collective #(?P<seq>{_N})")
 _ABSENT = re.compile(rf"{_RANK_LIST} finished collective #(?P<seq>{_N}), but didn't join")
+_BARRIER = re.compile(r"\[Rank 0\]: Ranks? (\d{1,6}(?:, \d{1,6})*) failed to pass monitoredBarrier")
 _NOTED = re.compile(
-    r"Could not acquire GIL within|watchdog got stuck|Heartbeat monitor timed out"
+    r"Could not acquire GIL within"
     r"|NCCL WARN (?:NET/IB|Cuda failure|Duplicate GPU)"
 )
 _UNEVEN_OPS = (Op.UNKNOWN, Op.ALL_TO_ALL, Op.GATHER, Op.SCATTER)
@@ -76,6 +78,8 @@ class WatchdogScanner:
             self._message(line, 0)
         if "collective" in text:
             self._debug_modes(line)
+        if barrier := _BARRIER.search(text):
+            self._monitored_barrier(line, barrier[1])
         if noted := _NOTED.search(text):
             self._note(line, noted[0])
         # The same line may also end the process, which is another scanner's business.
@@ -113,7 +117,8 @@ class WatchdogScanner:
             if inputs and op not in _UNEVEN_OPS:
                 work.call = Call((TensorSpec("", (inputs,)),), (TensorSpec("", (outputs,)),))
             # A coalesced batch may be of sends. Only a gathering one shows that it is not.
-            work.counts_sends = op in POINT_TO_POINT or (op is Op.UNKNOWN and outputs <= inputs)
+            if op in POINT_TO_POINT or (op is Op.UNKNOWN and outputs <= inputs):
+                work.counts_sends, work.state = True, State.UNFINISHED
             self._evidence.works.append(work)
         work.group = work.group or _group(label)
         self._latest[line.origin, group_rank] = self._latest_of_writer[line.origin] = work
@@ -130,6 +135,20 @@ class WatchdogScanner:
             self._evidence.works.append(work)
         numbers = max(int(match["enqueued"]), 0), max(int(match["done"]), 0)
         self._evidence.counters.append(Counters(line, group_rank, group, *numbers))
+        if "fromthislocalrank" in match.string and numbers[0] == numbers[1]:
+            # It timed out although it is idle in this group, so it waits in another.
+            elsewhere = Work(line, group_rank, UNKNOWN, Op.UNKNOWN, state=State.UNFINISHED)
+            elsewhere.counts_sends = True
+            self._evidence.works.append(elsewhere)
+
+    def _monitored_barrier(self, line: Line, absent: str) -> None:
+        """It has no number in the log, so it is number 0 of a group of its own."""
+        if line.origin.rank in (None, 0):
+            waiting = Work(written_by(line, rank=0), 0, 0, Op.MONITORED_BARRIER)
+            waiting.state = State.UNFINISHED
+            self._evidence.works.append(waiting)
+            for rank in map(int, absent.split(",")):
+                self._evidence.counters.append(Counters(written_by(line, rank=rank), rank, None, -1, -1))
 
     def _debug_modes(self, line: Line) -> None:
         """TORCH_DISTRIBUTED_DEBUG=DETAIL and TORCH_NCCL_DESYNC_DEBUG tell of other ranks too."""
