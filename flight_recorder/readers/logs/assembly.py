@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
+from rankscope.core.collectives import Op
 from rankscope.core.errors import InputError, UsageError
 from rankscope.core.process import Ending, Fate
 from rankscope.core.reading import InputFile, ReadOptions
@@ -80,7 +81,7 @@ def _add(logs: list[Evidence], run: Run) -> None:
     sightings = _sightings(logs, identities)
     timeouts: dict[int, Work] = {}
     for number, seen in sightings:
-        if isinstance(seen, Work):
+        if isinstance(seen, Work) and seen.op is not Op.MONITORED_BARRIER:
             timeouts.setdefault(number, seen)
     endings = Endings(logs, identities, timeouts)
     of_ranks, unplaced = endings.of_ranks(), endings.unplaced()

@@ -168,7 +168,7 @@ def _after_timeout(timeout: Work, signal: int | None) -> Ending:
         stack=tuple(timeout.frames),
         signal=signal,
         error_type="DistBackendError",
-        message=timeout.line.quote().text,
+        message=f"a collective timed out or failed: {timeout.line.quote().text}",
         quotes=(timeout.line.quote(),),
     )
 
