@@ -4,12 +4,19 @@ import functools
 import re
 from typing import NamedTuple
 
-_LIBRARY_PATH = re.compile(
-    r"/(site|dist)-packages/|/lib(64)?/python\d[\d.]*t?/|/[Pp]ython\d*/Lib/|/torchinductor_"
-    r"|(^|/)torch/(_\w+|amp|autograd|cuda|distributed|fx|multiprocessing|nn|optim|utils)[/.]"
-    r"|^<(?!stdin|ipython-input)|^\?*$"
+_TORCH_SOURCE = (
+    r"(^|/)torch/(_\w+|amp|autograd|cuda|distributed|fx|multiprocessing|nn|optim|utils)[/.]"
+    r"|/torchinductor_"
 )
-_FRAMEWORK_PATH = re.compile(r"(^|/)torch/|/lib(64)?/python\d[\d.]*t?/(?!(site|dist)-packages/)|^<")
+_LIBRARY_PATH = re.compile(
+    r"/(site|dist)-packages/|/lib(64)?/python\d[\d.]*t?/|/[Pp]ython\d*/Lib/"
+    r"|^<(?!stdin|ipython-input)|^\?*$|" + _TORCH_SOURCE
+)
+_FRAMEWORK_PATH = re.compile(
+    r"(-packages|^)/?torch/|"
+    + _TORCH_SOURCE
+    + r"|/lib(64)?/python\d[\d.]*t?/(?!(site|dist)-packages/)|^<(?!stdin|ipython-input)"
+)
 
 
 class Frame(NamedTuple):
@@ -26,6 +33,11 @@ class Frame(NamedTuple):
     def is_user_code(self) -> bool:
         return not self.native and not _matches(_LIBRARY_PATH, self.file)
 
+    @property
+    def is_framework(self) -> bool:
+        """torch, the standard library or generated code, but not a library on top of torch."""
+        return self.native or _matches(_FRAMEWORK_PATH, self.file)
+
     def __str__(self) -> str:
         place = f"{self.file_name}:{self.line}" if self.line else self.file_name
         return f"{place} in {self.function}" if place else self.function
@@ -39,7 +51,7 @@ def user_frame(stack: Stack) -> Frame | None:
     """The innermost frame of the user's code; failing that, the nearest thing to it."""
     python = [frame for frame in stack if not frame.native]
     own = (frame for frame in python if frame.is_user_code)
-    installed = (frame for frame in python if not _matches(_FRAMEWORK_PATH, frame.file))
+    installed = (frame for frame in python if not frame.is_framework)
     return next(own, None) or next(installed, None) or next(iter(python or stack), None)
 
 

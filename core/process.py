@@ -20,6 +20,8 @@ class Process:
     """The last heartbeat, or the last thing that the input shows of it."""
     step: int = UNKNOWN
     versions: dict[str, str] = field(default_factory=dict)
+    is_recorded: bool = False
+    """By rankscope: `last_seen` is a heartbeat, and an all_to_all without splits is an even one."""
 
 
 class Quote(NamedTuple):
@@ -30,7 +32,8 @@ class Quote(NamedTuple):
     text: str
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}: {self.text}"
+        text = self.text if len(self.text) <= 200 else self.text[:197] + "..."
+        return f"{self.file.rpartition('/')[2]}:{self.line}: {text}"
 
 
 class Fate(enum.Enum):

@@ -86,7 +86,15 @@ OPERATORS = Table("operators", _SPAN, _SPAN_UNKNOWNS)
 
 STEPS = Table(
     "steps",
-    np.dtype([("start", "<i8"), ("end", "<i8"), ("step", "<i4"), ("detailed", "u1")]),
+    np.dtype(
+        [
+            ("start", "<i8"),
+            ("end", "<i8"),
+            ("step", "<i4"),
+            ("detailed", "u1"),
+            ("descheduled", "<i8"),  # nanoseconds in which it was ready to run and had no core
+        ]
+    ),
     ("start", "end"),
 )
 """Finished steps. `detailed` says that operators and kernels were being recorded."""

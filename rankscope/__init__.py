@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from rankscope.recording import Recording, Span
 
 __version__ = "0.1.0"
-__all__ = ["analyze", "load", "profile", "span"]
+__all__ = ["analyze", "export", "load", "profile", "span"]
 
 
 def profile(
@@ -55,3 +55,16 @@ def analyze(run: Run) -> list[Finding]:
     from rankscope.verdict import find_all
 
     return find_all(run)
+
+
+def export(
+    run: Run,
+    path: str | os.PathLike[str],
+    *,
+    ranks: Iterable[int] | None = None,
+    steps: Iterable[int] | None = None,
+) -> None:
+    """Writes one trace of all ranks: `.pftrace` for Perfetto, `.json` or `.json.gz` for Chrome."""
+    from rankscope.profiler.export import export as write_trace
+
+    write_trace(run, path, ranks=ranks, steps=steps, findings=analyze(run))

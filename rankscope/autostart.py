@@ -17,6 +17,8 @@ from rankscope.core.capture.import_hook import when_imported
 _CLAIMED = "RANKSCOPE_CLAIMED"
 """The rank of the nearest recorded ancestor. A child with the same one is only its helper."""
 
+_SPAWN_INDEX = "RANKSCOPE_SPAWN_INDEX"
+
 _LAUNCHERS = {
     "torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed",
     "deepspeed.launcher.launch", "rankscope",
@@ -26,6 +28,10 @@ _LAUNCHERS = {
 def arm() -> None:
     when_imported("multiprocessing.process", _watch_multiprocessing)
     when_imported("torch", _watch_init_process_group)
+    index = os.environ.pop(_SPAWN_INDEX, None)
+    if index and "--multiprocessing-fork" in sys.orig_argv:
+        _record(rank=None, spawn_index=int(index))
+        return
     if _is_launcher() or _is_helper():
         return
     if "RANK" in os.environ:
@@ -96,18 +102,36 @@ def _watch_init_process_group() -> None:
 def _watch_multiprocessing() -> None:
     """Its children catch their own exceptions, and forked ones run no exit handlers."""
     process_class = sys.modules["multiprocessing.process"].BaseProcess
-    bootstrap = process_class._bootstrap
+    bootstrap, start = process_class._bootstrap, process_class.start
 
     @functools.wraps(bootstrap)
     def _bootstrap(process: Any, *args: Any, **kwargs: Any) -> Any:
         with contextlib.suppress(Exception):
-            target = getattr(process, "_target", None)
-            if getattr(target, "__module__", None) == "torch.multiprocessing.spawn":
-                _record(rank=None, spawn_index=process._args[1])
+            os.environ.pop(_SPAWN_INDEX, None)
+            if (index := _spawn_index(process)) is not None:
+                _record(rank=None, spawn_index=index)
             process.run = _watched(process.run)
         return bootstrap(process, *args, **kwargs)
 
-    process_class._bootstrap = _bootstrap
+    @functools.wraps(start)
+    def announced_start(process: Any) -> None:
+        # A spawned child imports torch and the script before `_bootstrap`, which can take minutes.
+        is_spawned = getattr(process, "_start_method", None) == "spawn"
+        if is_spawned and (index := _spawn_index(process)) is not None:
+            os.environ[_SPAWN_INDEX] = str(index)
+        try:
+            start(process)
+        finally:
+            os.environ.pop(_SPAWN_INDEX, None)
+
+    process_class._bootstrap, process_class.start = _bootstrap, announced_start
+
+
+def _spawn_index(process: Any) -> int | None:
+    """Its index among the processes of `torch.multiprocessing.spawn`, if it is one."""
+    target, args = getattr(process, "_target", None), getattr(process, "_args", ())
+    is_torchs = getattr(target, "__module__", None) == "torch.multiprocessing.spawn"
+    return args[1] if is_torchs and len(args) > 1 and type(args[1]) is int else None
 
 
 def _watched(run: Callable[[], None]) -> Callable[[], None]:

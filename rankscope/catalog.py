@@ -34,7 +34,9 @@ def explainers() -> list[Any]:
 def sources() -> list[Any]:
     from rankscope.core.capture.steps import OptimizerSteps
 
-    return [OptimizerSteps, *_of_all("sources", "SOURCE")]
+    from rankscope.watch.source import HostWatcher
+
+    return [OptimizerSteps, *_of_all("sources", "SOURCE"), HostWatcher]
 
 
 def commands() -> list[str]:

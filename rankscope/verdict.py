@@ -8,15 +8,19 @@ from rankscope import catalog
 from rankscope.core.finding import Finding, Machine, as_json, urgency
 from rankscope.core.process import Process
 from rankscope.core.run import Run
-from rankscope.core.text import capitalized, name_ranks
+from rankscope.core.text import capitalized, counted, name_ranks
+from rankscope.core.dump.reader import OtherAttempt, run_of
+from rankscope.flight_recorder.analyzers import failures
+from collections.abc import Iterator
 
 SCHEMA = 1
+_MOST_ATTEMPTS_NAMED = 5
 
 
 def find_all(run: Run) -> list[Finding]:
     findings = [finding for analyze in catalog.analyzers() for finding in analyze(run)]
     # Last, because decoding a table for an analyzer can uncover a gap.
-    findings += _gaps(run)
+    findings += [*_gaps(run), *_other_attempts(run)]
     return sorted((complete(run, finding) for finding in findings), key=urgency)
 
 
@@ -38,6 +42,18 @@ def json_report(run: Run, findings: Sequence[Finding]) -> dict[str, Any]:
 
 def has_error(findings: Sequence[Finding]) -> bool:
     return any(finding.severity == "error" for finding in findings)
+
+
+def _other_attempts(run: Run) -> Iterator[Finding]:
+    others = run.facts.of(OtherAttempt)
+    if unnamed := len(others[:-_MOST_ATTEMPTS_NAMED]):
+        yield Finding("gap", f"{counted(unnamed, 'older attempt')} not read; --attempt selects one")
+    for other in others[-_MOST_ATTEMPTS_NAMED:]:
+        errors = failures.analyze(run_of(other.attempt))
+        outcome = f"ended in a {errors[0].kind}: {errors[0].summary}" if errors else "shows no failure"
+        name = f"Attempt {other.number}" if other.number else "An earlier attempt"
+        advice = f"--attempt {other.number} reads it." if other.number and errors else ""
+        yield Finding("gap", f"{name}, started {other.started}, {outcome}", advice=advice)
 
 
 def _gaps(run: Run) -> list[Finding]:

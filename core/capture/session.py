@@ -150,11 +150,11 @@ class Session:
         ring = self.recorder.facts if keep else self.recorder.notes
         ring.push_text(json.dumps(note, separators=(",", ":")))
 
-    def gap(self, text: str, advice: str = "") -> None:
+    def gap(self, text: str, advice: str = "", **data: object) -> None:
         """Says once what the dump will lack."""
         if text not in self._gaps:
             self._gaps.add(text)
-            self.note("gap", keep=True, text=text, advice=advice)
+            self.note("gap", keep=True, text=text, advice=advice, **data)
 
     def describe(self, **facts: object) -> None:
         self.process.update(facts)
@@ -176,7 +176,9 @@ class Session:
         self.problems[source.name] = problem
         if not problem.expected:
             cause = "is off" if known else "turned itself off after an error"
-            self.gap(f"the {source.name} source {cause}: {problem}", problem.advice)
+            self.gap(
+                f"the {source.name} source {cause}: {problem}", problem.advice, source=source.name
+            )
 
     def _torch_imported(self, sources: list[type[Source]]) -> None:
         torch: Any = sys.modules["torch"]

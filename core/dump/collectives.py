@@ -20,7 +20,7 @@ from rankscope.core.dump.dump_file import ID
 from rankscope.core.dump.recorded_process import RecordedProcess
 from rankscope.core.dump.translator import Translator, remap
 from rankscope.core.run import Gap, Run
-from rankscope.core.tables import COLLECTIVES, Rows
+from rankscope.core.tables import COLLECTIVES, UNKNOWN, Rows
 
 _MOST_MEMBERS = 1 << 22
 _GROUP_COLUMNS = {
@@ -70,7 +70,30 @@ def read_groups(processes: Mapping[int, RecordedProcess], run: Run) -> dict[int,
                 None if completed < 0 else completed,
                 None if started < 0 else started,
             )
+    for number, process in processes.items():
+        if not _counts_collectives(process):
+            run.rank(number).progress.clear()
+    _add_members_that_never_joined(processes, run)
     return group_ids
+
+
+def _counts_collectives(process: RecordedProcess) -> bool:
+    """If not, a counter that lags says nothing about the rank."""
+    if any(fact.get("source") == "collectives" for fact in process.facts):
+        return False
+    sections = process.dump.sections
+    if "groups" not in sections:
+        return "torch" not in (process.get("versions", dict) or {})
+    return (
+        not sections["groups"].lost and not sections["facts"].lost and not process.dump.is_cut_short
+    )
+
+
+def _add_members_that_never_joined(processes: Mapping[int, RecordedProcess], run: Run) -> None:
+    counting = {number for number, process in processes.items() if _counts_collectives(process)}
+    for index, group in enumerate(run.groups):
+        for number in counting.intersection(group.members):
+            run.rank(number).progress.setdefault(index, Progress(0))
 
 
 def _group_key(fact: dict[str, Any]) -> tuple[Any, ...] | None:
@@ -110,6 +133,14 @@ def read_collectives(
     rows["op"][rows["op"] > max(Op)] = Op.UNKNOWN
     rows["state"][rows["state"] > max(State)] = State.ISSUED
     _infer_states(rows, progress)
+    return rows
+
+
+def as_they_were(rows: Rows, time: int) -> Rows:
+    """Aborting a job breaks its connections, which ends the very waits that were the evidence."""
+    rows = rows[rows["issued"] <= time]
+    ended_later = rows["end"] > time
+    rows["state"][ended_later], rows["end"][ended_later] = State.STARTED, UNKNOWN
     return rows
 
 

@@ -1,4 +1,4 @@
-"""How a dump's process ended, and where its threads were last seen."""
+"""How a dump's process ended."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from rankscope.core.frames import Frame
 from rankscope.core.process import Ending, Fate, Note, ThreadState
 
 _FAULTS = (4, 6, 7, 8, 11)
+_SIGTERM = 15
 _SURVIVED_AFTER_NS = 2 * 10**9
 
 
@@ -19,9 +20,12 @@ def read_ending(
     alive = process.is_alive()
     last_stack = main.stack if main else ()
     exit_code = header.exit_code if header.exited_at and header.exit_code >= 0 else None
-    common: dict[str, Any] = {"exit_code": exit_code, "stopped_by_us": "aborted" in observed}
+    common: dict[str, Any] = {"exit_code": exit_code}
 
     raised = _uncaught_exception(notes, exit_code)
+    if "aborted" in observed and not raised:
+        time = observed["aborted"].time
+        return Ending(Fate.SIGNAL, time, last_stack, signal=_SIGTERM, stopped_by_us=True)
     signalled = clock.time(header.signalled_at)
     # A runtime such as the JVM handles faults of its own and goes on.
     survived = process.last_seen - signalled > _SURVIVED_AFTER_NS
@@ -68,57 +72,3 @@ def _uncaught_exception(notes: list[Note], exit_code: int | None) -> Note | None
         note for note in raised[-3:] if note.data.get("message") == raised[-1].data.get("message")
     ]
     return raised[-1]._replace(time=same[0].time)
-
-
-def read_threads(
-    process: RecordedProcess, translator: Translator, notes: list[Note], names: dict[int, str]
-) -> list[ThreadState]:
-    rows = process.dump.records("threads", since="tick", thread="u4", stack="stack")
-    rows = rows[rows["thread"] != 0]
-    pid = process.get("pid", int)
-    threads = {
-        thread: ThreadState(
-            thread, names.get(thread, ""), translator.run.stacks[stack], thread == pid, since
-        )
-        for thread, stack, since in zip(
-            rows["thread"].tolist(),
-            translator.stacks(rows["stack"]).tolist(),
-            process.clock.times(rows["since"]).tolist(),
-            strict=True,
-        )
-    }
-    snapshots = [note for note in notes if note.kind == "stacks"]
-    main = threads.get(pid or 0)
-    # What py-spy saw holds only if the rank has not moved since.
-    if snapshots and (
-        main is None
-        or main.since <= snapshots[-1].time
-        or snapshots[-1].step == process.dump.header.step
-    ):
-        for seen in _observed_threads(snapshots[-1], pid):
-            own = threads.get(seen.id)
-            if own is None or own.since <= snapshots[-1].time:
-                since = own.since if own else seen.since
-                threads[seen.id] = ThreadState(
-                    seen.id, seen.name, seen.stack, seen.is_main, since, seen.worker_pid
-                )
-    return list(threads.values())
-
-
-def _observed_threads(snapshot: Note, pid: int | None) -> list[ThreadState]:
-    try:
-        return [
-            ThreadState(
-                int(thread["id"]),
-                str(thread["name"]),
-                tuple(
-                    Frame(str(file), int(line), str(name), bool(native))
-                    for file, line, name, native in thread["frames"]
-                ),
-                is_main=thread["id"] == thread["pid"],
-                worker_pid=None if thread["pid"] == pid else int(thread["pid"]),
-            )
-            for thread in snapshot.data["threads"]
-        ]
-    except (KeyError, TypeError, ValueError):
-        return []

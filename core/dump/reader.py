@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from rankscope.core.capture.placement import DUMP_SUFFIX
 from rankscope.core.dump import layout
 from rankscope.core.dump.attempts import Attempt, sort_into_attempts
-from rankscope.core.dump.collectives import read_collectives, read_groups
+from rankscope.core.dump.collectives import as_they_were, read_collectives, read_groups
 from rankscope.core.dump.derived import DERIVERS
-from rankscope.core.dump.endings import read_ending, read_threads
+from rankscope.core.dump.endings import read_ending
+from rankscope.core.dump.threads import read_threads
 from rankscope.core.dump.recorded_process import RecordedProcess
 from rankscope.core.dump.translator import Translator
 from rankscope.core.errors import InputError, NewerFormatError, UsageError
@@ -31,9 +32,13 @@ _LOSSES = {
 class OtherAttempt:
     """In `run.facts`, for each attempt in the input that was not read."""
 
-    number: int
-    started: str
-    load: Callable[[], Run]
+    number: int | None
+    """What `--attempt` calls it, if the whole input has been sorted."""
+    attempt: Attempt
+
+    @property
+    def started(self) -> str:
+        return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(self.attempt.started // 10**9))
 
 
 def _recognizes(file: InputFile, head: bytes) -> bool:
@@ -59,8 +64,7 @@ def _read(files: Sequence[InputFile], run: Run, options: ReadOptions) -> None:
         run.leave_out(error.name, error.cause)
     for number, attempt in enumerate(attempts, 1):
         if number != chosen:
-            started = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(attempt.started // 10**9))
-            run.facts.add(OtherAttempt(number, started, functools.partial(run_of, attempt)))
+            run.facts.add(OtherAttempt(number, attempt))
     read_attempt(attempts[chosen - 1], run)
 
 
@@ -85,9 +89,7 @@ def read_attempt(attempt: Attempt, run: Run) -> None:
     epochs: dict[str | None, int] = {}
     for process in sorted(attempt.ranks.values(), key=lambda one: one.started):
         process.clock.epoch = epochs.setdefault(process.get("clock", str), process.clock.epoch)
-        hang_after = process.get("hang_after", float) or process.get("hang_after", int)
-        if hang_after and 0 < hang_after < 1e9:
-            run.hang_after_ns = int(hang_after * 1e9)
+        run.hang_after_ns = int(process.hang_after * 1e9)
     group_ids = read_groups(attempt.ranks, run)
     for number, process in attempt.ranks.items():
         _read_rank(
@@ -110,9 +112,13 @@ def _read_rank(
         started=process.started,
         last_seen=process.last_seen,
         step=dump.header.step,
+        is_recorded=True,
         versions=process.get("versions", dict) or {},
     )
     rank.notes = _read_notes(process, translator)
+    if abort := next((note for note in rank.notes if note.kind == "aborted"), None):
+        rank.notes = [note for note in rank.notes if note.time <= abort.time]
+        rank.process.step = abort.step
     rank.thread_names = _thread_names(rank)
     rank.threads = read_threads(process, translator, rank.notes, rank.thread_names)
     rank.ending = read_ending(process, translator, rank.notes, rank.main_thread)
@@ -120,13 +126,12 @@ def _read_rank(
     def load(table: Table) -> Rows:
         if table is COLLECTIVES:
             rows = read_collectives(translator, group_ids, rank.progress)
+            rows = as_they_were(rows, rank.ending.time) if rank.ending.stopped_by_us else rows
         else:
             rows = translator.table(table)
-        # A writer that is alive or was killed may well be in the middle of a record on each thread.
-        in_progress = (
-            0 if rank.ending.fate is Fate.EXITED and not rank.threads[1:] else 1 + len(rank.threads)
-        )
-        if dump.torn.get(table.name, 0) > in_progress:
+        # A writer may be in the middle of a record on each thread, and a copy may catch it moving.
+        is_copy = any(note.kind == "copied" for note in rank.notes)
+        if dump.torn.get(table.name, 0) > 1 + len(rank.threads) and not is_copy:
             translator.run.gaps.append(
                 Gap(f"some {table.name} are damaged or half-written", rank.number)
             )

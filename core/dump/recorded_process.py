@@ -4,6 +4,7 @@ import os
 from typing import Any, TypeVar
 
 from rankscope.core.capture.identity import boot_id
+from rankscope.core.capture.settings import DEFAULT_HANG_AFTER
 from rankscope.core.dump.dump_file import DumpFile
 from rankscope.core.dump.tick_clock import TickClock
 from rankscope.core.errors import InputError
@@ -38,6 +39,11 @@ class RecordedProcess:
         """None unless it has that type: a damaged dump must not crash its reader."""
         value = self._identity.get(key)
         return value if isinstance(value, kind) else None
+
+    @property
+    def hang_after(self) -> float:
+        seconds = self.get("hang_after", float) or self.get("hang_after", int)
+        return seconds if seconds and 0 < seconds < 1e9 else DEFAULT_HANG_AFTER
 
     @property
     def started(self) -> int:

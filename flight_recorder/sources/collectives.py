@@ -1,6 +1,7 @@
 """Records every c10d collective, send and receive, whatever the backend and whoever the caller."""
 
 import functools
+import sys
 from typing import Any
 
 from rankscope.core.capture.events import CollectiveCall
@@ -25,6 +26,7 @@ class Collectives(Source):
         if not dist.is_available():
             raise Unavailable("this torch was built without torch.distributed", expected=True)
         self._torch = torch
+        self._last_handled = 0
         self._unbox = dist.ProcessGroup.unbox
         self._end_hand_over = capture.end_hand_over
         self._groups = self.session.kept(Groups)
@@ -57,6 +59,8 @@ class Collectives(Source):
         tag = 0 if operator.tag is None else args[operator.tag] & 0x7FFFFFFF
         call = self._calls.id_of(operator, args, inputs, outputs)
         number = self._log.issue(group, operator.op, call, peer, tag, flags)
+        if (error := sys.exc_info()[1]) is not None and id(error) != self._last_handled:
+            self._note_handling(error)
         event = None
         if self.session.collective_begins.listeners or self.session.collective_issued.listeners:
             event = CollectiveCall(
@@ -89,6 +93,12 @@ class Collectives(Source):
 
     def _finish_blocking(self, number: int, result: Any, raised: bool) -> None:
         self._log.mark(number, State.FAILED if raised else State.DONE)
+
+    def _note_handling(self, error: BaseException) -> None:
+        """A barrier in a `finally` turns one rank's exception into a hang that hides it."""
+        self._last_handled = id(error)
+        stack = self.session.intern_traceback(error.__traceback__)
+        self.session.note("handling", error=repr(error)[:200], stack=stack)
 
     def _device_flags(self, tensor: Any) -> int:
         if "device" not in self.session.process:

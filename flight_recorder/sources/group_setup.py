@@ -1,5 +1,6 @@
 """Records the time in `init_process_group` and `new_group`, where a job can hang too."""
 
+import collections
 import functools
 import inspect
 import sys
@@ -20,6 +21,7 @@ class GroupSetup(Source):
 
         if not dist.is_available():
             raise Unavailable("this torch was built without torch.distributed", expected=True)
+        self._noted = False
         for name in ("init_process_group", "new_group"):
             original = getattr(dist.distributed_c10d, name)
             observed = self._observed(original)
@@ -31,10 +33,12 @@ class GroupSetup(Source):
 
         def observed(*args: Any, **kwargs: Any) -> Any:
             span = begin(original, args, kwargs)
+            raised = True
             try:
-                return original(*args, **kwargs)
+                result, raised = original(*args, **kwargs), False
+                return result
             finally:
-                end(span)
+                end(span, raised)
 
         return functools.wraps(original)(observed)
 
@@ -42,13 +46,28 @@ class GroupSetup(Source):
         given = dict(zip(inspect.signature(function).parameters, args, strict=False)) | kwargs
         if function.__name__ == "init_process_group":
             self._claim_rank(given.get("rank", -1), given.get("world_size", -1))
-        elif isinstance(given.get("ranks"), list | tuple | range):
-            self.session.note("new_group", members=[int(rank) for rank in given["ranks"]][:1024])
+        ranks = given.get("ranks")
+        members = sorted(map(int, ranks)) if isinstance(ranks, list | tuple | range) else None
+        # Only members wait in `new_group`, and a large job makes thousands of groups.
+        if members is None or self.session.process["rank"] in members:
+            calls = self.session.kept(_no_calls)
+            calls[key := (function.__name__, str(members))] += 1
+            self.session.note(
+                "setup",
+                function=function.__name__,
+                members=members,
+                number=calls[key],
+                stack=self.recorder.stack(),
+            )
+            self._noted = True
         return self.recorder.begin_span(
             SpanKind.GROUP_SETUP, self.session.intern(function.__name__)
         )
 
-    def _end(self, span: int | None) -> None:
+    def _end(self, span: int | None, raised: bool) -> None:
+        if self._noted:
+            self._noted = False
+            self.session.note("setup_done", raised=raised)
         self.recorder.end_span(span or 0)
         self.session.group_created.emit(None)
 
@@ -65,6 +84,10 @@ class GroupSetup(Source):
             master=identity.master_address(),
             standing=identity.Standing.MEMBER,
         )
+
+
+def _no_calls(_: object) -> collections.Counter[object]:
+    return collections.Counter()
 
 
 def modules_that_import(name: str, function: object) -> list[Any]:

@@ -1,8 +1,12 @@
 #include "recorder/step_log.h"
 
+#include <fcntl.h>
 #include <pthread.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
+#include <utility>
 #include <vector>
 
 namespace rankscope {
@@ -20,6 +24,7 @@ struct StepRecord {
   Tick end;
   int32_t step;
   uint32_t detailed;
+  int64_t descheduled_ns;
 };
 
 struct Schedule {
@@ -31,7 +36,18 @@ struct Schedule {
   int64_t steps_seen = 0;
   Tick step_start = 0;
   bool whole_step_detailed = false;
+  int scheduler_statistics = -1;
+  int64_t descheduled_ns = 0;
 };
+
+// It tells a rank that is slow from one that the host's other processes keep off the cores.
+int64_t descheduled_since_last_call(Schedule& state) {
+  char text[96] = {};
+  if (pread(state.scheduler_statistics, text, sizeof text - 1, 0) <= 0) return 0;
+  const char* second_field = std::strchr(text, ' ');
+  const int64_t total = second_field ? std::atoll(second_field) : state.descheduled_ns;
+  return total - std::exchange(state.descheduled_ns, total);
+}
 
 std::atomic<bool> is_detailed{false};
 
@@ -84,11 +100,15 @@ void begin_steps(Detail detail) {
   if (!recorder) return;
   Schedule& state = schedule();
   std::lock_guard lock(state.mutex);
-  state.ring = &recorder->file.ring(
-      {"steps", sizeof(StepRecord), 1 << 13, "start:tick,end:tick,step:i4,detailed:u4"});
+  state.ring = &recorder->file.ring({"steps", sizeof(StepRecord), 1 << 13,
+                                     "start:tick,end:tick,step:i4,detailed:u4,descheduled:i8"});
   state.detail = detail;
   state.began_ns = read_clock_ns(CLOCK_MONOTONIC);
   state.steps_seen = 0;
+  if (state.scheduler_statistics < 0) {
+    state.scheduler_statistics = open("/proc/thread-self/schedstat", O_RDONLY | O_CLOEXEC);
+  }
+  descheduled_since_last_call(state);
   state.step_start = now();
   begin_step(state, recorder->step());
 }
@@ -97,6 +117,7 @@ void end_steps() {
   Schedule& state = schedule();
   std::lock_guard lock(state.mutex);
   state.ring = nullptr;
+  if (state.scheduler_statistics >= 0) close(std::exchange(state.scheduler_statistics, -1));
   set_detailed(state, false);
 }
 
@@ -111,7 +132,7 @@ void finish_step(int64_t steps_finished) {
     store_relaxed(last->end, end);  // the job confirms a step that its optimizer has counted
   } else if (steps_finished > 0) {
     state.ring->push(StepRecord{state.step_start, end, static_cast<int32_t>(steps_finished - 1),
-                                state.whole_step_detailed});
+                                state.whole_step_detailed, descheduled_since_last_call(state)});
   }
   store_relaxed(recorder->header().step, steps_finished);
   state.step_start = end;

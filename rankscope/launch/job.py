@@ -25,7 +25,7 @@ _GRACE_S = 5
 class Job:
     def __init__(self, command: Sequence[str], settings: Settings) -> None:
         self.run_id = os.urandom(8).hex()
-        self.interrupted = False
+        self._unclaimed: int | None = None
         # Ranks whose launcher dies then become our children, so `abort` still finds them.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         try:
@@ -47,15 +47,14 @@ class Job:
             return None
         return status if status >= 0 else 128 - status
 
-    def reap_orphans(self, own: Sequence[int]) -> None:
-        """Collects adopted processes that have ended, apart from our `own` children."""
+    def reap_orphans(self) -> None:
+        """Collects adopted processes that have ended. Our own are collected by whoever waits."""
         with contextlib.suppress(ChildProcessError):
-            while (
-                ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-            ) is not None:
-                if ended.si_pid in (self._child.pid, *own):
-                    return
-                os.waitpid(ended.si_pid, 0)
+            ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            pid = ended.si_pid if ended else None
+            if pid and pid == self._unclaimed and pid != self._child.pid:
+                os.waitpid(pid, 0)
+            self._unclaimed = pid
 
     def abort(self) -> None:
         """Ends every process that the command started."""
@@ -78,8 +77,7 @@ class Job:
         }
 
     def _forward(self, number: int, _: FrameType | None) -> None:
-        self.interrupted |= number not in (signal.SIGUSR1, signal.SIGUSR2)
-        if self._child.returncode is not None and number == signal.SIGINT:
+        if self._child.returncode is not None and number in (signal.SIGINT, signal.SIGTERM):
             raise KeyboardInterrupt
         # A terminal sends these to the whole group, and a second would cut a clean-up short.
         if number not in (signal.SIGINT, signal.SIGQUIT) or not _in_foreground():

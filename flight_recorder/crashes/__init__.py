@@ -1,0 +1,1 @@
+"""Tells the rank that failed from those that it took down."""

@@ -1,0 +1,59 @@
+"""Which endings are a rank's own failure, and which are what another's failure does to it."""
+
+import re
+
+from rankscope.core.process import Ending, Fate
+
+SIGNAL_NAMES = {
+    1: "SIGHUP", 2: "SIGINT", 3: "SIGQUIT", 4: "SIGILL", 6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE",
+    9: "SIGKILL", 10: "SIGUSR1", 11: "SIGSEGV", 13: "SIGPIPE", 15: "SIGTERM", 24: "SIGXCPU",
+}  # fmt: skip
+SIGABRT, SIGKILL = 6, 9
+
+_REQUESTS_TO_STOP = (1, 2, 3, 10, 15)
+_INTERRUPTS = ("KeyboardInterrupt", "SignalException", "SIGTERMException")
+# A reset connection is only a symptom if it is torch's: a data loader's is the rank's own trouble.
+_COMMUNICATION = re.compile(
+    r"gloo|[nrx]ccl|c10d|TCPStore|ProcessGroup|Watchdog|monitoredBarrier|collective|store->|"
+    r"Dist(Store|Network|Backend)Error|store based barrier|keys: ",
+    re.IGNORECASE,
+)
+_LOST_PEER = re.compile(
+    r"by peer|connection (was |likely )*(reset|closed|refused)|broken pipe|timed? ?out|failed to (pass|recv)|"
+    r"remote (process|worker)|RemoteError|network error|was aborted|pair closure|socket (unexpectedly )?closed|"
+    r"got stuck|clients joined",
+    re.IGNORECASE,
+)
+_OWN_DEVICE = re.compile(r"(CUDA|HIP) error|out of memory", re.IGNORECASE)
+_SYMPTOM_OF_A_TIMEOUT = re.compile(r"more than 1EB|has inconsistent 0 params")
+
+
+def has_failed(ending: Ending) -> bool:
+    if ending.fate is Fate.EXITED:
+        return bool(ending.exit_code)
+    return ending.fate in (Fate.EXCEPTION, Fate.SIGNAL, Fate.VANISHED)
+
+
+def lost_its_peers(ending: Ending) -> bool:
+    """It timed out in a collective, or its connection to another rank broke."""
+    text = f"{ending.error_type}: {ending.message}"
+    if _OWN_DEVICE.search(text.partition("\n")[0]) and not _SYMPTOM_OF_A_TIMEOUT.search(text):
+        return False
+    if ending.error_type.endswith(("DistStoreError", "DistNetworkError")):
+        return "address already in use" not in text.lower()
+    in_torch = bool(ending.stack) and "torch/distributed/" in ending.stack[0].file
+    is_ours = in_torch or _COMMUNICATION.search(text)
+    return bool((is_ours and _LOST_PEER.search(text)) or _SYMPTOM_OF_A_TIMEOUT.search(text))
+
+
+def was_asked_to_stop(ending: Ending) -> bool:
+    return (
+        ending.stopped_by_us
+        or ending.signal in _REQUESTS_TO_STOP
+        or ending.error_type.endswith(_INTERRUPTS)
+        or (ending.fate is Fate.EXITED and (ending.exit_code or 0) - 128 in _REQUESTS_TO_STOP)
+    )
+
+
+def was_killed(ending: Ending) -> bool:
+    return ending.fate is Fate.VANISHED or ending.signal == SIGKILL

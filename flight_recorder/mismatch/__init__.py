@@ -1,0 +1,1 @@
+"""Finds where the ranks stopped issuing the same collectives."""

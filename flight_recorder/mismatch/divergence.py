@@ -1,0 +1,59 @@
+"""The first point at which ranks disagree, and which of them is to blame for it."""
+
+import enum
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rankscope.core.run import Run
+from rankscope.flight_recorder.history import who_departed
+
+
+class Aspect(enum.Enum):
+    OPERATION = "operation"
+    DTYPE = "dtype"
+    SIZE = "size"
+    SHAPE = "shape"
+    REDUCE_OP = "reduce op"
+    ROOT = "root"
+    SPLITS = "splits"
+    CALL_SITE = "call site"
+
+
+@dataclass(frozen=True)
+class Divergence:
+    group: int
+    seq: int
+    aspect: Aspect
+    row_of: dict[int, int]
+    """For each rank involved, the row in its `collectives`."""
+    culprits: tuple[int, ...]
+    suspects: tuple[int, ...]
+    agreed_before: int
+    by_history: bool = False
+    detail: str = ""
+
+    @property
+    def blamed(self) -> tuple[int, ...]:
+        return self.culprits or self.suspects
+
+    def row(self, run: Run, rank: int) -> Any:
+        return run.ranks[rank].collectives[self.row_of[rank]]
+
+
+def judge(
+    run: Run, value_of: Mapping[int, Hashable], row_of: Mapping[int, int], unseen: int
+) -> tuple[tuple[int, ...], tuple[int, ...], bool]:
+    """Culprits, suspects, and whether history decided. `unseen` members could be on any side."""
+    ranks_with: dict[Hashable, list[int]] = {}
+    for number, value in value_of.items():
+        ranks_with.setdefault(value, []).append(number)
+    largest, second, *rest = sorted(ranks_with.values(), key=len, reverse=True)
+    minority = tuple(sorted(number for side in (second, *rest) for number in side))
+    if len(largest) > len(second) + unseen:
+        return minority, (), False
+    departed = set(who_departed(run, {number: row_of[number] for number in value_of}))
+    # History decides only if those who kept their habit are exactly one side.
+    if departed and any(set(side) == value_of.keys() - departed for side in ranks_with.values()):
+        return tuple(sorted(departed)), (), True
+    return (), minority if len(largest) > len(second) else tuple(sorted(value_of)), False

@@ -1,0 +1,121 @@
+"""Puts a divergence into words."""
+
+from collections.abc import Iterator
+
+from rankscope.core.collectives import POINT_TO_POINT, Op
+from rankscope.core.finding import Finding, Focus, known_step, locate, ranks_of
+from rankscope.core.frames import user_frame
+from rankscope.core.run import Run
+from rankscope.core.text import capitalized, columns, counted, name_ranks
+from rankscope.flight_recorder import wording
+from rankscope.flight_recorder.mismatch.divergence import Aspect, Divergence
+from rankscope.flight_recorder.mismatch.sides import Sides
+from rankscope.flight_recorder.mismatch.stories import earlier_slip, ran_out_of_batches
+
+_NOTED_WITHIN_NS = 10**8
+_ADVICE = {
+    Aspect.DTYPE: "Give the tensor the same dtype on every rank; nothing converts it on the way.",
+    Aspect.SIZE: "Give the tensor the same size on every rank: fix its length, or pad it.",
+    Aspect.SHAPE: "Give the tensor the same shape on every rank; its elements pair up by position.",
+    Aspect.REDUCE_OP: "Pass the same `op` on every rank; the result is wrong without any error.",
+    Aspect.ROOT: "Every rank must name the same root.",
+    Aspect.SPLITS: "Exchange the split sizes first, and use what each rank announced.",
+}
+
+
+def explain(run: Run, divergence: Divergence) -> Finding:
+    sides = Sides(run, divergence)
+    row = sides.rows[sides.one]
+    blamed = {number: sides.stacks[number] for number in divergence.blamed}
+    peers = {number: stack for number, stack in sides.stacks.items() if number not in blamed}
+    slip = earlier_slip(sides)
+    ran_out = "" if slip else ran_out_of_batches(sides)
+    members = (
+        divergence.row_of if row["op"] in POINT_TO_POINT else run.groups[divergence.group].members
+    )
+    unit = "message" if row["op"] in POINT_TO_POINT else "collective"
+    evidence = [
+        f"group {run.groups[divergence.group].label}, {unit} {divergence.seq}",
+        *columns(wording.fold({number: _cells(sides, number) for number in (*blamed, *peers)})),
+        "",
+        *_reasons(sides, unit),
+        *([slip.text] if slip else []),
+        *wording.quoted(run.ranks[number] for number in (sides.one, sides.other)),
+    ]
+    return Finding(
+        "mismatch",
+        capitalized(_summary(sides) + (f": {ran_out}" if ran_out else "")),
+        known_step(slip.row["step"] if slip else row["step"]),
+        divergence.culprits,
+        divergence.suspects,
+        ranks_of(set(members) - blamed.keys()),
+        locate({sides.one: run.stacks[slip.row["stack"]]} if slip else {}, blamed, peers),
+        tuple(evidence),
+        _advice(sides, bool(ran_out)),
+        _focus=Focus(int(row["issued"]), sides.one, divergence.group, divergence.seq),
+    )
+
+
+def _summary(sides: Sides) -> str:
+    aspect, row = sides.divergence.aspect, sides.rows[sides.one]
+    mine, theirs = sides.did(sides.one), sides.did(sides.other)
+    we, they = name_ranks(sides.like(sides.one)), name_ranks(sides.like(sides.other))
+    op = Op(row["op"]).label
+    if row["op"] in POINT_TO_POINT:
+        did, peer_did = ("sent", "expected") if row["op"] == Op.SEND else ("expected", "sent")
+        return f"{we} {did} {mine} where {they} {peer_did} {theirs}"
+    if aspect is Aspect.CALL_SITE:
+        here, there = sides.parting or (mine, theirs)
+        return f"the {op} of {we} from {here} paired up with that of {they} from {there}"
+    return {
+        Aspect.OPERATION: f"{we} called {mine} where {they} called {theirs}",
+        Aspect.REDUCE_OP: f"{we} called {op} with {mine} where {they} used {theirs}",
+        Aspect.ROOT: f"{we} named {mine} as the root of {op} where {they} named {theirs}",
+        Aspect.SPLITS: f"the splits of {op} disagree: {sides.divergence.detail}",
+    }.get(aspect, f"{we} passed {mine} to {op} where {they} passed {theirs}")
+
+
+def _cells(sides: Sides, number: int) -> tuple[str, ...]:
+    row = sides.rows[number]
+    call = sides.run.calls[row["call"]]
+    extra = {
+        Aspect.REDUCE_OP: call.reduce_op.upper(),
+        Aspect.ROOT: f"root {row['peer']}",
+        Aspect.SPLITS: f"in {list(call.input_splits[:8]) or 'even'} out {list(call.output_splits[:8]) or 'even'}",
+    }.get(sides.divergence.aspect, "")
+    where = wording.place(sides.run.ranks[number], sides.stacks[number])
+    return (wording.operation(row), wording.payload(sides.run, row), extra, *where)
+
+
+def _reasons(sides: Sides, unit: str) -> Iterator[str]:
+    divergence = sides.divergence
+    sentences = []
+    if divergence.agreed_before:
+        sentences.append(
+            f"The ranks agreed on the {counted(divergence.agreed_before, unit)} before it."
+        )
+    if parting := sides.parting:
+        sentences.append(
+            f"Their stacks part in {parting[0].function}, at {' and '.join(f'{one.file_name}:{one.line}' for one in parting)}."
+        )
+    yield from [" ".join(sentences)] if sentences else []
+    if divergence.by_history:
+        yield f"No majority decides, but {name_ranks(divergence.culprits)} broke with what it had done at this point before."
+    elif divergence.suspects:
+        yield "Neither a majority nor the ranks' earlier calls decide which side is wrong."
+    rank, issued = sides.run.ranks[sides.one], sides.rows[sides.one]["issued"]
+    for note in rank.notes:
+        if note.kind == "handling" and 0 <= note.time - issued < _NOTED_WITHIN_NS:
+            frame = user_frame(sides.run.stacks[note.data.get("stack", 0)])
+            yield f"Rank {sides.one} made this call while handling {note.data.get('error')}, raised at {frame}."
+
+
+def _advice(sides: Sides, ran_out: bool) -> str:
+    if ran_out:
+        return "Give every rank the same number of batches (drop_last, or padding), or use DDP's join()."
+    if sides.divergence.aspect in _ADVICE and not sides.parting:
+        return _ADVICE[sides.divergence.aspect]
+    if parting := sides.parting:
+        first = min(parting, key=lambda frame: frame.line)
+        return f"Make the conditions around line {first.line} of {first.file_name} the same on every rank."
+    return "Every rank must call the same collectives in the same order."

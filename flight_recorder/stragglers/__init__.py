@@ -1,0 +1,1 @@
+"""Finds the rank that the others keep waiting for."""

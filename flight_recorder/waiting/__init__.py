@@ -1,0 +1,1 @@
+"""Follows who waits for whom, to the rank that is to blame."""

@@ -1,0 +1,73 @@
+"""What a stack says about whether its thread is waiting for other ranks."""
+
+import enum
+import re
+
+from rankscope.core.frames import Stack
+from rankscope.core.process import Fate
+from rankscope.core.run import Rank
+from rankscope.core.source_lines import source_line
+
+_WAITS_FOR_RANKS = re.compile(
+    r"torch/(distributed/(?!checkpoint/filesystem|elastic)|autograd/|nn/parallel/|_ops\.py|futures/|_tensor\.py$)|torchinductor_"
+)
+_NATIVE_COLLECTIVE = re.compile(r"c10d::|gloo::|\b[nr]ccl[A-Z]|ProcessGroup")
+_NATIVE_DEVICE_SYNC = re.compile(
+    r"\b(cuda|cu|hip)(Stream|Event|Device|Ctx)Synchronize|\b(cuda|hip)Memcpy"
+)
+_WAITS_FOR_THE_HOST = re.compile(
+    r"torch/(utils/data/|serialization)|/python3[\d.]*/(queue|threading|selectors|socket|ssl|subprocess|multiprocessing/\w+)\.py$"
+)
+_WAIT_IN_SOURCE = re.compile(r"wait|\.value\(|\.result\(")
+_SYNC_IN_SOURCE = re.compile(r"\.(item|cpu|tolist|numpy|nonzero|synchronize)\(")
+_COMPILING = re.compile(
+    r"torch/(_dynamo/convert_frame|_inductor/(compile_fx|codecache|async_compile)|utils/cpp_extension)|triton/compiler"
+)
+
+
+class Doing(enum.Enum):
+    UNKNOWN = "unknown"
+    COMMUNICATING = "communicating"
+    SYNCING = "syncing"
+    """It waits for its device, which may in turn wait for anything."""
+    HOST_WORK = "host work"
+    """Plainly something else: a queue, a lock, a socket, a data loader."""
+    OWN_CODE = "own code"
+
+
+def doing(rank: Rank, stack: Stack) -> Doing:
+    python = [frame for frame in stack if not frame.native]
+    below_python = stack[: stack.index(python[0])] if python else stack
+    natively = " ".join(frame.function for frame in below_python)
+    if _NATIVE_COLLECTIVE.search(natively):
+        return Doing.COMMUNICATING
+    if _NATIVE_DEVICE_SYNC.search(natively):
+        return Doing.SYNCING
+    if not python:
+        return Doing.UNKNOWN
+    innermost, file = python[0], python[0].file.replace("\\", "/")
+    if innermost.function == "synchronize":
+        return Doing.SYNCING
+    if _WAITS_FOR_RANKS.search(file):
+        return Doing.COMMUNICATING
+    if _WAITS_FOR_THE_HOST.search(file) or any(frame.function == "_next_data" for frame in python):
+        return Doing.HOST_WORK
+    source = source_line(innermost, rank.process.last_seen)
+    if rank.process.device is not None and _SYNC_IN_SOURCE.search(source):
+        return Doing.SYNCING
+    return Doing.OWN_CODE if source and not _WAIT_IN_SOURCE.search(source) else Doing.UNKNOWN
+
+
+def main_stack(rank: Rank) -> Stack:
+    main = rank.main_thread
+    # After an exception, the thread went on to unwind and exit.
+    if rank.ending.stack and rank.ending.fate is Fate.EXCEPTION:
+        return rank.ending.stack
+    return main.stack if main and main.stack else rank.ending.stack
+
+
+def warming_up(stack: Stack) -> str:
+    """ "importing" or "compiling" if the stack is, since both take long and end by themselves."""
+    if any(_COMPILING.search(frame.file) for frame in stack):
+        return "compiling"
+    return "importing" if any("importlib._bootstrap" in frame.file for frame in stack) else ""

@@ -1,0 +1,86 @@
+"""Waits that lead to no rank: everybody has entered, or the one who has not is out of sight."""
+
+from rankscope.core.finding import Finding, known_step, locate, ranks_of
+from rankscope.core.text import capitalized, columns, name_ranks
+from rankscope.flight_recorder import wording
+from rankscope.flight_recorder.waiting import evidence
+from rankscope.flight_recorder.waiting.situation import Situation
+from rankscope.flight_recorder.waiting.waits import DEVICE_SYNC
+
+
+def _foremost(situation: Situation, numbers: set[int]) -> list[Wait]:
+    """The ranks' first waits, without those that another rank has queued behind something else."""
+    behind = {wait.attendance for own in situation.waits.values() for wait in own[1:]}
+    first = [situation.waits[number][0] for number in sorted(numbers)]
+    return [wait for wait in first if wait.attendance not in behind] or first
+
+
+def hang(situation: Situation, numbers: set[int]) -> Finding:
+    victims = numbers | situation.graph.waiting_for(numbers)
+    waits = _foremost(situation, numbers)
+    wait = max(waits, key=lambda one: (bool(one.attendance.unseen), one.what != DEVICE_SYNC))
+    waiting = f"{name_ranks(victims)} waited{evidence.for_how_long(situation, victims)}"
+    unseen = {
+        one for attendance in {wait.attendance for wait in waits} for one in attendance.unseen
+    } - victims
+    # A host that waits for its device, while others wait for that host.
+    syncing = (
+        {
+            one.rank
+            for one in waits
+            if one.what == DEVICE_SYNC and situation.graph.waiting_for([one.rank])
+        }
+        if len(victims) > len(numbers)
+        else set()
+    )
+    if unseen:
+        kind = "stall"
+        summary = (
+            f"{waiting} in {wait.what}, and {wording.verb(unseen, 'is', 'are')} not accounted for"
+        )
+        advice = (
+            "Give the files of every host together. A rank that left none has often died first."
+        )
+    elif syncing:
+        kind = "stall"
+        summary = f"{name_ranks(victims - syncing)} waited for {name_ranks(syncing)}, whose device does not finish"
+        advice = (
+            "The device may run a kernel that never ends, or a collective that torch did not issue."
+        )
+    elif wait.what == DEVICE_SYNC:
+        kind, summary = "hang", f"{waiting} for the device, with no collective known to be open"
+        advice = (
+            "Look for a kernel that never ends, or a collective in a CUDA graph or another library."
+        )
+    else:
+        kind = "hang"
+        how = (
+            "started on every rank but never finished"
+            if wait.attendance.started
+            else "was issued by every rank but never finished"
+        )
+        summary = f"the {wait.what} {how}, and {waiting}"
+        advice = (
+            "No rank's code is to blame. Check the network and the devices; NCCL_DEBUG=INFO helps."
+        )
+    suspects = unseen or syncing
+    lines = [
+        *columns(evidence.wait_rows(situation, victims)),
+        "",
+        *evidence.caveats(situation, victims),
+    ]
+    return Finding(
+        kind,
+        capitalized(summary),
+        known_step(wait.step),
+        (),
+        ranks_of(suspects),
+        ranks_of(victims - suspects),
+        locate(
+            evidence.wait_stacks(situation, syncing),
+            evidence.wait_stacks(situation, victims - syncing),
+        ),
+        tuple(lines if lines[-1] else lines[:-1]),
+        advice,
+        _focus=evidence.focus_on(wait),
+    )

@@ -1,0 +1,90 @@
+"""Sorts the waits of a run into those that have gone on too long, and what is at their root."""
+
+import functools
+from collections.abc import Iterable
+
+from rankscope.core.alignment import alignment
+from rankscope.core.capture.settings import DEFAULT_HANG_AFTER
+from rankscope.core.frames import user_frame
+from rankscope.core.process import Fate
+from rankscope.core.run import Rank, Run
+from rankscope.flight_recorder.crashes.symptoms import has_failed
+from rankscope.flight_recorder.waiting.blocking import Doing, doing, main_stack
+from rankscope.flight_recorder.waiting.graph import Knot, WaitGraph
+from rankscope.flight_recorder.waiting.waits import Wait, all_waits
+
+_LONG_BEFORE_A_KILL_NS = 10 * 10**9
+_PROVEN_AFTER_NS = 10**9  # the dumps of a live job are not read at the same instant
+_STALE_AFTER_NS = 8 * 10**9
+
+
+def hang_after_ns(run: Run) -> int:
+    return run.hang_after_ns or int(DEFAULT_HANG_AFTER * 1e9)
+
+
+def situation_of(run: Run) -> "Situation":
+    if not run.facts.of(Situation):
+        run.facts.add(Situation(run))
+    return run.facts.of(Situation)[0]
+
+
+class Situation:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        # A record that stops early shows a wait that may long be over.
+        waits = {number: own for number, own in all_waits(run).items() if not self.is_stale(run.ranks[number])}
+        self.overtaken = {number: own[0] for number, own in waits.items() if own[0].attendance.finished_by_most}
+        self.waits = {number: own for number, own in waits.items() if number not in self.overtaken}
+        self.graph = WaitGraph(self.waits)
+        self.overdue = {
+            number for number, own in self.waits.items() if any(map(self.is_overdue, own))
+        }
+
+    def is_overdue(self, wait: Wait) -> bool:
+        return wait.failed or self.run.follows_failure or self.is_long(wait)
+
+    def is_long(self, wait: Wait) -> bool:
+        limit = hang_after_ns(self.run)
+        if has_failed(self.run.ranks[wait.rank].ending):  # somebody lost patience first
+            limit = min(limit, _LONG_BEFORE_A_KILL_NS)
+        return wait.lasted >= limit
+
+    @functools.cached_property
+    def knots(self) -> list[Knot]:
+        """The ends of all overdue waits, and the cycles that no amount of waiting can undo."""
+        found = self.graph.knots(self.overdue)
+        cycles = [
+            knot for knot in self.graph.knots(self.waits) if knot.is_cycle and knot not in found
+        ]
+        return found + [knot for knot in cycles if all(map(self._is_surely_blocked, knot.ranks))]
+
+    def own_waits(self, number: int) -> list[Wait]:
+        """Without collectives that its own device is keeping the others in."""
+        return [one for one in self.waits.get(number, ()) if number not in one.attendance.queued]
+
+    def longest(self, ranks: Iterable[int]) -> int:
+        return max(
+            (wait.lasted for number in ranks for wait in self.waits.get(number, ())), default=-1
+        )
+
+    def is_stale(self, rank: Rank) -> bool:
+        """Its record stops well before the others', and nothing says that it has ended."""
+        if rank.ending.fate is not Fate.UNKNOWN or not rank.process.is_recorded:
+            return False
+        clock = alignment(self.run)[rank.number]
+        return (
+            self._newest_sign_of_life - int(clock.to_common(rank.process.last_seen))
+            > _STALE_AFTER_NS
+        )
+
+    @functools.cached_property
+    def _newest_sign_of_life(self) -> int:
+        clocks = alignment(self.run)
+        return max(int(clocks[rank.number].to_common(rank.process.last_seen)) for rank in self.run)
+
+    def _is_surely_blocked(self, number: int) -> bool:
+        rank, own = self.run.ranks[number], self.waits[number]
+        # Only a blocking call proves it: beside an async one, the rank may yet do its part.
+        in_that_call = len(own) == 1 and user_frame(own[0].stack) == user_frame(main_stack(rank))
+        settled = own[0].lasted >= _PROVEN_AFTER_NS
+        return settled and in_that_call and doing(rank, main_stack(rank)) is Doing.COMMUNICATING

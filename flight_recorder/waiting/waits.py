@@ -1,0 +1,202 @@
+"""What each rank is waiting in, and for whom."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rankscope.core.collectives import (
+    OPEN_STATES,
+    POINT_TO_POINT,
+    RENDEZVOUS,
+    CollectiveFlag,
+    Op,
+    State,
+)
+from rankscope.core.frames import Stack
+from rankscope.core.process import Fate
+from rankscope.core.run import Rank, Run
+from rankscope.core.tables import UNKNOWN, Rows
+from rankscope.flight_recorder import wording
+from rankscope.flight_recorder.crashes.symptoms import has_failed, lost_its_peers
+from rankscope.flight_recorder.waiting.attendance import NEED_ALL, Attendance, Register
+from rankscope.flight_recorder.waiting.blocking import Doing, doing, main_stack
+
+_RAISES_WITHIN_NS = 2 * 10**9
+
+
+@dataclass(frozen=True)
+class Wait:
+    rank: int
+    what: str
+    """Such as `all_reduce`, `recv from rank 2` or `init_process_group`."""
+    where: str
+    """Such as `group default_pg, collective 19`."""
+    attendance: Attendance
+    stack: Stack
+    step: int
+    since: int
+    lasted: int
+    """In nanoseconds, or UNKNOWN."""
+    failed: bool = False
+    """It ended in a timeout or a broken connection."""
+    row: int | None = None
+    group: int | None = None
+    seq: int | None = None
+
+
+def all_waits(run: Run) -> dict[int, list[Wait]]:
+    """For each rank that is blocked, its waits, oldest first."""
+    register = Register(run)
+    waits = {}
+    for rank in run:
+        finished = rank.ending.fate in (Fate.EXITED, Fate.DETACHED) and not has_failed(rank.ending)
+        if finished and not rank.ending.stopped_by_us:
+            continue
+        found = [*_setup_waits(register, rank), *_collective_waits(run, register, rank)]
+        if found := found or list(_device_waits(rank)):
+            waits[rank.number] = found
+    return waits
+
+
+def end_of(rank: Rank) -> int:
+    return (
+        rank.ending.time
+        if has_failed(rank.ending) and rank.ending.time > 0
+        else rank.process.last_seen
+    )
+
+
+def _lasted(rank: Rank, since: int) -> int:
+    return max(0, end_of(rank) - since) if since > 0 and end_of(rank) > 0 else UNKNOWN
+
+
+def _collective_waits(run: Run, register: Register, rank: Rank) -> Iterator[Wait]:
+    rows = rank.collectives
+    failed = _failed_rows(rank)
+    unfinished = (
+        np.isin(rows["state"], OPEN_STATES) | failed | _cannot_have_finished(run, register, rank)
+    )
+    unfinished &= rows["flags"] & CollectiveFlag.CAPTURED == 0
+    is_message = np.isin(rows["op"], POINT_TO_POINT)
+    # A group runs its collectives in order, so only its oldest unfinished one is being waited in.
+    lanes = np.where(is_message, (rows["peer"] + 2) * 2 + (rows["op"] == Op.SEND), 0) + (
+        rows["group"].astype(np.int64) << 32
+    )
+    candidates = np.flatnonzero(unfinished)
+    for index in np.sort(candidates[np.unique(lanes[candidates], return_index=True)[1]]).tolist():
+        row = rows[index]
+        attendance = (
+            register.of_message(rank, row) if is_message[index] else register.of_collective(row)
+        )
+        if attendance is None or not (failed[index] or _is_blocked(rank, row)):
+            continue
+        since = _last_activity(rows, row, unfinished)
+        unit = "message" if is_message[index] else "collective"
+        yield Wait(
+            rank.number,
+            wording.operation(row),
+            f"group {run.groups[row['group']].label}"
+            + (f", {unit} {row['seq']}" if row["seq"] > 0 else ""),
+            attendance,
+            run.stacks[row["stack"]],
+            int(row["step"]),
+            since,
+            _lasted(rank, since),
+            bool(failed[index]),
+            index,
+            int(row["group"]),
+            int(row["seq"]),
+        )
+
+
+def _failed_rows(rank: Rank) -> Rows:
+    """gloo reports a collective that timed out as ended, and only the exception tells."""
+    rows = rank.collectives
+    failed: Rows = (rows["state"] == State.FAILED) & (rows["seq"] > 0)
+    if rank.ending.fate is Fate.RUNNING:
+        failed[:] = False  # it caught the error and went on
+    if lost_its_peers(rank.ending) and len(rows) and rank.ending.time > 0:
+        last = int(np.argmax(rows["end"]))
+        failed[last] |= 0 <= rank.ending.time - rows["end"][last] < _RAISES_WITHIN_NS
+    return failed
+
+
+def _cannot_have_finished(run: Run, register: Register, rank: Rank) -> Rows:
+    """Collectives that need every member, and that one of them is known never to have issued."""
+    rows = rank.collectives
+    states = [State.ISSUED, State.RETIRED]
+    # In a live job a peer's dump is read a moment apart, and DONE is to be believed over it.
+    states += [State.DONE] if has_failed(rank.ending) or run.follows_failure else []
+    beyond = rows["seq"] > register.issued_by_all[rows["group"]]
+    return (
+        beyond & np.isin(rows["op"], NEED_ALL) & np.isin(rows["state"], states)
+    )
+
+
+def _is_blocked(rank: Rank, row: Any) -> bool:
+    """An async collective can be open while its rank is stuck in something else entirely."""
+    issuer = [
+        thread.stack for thread in rank.threads if thread.id == row["thread"] and not thread.is_main
+    ]
+    elsewhere = (
+        {Doing.HOST_WORK}
+        if row["flags"] & CollectiveFlag.ON_DEVICE
+        else {Doing.HOST_WORK, Doing.OWN_CODE}
+    )
+    stacks = (main_stack(rank), *issuer)
+    return lost_its_peers(rank.ending) or any(doing(rank, one) not in elsewhere for one in stacks)
+
+
+def _last_activity(rows: Rows, row: Any, unfinished: Rows) -> int:
+    """A receive that was posted long ago has been waited for only since its thread fell silent."""
+    same_thread = rows["thread"] == row["thread"]
+    return int(
+        max(
+            rows["issued"][same_thread].max(),
+            rows["end"][same_thread & ~unfinished].max(initial=UNKNOWN),
+        )
+    )
+
+
+def _setup_waits(register: Register, rank: Rank) -> Iterator[Wait]:
+    notes = [note for note in rank.notes if note.kind in ("setup", "setup_done")]
+    failed = (
+        bool(notes[1:]) and notes[-1].data.get("raised") is True and lost_its_peers(rank.ending)
+    )
+    began = notes[-2] if failed else notes[-1] if notes else None
+    if began and began.kind == "setup":
+        stack = register.run.stacks[began.data.get("stack", 0)]
+        name = str(began.data.get("function"))
+        attendance = register.of_setup(began)
+        yield Wait(
+            rank.number,
+            name,
+            "",
+            attendance,
+            stack,
+            began.step,
+            began.time,
+            _lasted(rank, began.time),
+            failed,
+        )
+
+
+def _device_waits(rank: Rank) -> Iterator[Wait]:
+    main = rank.main_thread
+    if main and main.since > 0 and doing(rank, main.stack) is Doing.SYNCING:
+        lasted = _lasted(rank, main.since)
+        yield Wait(
+            rank.number,
+            DEVICE_SYNC,
+            "",
+            Attendance(),
+            main.stack,
+            rank.process.step,
+            main.since,
+            lasted,
+        )
+
+
+DEVICE_SYNC = "a device synchronisation"

@@ -1,0 +1,85 @@
+"""Tells the user: prints a verdict, saves it beside the dumps, and runs their command on a hang."""
+
+import contextlib
+import json
+import os
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from rankscope.core.finding import Finding
+from rankscope.core.run import Run
+from rankscope.core.text import printable
+from rankscope.report import print_findings, print_verdict
+from rankscope.verdict import json_report
+
+_ON_HANG_LIMIT_S = 60
+
+
+class Announcer:
+    def __init__(self, output: Path, on_hang: str | None = None) -> None:
+        self._output = output
+        self._on_hang = on_hang
+        self._printed: set[object] = set()
+        self.hook: subprocess.Popen[bytes] | None = None
+
+    def say(self, message: str) -> None:
+        with contextlib.suppress(OSError):  # the terminal may be gone, and the watching must go on
+            sys.stderr.write(f"rankscope: {printable(message)}\n")
+            sys.stderr.flush()
+
+    def is_new(self, findings: Sequence[Finding]) -> bool:
+        return any(_identity(finding) not in self._printed for finding in findings)
+
+    def during_the_run(self, run: Run, findings: Sequence[Finding]) -> Path | None:
+        self._printed.update(map(_identity, findings))
+        with contextlib.suppress(OSError):
+            sys.stderr.write("\n")
+            print_findings(findings, sys.stderr)
+        return self.save(run, findings)
+
+    def at_the_end(self, run: Run, findings: Sequence[Finding], *, after_abort: bool = False) -> None:
+        path = self.save(run, findings)
+        explore = f"rankscope tui {shlex.quote(_shortest(self._output))}"
+        if after_abort and not self.is_new([one for one in findings if one.severity != "info"]):
+            self.say(f"the verdict is above. Explore: {explore}")
+        else:
+            with contextlib.suppress(OSError):
+                sys.stderr.write("\n")
+                print_verdict(run, findings, sys.stderr, explore)
+        if path is None:
+            self.say(f"could not save the verdict in {self._output}")
+
+    def save(self, run: Run, findings: Sequence[Finding]) -> Path | None:
+        path = self._output / f"verdict-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}.json"
+        scratch = path.with_name(f".{path.name}")
+        try:
+            scratch.write_text(json.dumps(json_report(run, findings), indent=2) + "\n")
+            scratch.replace(path)
+        except OSError:
+            return None
+        return path
+
+    def run_hook(self, verdict: Path | None) -> None:
+        if self._on_hang:
+            environment = {**os.environ, "RANKSCOPE_VERDICT": str(verdict or "")}
+            self.hook = subprocess.Popen(self._on_hang, shell=True, env=environment, stdin=subprocess.DEVNULL)
+
+    def wait_for_hook(self) -> None:
+        """It may want to look at the ranks, so they are not aborted under it."""
+        if self.hook:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.hook.wait(_ON_HANG_LIMIT_S)
+
+
+def _identity(finding: Finding) -> object:
+    return finding.kind, finding.step, finding.culprits, finding.suspects
+
+
+def _shortest(path: Path) -> str:
+    with contextlib.suppress(OSError):
+        return min(str(path), os.path.relpath(path), key=len)
+    return str(path)
