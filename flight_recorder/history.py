@@ -21,7 +21,7 @@ class Habit(enum.Enum):
 
 
 def who_departed(run: Run, row_of: Mapping[int, int]) -> tuple[int, ...]:
-    """Of ranks at the given rows of their collectives, those that broke a habit that all others kept."""
+    """Of ranks at the given rows, those that broke a habit, if all the others kept theirs."""
     for columns in (_CALL_SITE, _WITH_ARGUMENTS):
         habits = {number: habit(run.ranks[number], row, columns) for number, row in row_of.items()}
         if set(habits.values()) == {Habit.KEPT, Habit.BROKEN}:

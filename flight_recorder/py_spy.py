@@ -35,11 +35,14 @@ def dump_threads(pid: int, *, native: bool) -> list[dict[str, Any]]:
         {
             "pid": pid,
             # Without a pause, py-spy cannot learn the kernel's id of a thread on older Pythons.
-            "id": thread.get("os_thread_id") or (pid if thread.get("thread_name") == "MainThread" else thread["thread_id"] % 2**31),
+            "id": thread.get("os_thread_id")
+            or (pid if thread.get("thread_name") == "MainThread" else thread["thread_id"] % 2**31),
             "name": thread.get("thread_name") or "",
             "frames": [_frame(frame) for frame in thread["frames"][:_DEEPEST]],
         }
-        for thread in sorted(threads, key=lambda one: one.get("os_thread_id") != pid)[:_MOST_THREADS]
+        for thread in sorted(threads, key=lambda one: one.get("os_thread_id") != pid)[
+            :_MOST_THREADS
+        ]
     ]
 
 

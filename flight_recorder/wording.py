@@ -63,7 +63,10 @@ def verb(ranks: Iterable[int], singular: str, plural: str) -> str:
 
 
 def ran_fewer_steps(ranks: Iterable[int], steps: int, steps_of_others: int) -> str:
-    return f"{name_ranks(ranks)} ran {counted(steps, 'step')}, the others are in their {_ordinal(steps_of_others + 1)}"
+    return (
+        f"{name_ranks(ranks)} ran {counted(steps, 'step')}, the others are in their "
+        f"{_ordinal(steps_of_others + 1)}"
+    )
 
 
 def quoted(ranks: Iterable[Rank]) -> list[str]:

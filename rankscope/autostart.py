@@ -129,7 +129,7 @@ def _watch_multiprocessing() -> None:
 
 def _spawn_index(process: Any) -> int | None:
     """Its index among the processes of `torch.multiprocessing.spawn`, if it is one."""
-    target, args = getattr(process, "_target", None), getattr(process, "_args", ())
+    target, args = getattr(process, "_target", None), list(getattr(process, "_args", ()))
     is_torchs = getattr(target, "__module__", None) == "torch.multiprocessing.spawn"
     return args[1] if is_torchs and len(args) > 1 and type(args[1]) is int else None
 

@@ -33,7 +33,6 @@ def explainers() -> list[Any]:
 
 def sources() -> list[Any]:
     from rankscope.core.capture.steps import OptimizerSteps
-
     from rankscope.watch.source import HostWatcher
 
     return [OptimizerSteps, *_of_all("sources", "SOURCE"), HostWatcher]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from rankscope import catalog
 from rankscope.core.errors import InputError, NewerFormatError, UsageError
@@ -14,16 +15,32 @@ _VERDICT_START = b'{\n  "schema": '
 _MOST_NAMED = 3
 
 
-def load_run(paths: Sequence[str | os.PathLike[str]], options: ReadOptions) -> Run:
+class Recognized(NamedTuple):
+    files_of: dict[Reader, list[InputFile]]
+    strays: list[InputFile]
+    problems: list[InputError]
+    inputs: Inputs
+    """Files that came from archives or pipes last as long as this does."""
+
+
+def recognized_files(paths: Sequence[str | os.PathLike[str]]) -> Recognized:
+    """Raises InputError if there is none of any known format."""
     if not paths:
         raise UsageError("give at least one file or folder")
     inputs = Inputs()
     for path in paths:
         inputs.add(os.fspath(path))
-    run = Run()
-    run.facts.add(inputs)  # tables are decoded later, from files in its scratch folder
     problems = list(inputs.problems)
     files_of, strays = _sort_by_format(inputs.files, problems)
+    if not files_of:
+        raise problems[0] if problems else _nothing_readable(paths[0], strays)
+    return Recognized(files_of, strays, problems, inputs)
+
+
+def load_run(paths: Sequence[str | os.PathLike[str]], options: ReadOptions) -> Run:
+    files_of, strays, problems, inputs = recognized_files(paths)
+    run = Run()
+    run.facts.add(inputs)  # tables are decoded later, from files in its scratch folder
     for reader, files in files_of.items():
         try:
             reader.read(files, run, options)
@@ -33,7 +50,7 @@ def load_run(paths: Sequence[str | os.PathLike[str]], options: ReadOptions) -> R
         except InputError as error:
             problems.append(error)
     if not run.formats:
-        raise problems[0] if problems else _nothing_readable(paths[0], strays)
+        raise problems[0]
     for problem in problems:
         run.leave_out(problem.name, problem.cause)
     if strays:

@@ -1,17 +1,16 @@
 """Runs every analyzer on a `Run`, and puts the findings in the order in which to read them."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rankscope import catalog
+from rankscope.core.dump.reader import OtherAttempt, run_of
 from rankscope.core.finding import Finding, Machine, as_json, urgency
 from rankscope.core.process import Process
 from rankscope.core.run import Run
 from rankscope.core.text import capitalized, counted, name_ranks
-from rankscope.core.dump.reader import OtherAttempt, run_of
 from rankscope.flight_recorder.analyzers import failures
-from collections.abc import Iterator
 
 SCHEMA = 1
 _MOST_ATTEMPTS_NAMED = 5
@@ -50,7 +49,9 @@ def _other_attempts(run: Run) -> Iterator[Finding]:
         yield Finding("gap", f"{counted(unnamed, 'older attempt')} not read; --attempt selects one")
     for other in others[-_MOST_ATTEMPTS_NAMED:]:
         errors = failures.analyze(run_of(other.attempt))
-        outcome = f"ended in a {errors[0].kind}: {errors[0].summary}" if errors else "shows no failure"
+        outcome = (
+            f"ended in a {errors[0].kind}: {errors[0].summary}" if errors else "shows no failure"
+        )
         name = f"Attempt {other.number}" if other.number else "An earlier attempt"
         advice = f"--attempt {other.number} reads it." if other.number and errors else ""
         yield Finding("gap", f"{name}, started {other.started}, {outcome}", advice=advice)

@@ -4,7 +4,6 @@ from typing import Any
 
 from rankscope.core.dump.recorded_process import RecordedProcess
 from rankscope.core.dump.translator import Translator
-from rankscope.core.frames import Frame
 from rankscope.core.process import Ending, Fate, Note, ThreadState
 
 _FAULTS = (4, 6, 7, 8, 11)

@@ -24,6 +24,10 @@ def add_observation(path: Path, kind: str, **data: object) -> None:
         for part, start in enumerate(starts):
             index = section.head + part
             file.seek(section.offset + index % section.capacity * section.slot_bytes)
-            file.write(_CHUNK.pack(index + 1, len(text), part, text[start : start + layout.TEXT_CHUNK_BYTES]))
+            file.write(
+                _CHUNK.pack(
+                    index + 1, len(text), part, text[start : start + layout.TEXT_CHUNK_BYTES]
+                )
+            )
         file.seek(section.described_at + layout.SECTION_HEAD_AT)
         file.write((section.head + len(starts)).to_bytes(8, "little"))

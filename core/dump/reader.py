@@ -1,8 +1,7 @@
 """Reads the dumps of one attempt into a `Run`."""
 
-import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rankscope.core.capture.placement import DUMP_SUFFIX
@@ -11,11 +10,11 @@ from rankscope.core.dump.attempts import Attempt, sort_into_attempts
 from rankscope.core.dump.collectives import as_they_were, read_collectives, read_groups
 from rankscope.core.dump.derived import DERIVERS
 from rankscope.core.dump.endings import read_ending
-from rankscope.core.dump.threads import read_threads
 from rankscope.core.dump.recorded_process import RecordedProcess
+from rankscope.core.dump.threads import read_threads
 from rankscope.core.dump.translator import Translator
 from rankscope.core.errors import InputError, NewerFormatError, UsageError
-from rankscope.core.process import Fate, Note, Process
+from rankscope.core.process import Note, Process
 from rankscope.core.reading import InputFile, Reader, ReadOptions
 from rankscope.core.run import Gap, Rank, Run
 from rankscope.core.tables import COLLECTIVES, UNKNOWN, Rows, Table

@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -24,7 +23,10 @@ def write_snapshot(source: Path, target: Path, *, is_live: bool) -> None:
             dump = _opened(source)
             start = original.read(layout.HEADER_BYTES)
             copy.write(start)
-            names = sorted(dump.sections, key=lambda name: _COPIED_LAST.index(name) if name in _COPIED_LAST else -1)
+            names = sorted(
+                dump.sections,
+                key=lambda name: _COPIED_LAST.index(name) if name in _COPIED_LAST else -1,
+            )
             for name in names:
                 _copy_section(original, copy, dump.sections[name])
             copy.truncate(os.fstat(original.fileno()).st_size)
@@ -42,7 +44,10 @@ def refresh_status(source: Path, target: Path) -> None:
         header = original.read(layout.SECTION_BYTES)
         for name in dump.sections.keys() & old.sections.keys() & {"threads"}:
             _copy_section(original, copy, dump.sections[name])
-        for name in ("stacks", "strings"):  # these only grow; the last page may have been incomplete
+        for name in (
+            "stacks",
+            "strings",
+        ):  # these only grow; the last page may have been incomplete
             known = max(0, old.sections[name].used_bytes - 4096)
             _copy_section(original, copy, dump.sections[name], skip=known)
         copy.seek(0)

@@ -29,16 +29,24 @@ def read_threads(
     pid = process.get("pid", int)
     stacks, since = translator.stacks(rows[:, 1]), process.clock.times(rows[:, 2])
     threads = {
-        thread: ThreadState(thread, names.get(thread, ""), translator.run.stacks[stack], thread == pid, time)
-        for thread, stack, time in zip(rows[:, 0].tolist(), stacks.tolist(), since.tolist(), strict=True)
+        thread: ThreadState(
+            thread, names.get(thread, ""), translator.run.stacks[stack], thread == pid, time
+        )
+        for thread, stack, time in zip(
+            rows[:, 0].tolist(), stacks.tolist(), since.tolist(), strict=True
+        )
     }
-    snapshots = [note for note in notes if note.kind == "stacks" and note.step == process.dump.header.step]
+    snapshots = [
+        note for note in notes if note.kind == "stacks" and note.step == process.dump.header.step
+    ]
     if snapshots:
         _add_snapshot(threads, _observed(snapshots[-1], pid), pid)
     return list(threads.values())
 
 
-def _add_snapshot(threads: dict[int, ThreadState], observed: list[ThreadState], pid: int | None) -> None:
+def _add_snapshot(
+    threads: dict[int, ThreadState], observed: list[ThreadState], pid: int | None
+) -> None:
     """What py-spy saw holds only for threads that are still on the same line."""
 
     def has_moved(seen: ThreadState) -> bool:
@@ -57,7 +65,10 @@ def _observed(snapshot: Note, pid: int | None) -> list[ThreadState]:
             ThreadState(
                 int(thread["id"]),
                 str(thread["name"]),
-                tuple(Frame(str(file), int(line), str(name), bool(native)) for file, line, name, native in thread["frames"]),
+                tuple(
+                    Frame(str(file), int(line), str(name), bool(native))
+                    for file, line, name, native in thread["frames"]
+                ),
                 is_main=thread["id"] == thread["pid"],
                 worker_pid=None if thread["pid"] == pid else int(thread["pid"]),
             )

@@ -148,7 +148,9 @@ def _last_resorts(situation: Situation) -> Iterator[Finding]:
         yield finding
     elif cut_off := [rank for rank in run if lost_its_peers(rank.ending)]:
         if not any(
-            was_asked_to_stop(rank.ending) and not rank.ending.sent_by_parent and rank.process.is_recorded
+            was_asked_to_stop(rank.ending)
+            and not rank.ending.sent_by_parent
+            and rank.process.is_recorded
             for rank in run
         ):
             yield explanation.lost_contact(situation, cut_off)

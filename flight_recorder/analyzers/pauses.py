@@ -55,7 +55,8 @@ def _long_waits(run: Run, rank: Rank) -> Rows:
             long[wait.row :] = False
     # An async call that stays open over several steps held nobody up.
     ended_in = np.searchsorted(rows["issued"], rows["end"][long]) - 1
-    return rows[long][rows["step"][ended_in] == rows["step"][long]]
+    found: Rows = rows[long][rows["step"][ended_in] == rows["step"][long]]
+    return found
 
 
 def _latecomer(run: Run, rows: dict[int, Rows]) -> tuple[Rank, int, int] | None:
@@ -92,7 +93,8 @@ def _pause(run: Run, rows: dict[int, Rows], late: Rank, arrived: int, step: int)
     return Finding(
         "pause",
         capitalized(
-            f"{name_ranks(rows)} waited {duration(_length(row))} in {wording.operation(row)} while rank {late.number} {doing}"
+            f"{name_ranks(rows)} waited {duration(_length(row))} in {wording.operation(row)} "
+            f"while rank {late.number} {doing}"
         ),
         known_step(step),
         victims=ranks_of(rows),

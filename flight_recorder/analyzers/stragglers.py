@@ -21,7 +21,7 @@ _MOST_REPORTED = 8
 def analyze(run: Run) -> Iterator[Finding]:
     times = step_times(run)
     found = sorted(episodes(run, times), key=lambda one: -one.cost) if times else []
-    slow = {episode.index for episode in found}
+    slow = {episode.row for episode in found}
     for episode in found[:_MOST_REPORTED]:
         assert times
         peers = [index for index in episode.peers if index not in slow]
@@ -30,8 +30,8 @@ def analyze(run: Run) -> Iterator[Finding]:
 
 
 def _straggler(run: Run, times: StepTimes, episode: Episode) -> Finding | None:
-    rank = times.ranks[episode.index]
-    compared = [episode.index, *episode.peers[:_PEERS_COMPARED]]
+    rank = times.ranks[episode.row]
+    compared = [episode.row, *episode.peers[:_PEERS_COMPARED]]
     windows = [
         (times.ranks[one], int(times.start[one, episode.first]), int(times.end[one, episode.last]))
         for one in compared
@@ -60,21 +60,19 @@ def _straggler(run: Run, times: StepTimes, episode: Episode) -> Finding | None:
         else ""
     )
     evidence = [
-        *columns(_per_step(times, episode, one, unit) for one in ([episode.index], episode.peers)),
+        *columns(_per_step(times, episode, one, unit) for one in ([episode.row], episode.peers)),
         "",
-        f"It was behind in {episode.slow_steps:,} of {count:,} {unit}{'s' if since else 'es'}, which cost {duration(episode.cost)} in all.",
-        *(
-            [
-                f"It spent {duration(extra / count)} a {unit} more than its peers {where}  {wording.place(rank, stack)[1]}".rstrip()
-            ]
-            if where
-            else []
-        ),
+        f"It was behind in {episode.slow_steps:,} of {count:,} "
+        f"{unit}{'s' if since else 'es'}, which cost {duration(episode.cost)} in all.",
     ]
+    if where:
+        evidence.append(f"It spent {duration(extra / count)} a {unit} more than its peers {where}.")
+        evidence += ["  " + source for source in wording.place(rank, stack)[1:] if source]
     return Finding(
         "straggler",
         capitalized(
-            f"the others keep waiting for rank {rank.number}{since}{until}, which costs {episode.share:.0%} of the time{f': it is slow {where}' if where else ''}"
+            f"the others keep waiting for rank {rank.number}{since}{until}, which costs "
+            f"{episode.share:.0%} of the time{f': it is slow {where}' if where else ''}"
         ),
         step,
         (rank.number,),
@@ -113,7 +111,10 @@ def _longest_collection(run: Run, spans: Rows) -> Stack:
 
 def _advice(by_collector: bool, has_line: bool) -> str:
     if by_collector:
-        return "Call gc.freeze() after start-up, or gc.disable() and collect on all ranks at the same step."
+        return (
+            "Call gc.freeze() after start-up, or gc.disable() and collect on all ranks at the "
+            "same step."
+        )
     if has_line:
         return "Even out that work between the ranks, or move it off the training loop."
     return "No single line stands out: compare its host, its device and the size of its batches."

@@ -171,7 +171,9 @@ def _details(situation: Situation, ranks: Sequence[Rank], victims: set[int]) -> 
         and len(hosts) == 1
         and 1 < len(ranks) == len(on_those_hosts) < len(situation.run.ranks)
     ):
-        yield f"That is every rank on {ranks[0].process.host}, so the host itself probably went down."
+        yield (
+            f"That is every rank on {ranks[0].process.host}, so the host itself probably went down."
+        )
     yield from map(str, ending.quotes[:_MOST_QUOTES])
     if any(has_failed(situation.run.ranks[one].ending) for one in victims):
         yield "The other ranks' errors follow from this, whichever of them the launcher names."
@@ -183,7 +185,10 @@ def _advice(ending: Ending) -> str:
     if was_killed(ending):
         return "The usual cause is the out-of-memory killer or a scheduler: see dmesg on that host."
     if ending.fate is Fate.EXITED and not ending.exit_code:
-        return "Every rank must make the same calls: give each the same number of batches, and stop together."
+        return (
+            "Every rank must make the same calls: give each the same number of batches, and stop "
+            "together."
+        )
     if ending.signal == 7:
         return "A bus error often means that /dev/shm is too small for the DataLoader's workers."
     if ending.fate is Fate.SIGNAL and ending.signal in (4, 6, 8, 11):

@@ -73,7 +73,7 @@ def _is_consequence(situation: Situation, rank: Rank, first: Rank) -> bool:
             for one in awaited
         )
         return gave_up or is_later(run, rank, first) or (dead_peer and not was_killed(ending))
-    # It had been in a collective with a rank that was already dead, and raised something of its own.
+    # It was in a collective with a rank that had died, and raised an error of its own making.
     return (
         ending.fate is Fate.EXCEPTION
         and rank is not first

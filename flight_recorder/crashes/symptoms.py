@@ -19,8 +19,10 @@ _COMMUNICATION = re.compile(
     re.IGNORECASE,
 )
 _LOST_PEER = re.compile(
-    r"by peer|connection (was |likely )*(reset|closed|refused)|broken pipe|timed? ?out|failed to (pass|recv)|"
-    r"remote (process|worker)|RemoteError|network error|was aborted|pair closure|socket (unexpectedly )?closed|"
+    r"by peer|connection (was |likely )*(reset|closed|refused)|broken pipe|timed? ?out|"
+    r"failed to (pass|recv)|"
+    r"remote (process|worker)|RemoteError|network error|was aborted|pair closure|"
+    r"socket (unexpectedly )?closed|"
     r"got stuck|clients joined",
     re.IGNORECASE,
 )

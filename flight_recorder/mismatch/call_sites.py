@@ -1,6 +1,6 @@
 """Collectives that look equal, but pair up from call sites that do not belong together.
 
-Ranks may call from different lines on purpose, as in `if rank == 0: ...; barrier() else: barrier()`.
+Ranks may use different lines on purpose, as in `if rank == 0: ...; barrier() else: barrier()`.
 So two sites are a mismatch only if each has paired with itself before, and the next collective is
 out of step too: then the ranks have not taken different branches, but lost count.
 """

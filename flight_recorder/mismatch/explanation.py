@@ -81,7 +81,8 @@ def _cells(sides: Sides, number: int) -> tuple[str, ...]:
     extra = {
         Aspect.REDUCE_OP: call.reduce_op.upper(),
         Aspect.ROOT: f"root {row['peer']}",
-        Aspect.SPLITS: f"in {list(call.input_splits[:8]) or 'even'} out {list(call.output_splits[:8]) or 'even'}",
+        Aspect.SPLITS: f"sends {list(call.input_splits[:8]) or 'evenly'}, "
+        f"expects {list(call.output_splits[:8]) or 'evenly'}",
     }.get(sides.divergence.aspect, "")
     where = wording.place(sides.run.ranks[number], sides.stacks[number])
     return (wording.operation(row), wording.payload(sides.run, row), extra, *where)
@@ -96,26 +97,39 @@ def _reasons(sides: Sides, unit: str) -> Iterator[str]:
         )
     if parting := sides.parting:
         sentences.append(
-            f"Their stacks part in {parting[0].function}, at {' and '.join(f'{one.file_name}:{one.line}' for one in parting)}."
+            f"Their stacks part in {parting[0].function}, at "
+            f"{' and '.join(f'{one.file_name}:{one.line}' for one in parting)}."
         )
     yield from [" ".join(sentences)] if sentences else []
     if divergence.by_history:
-        yield f"No majority decides, but {name_ranks(divergence.culprits)} broke with what it had done at this point before."
+        yield (
+            f"No majority decides, but {name_ranks(divergence.culprits)} broke with what it had "
+            "done at this point before."
+        )
     elif divergence.suspects:
         yield "Neither a majority nor the ranks' earlier calls decide which side is wrong."
     rank, issued = sides.run.ranks[sides.one], sides.rows[sides.one]["issued"]
     for note in rank.notes:
         if note.kind == "handling" and 0 <= note.time - issued < _NOTED_WITHIN_NS:
             frame = user_frame(sides.run.stacks[note.data.get("stack", 0)])
-            yield f"Rank {sides.one} made this call while handling {note.data.get('error')}, raised at {frame}."
+            yield (
+                f"Rank {sides.one} made this call while handling {note.data.get('error')}, raised "
+                f"at {frame}."
+            )
 
 
 def _advice(sides: Sides, ran_out: bool) -> str:
     if ran_out:
-        return "Give every rank the same number of batches (drop_last, or padding), or use DDP's join()."
+        return (
+            "Give every rank the same number of batches (drop_last, or padding), or use DDP's "
+            "join()."
+        )
     if sides.divergence.aspect in _ADVICE and not sides.parting:
         return _ADVICE[sides.divergence.aspect]
     if parting := sides.parting:
         first = min(parting, key=lambda frame: frame.line)
-        return f"Make the conditions around line {first.line} of {first.file_name} the same on every rank."
+        return (
+            f"Make the conditions around line {first.line} of {first.file_name} the same on every "
+            "rank."
+        )
     return "Every rank must call the same collectives in the same order."

@@ -41,8 +41,8 @@ def _channels(run: Run, rank: Rank) -> Iterator[tuple[int, _Channel, Rows]]:
     for part in np.split(order, starts[1:]) if len(order) else ():
         op, group, peer, tag = keys[:, part[0]].tolist()
         if group not in uncounted and run.groups[group].comparable_from == 0:
-            pair = (rank.number, peer) if op == Op.SEND else (peer, rank.number)
-            yield op, _Channel(group, *pair, tag), indexes[part]
+            sender, receiver = (rank.number, peer) if op == Op.SEND else (peer, rank.number)
+            yield op, _Channel(group, sender, receiver, tag), indexes[part]
 
 
 def _first_in(run: Run, channel: _Channel, sends: Rows, receives: Rows) -> Divergence | None:

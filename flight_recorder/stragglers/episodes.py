@@ -20,7 +20,7 @@ _OUTLIERS = 2  # a checkpoint or a compile
 
 
 class Episode(NamedTuple):
-    index: int
+    row: int
     """The rank's row in the `StepTimes`."""
     peers: list[int]
     first: int
@@ -31,7 +31,7 @@ class Episode(NamedTuple):
 
     @property
     def is_steady(self) -> bool:
-        """Rarer delays are a rank's periodic chores, such as checkpoints, unless shown otherwise."""
+        """Rarer delays are taken for a rank's periodic chores, such as checkpoints."""
         return self.slow_steps >= 0.3 * (self.last - self.first + 1)
 
 

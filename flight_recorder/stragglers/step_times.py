@@ -17,7 +17,7 @@ _MOST_STEPS = 4096
 
 @dataclass(frozen=True)
 class StepTimes:
-    """Matrices of nanoseconds, with a row for each rank and a column for each step that all have."""
+    """Nanoseconds, with a row for each rank and a column for each step that all of them have."""
 
     ranks: list[Rank]
     steps: NDArray[np.int64]

@@ -112,12 +112,18 @@ class Register:
         states = {number: row["state"] for number, row in present.items()}
         some_started = State.STARTED in states.values()
         members = self.run.groups[group].members
-        counters = [self.run.ranks[one].progress.get(group) for one in members if one in self.run.ranks]
+        counters = [
+            self.run.ranks[one].progress.get(group) for one in members if one in self.run.ranks
+        ]
         finished = sum(1 for one in counters if one and (one.completed or 0) >= seq)
-        on_device = any(row["flags"] & CollectiveFlag.ON_DEVICE and row["op"] in NEED_ALL for row in present.values())
+        on_device = any(
+            row["flags"] & CollectiveFlag.ON_DEVICE and row["op"] in NEED_ALL
+            for row in present.values()
+        )
         return Attendance(
             finished_by_most=on_device and finished * 2 >= len(members) > 0,
-            absent=frozenset(one for one, last in issued.items() if last is not None and last < seq
+            absent=frozenset(
+                one for one, last in issued.items() if last is not None and last < seq
             ),
             queued=frozenset(
                 one for one, state in states.items() if some_started and state == State.QUEUED

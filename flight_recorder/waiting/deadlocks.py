@@ -64,7 +64,8 @@ def deadlock(situation: Situation, knot: Knot) -> Finding:
             evidence.wait_stacks(situation, victims & knot.ranks),
         ),
         tuple(lines),
-        "Make the ranks issue these calls in the same order, with each send before its peer's next recv."
+        "Make the ranks issue these calls in the same order, with each send before its "
+        "peer's next recv."
         if "message" in cycle[0].where
         else "Make every rank use its groups in the same order.",
         _focus=evidence.focus_on(cycle[0], tuple(order)),

@@ -60,7 +60,9 @@ def caveats(situation: Situation, ranks: Iterable[int]) -> Iterator[str]:
     run, numbers = situation.run, sorted(ranks)
     yield from wording.quoted(run.ranks[number] for number in numbers if number in run.ranks)
     if run.follows_failure and not any(rank.quotes or has_record_of_end(rank) for rank in run):
-        yield "The input does not say when it was written. This assumes that it was after a failure."
+        yield (
+            "The input does not say when it was written. This assumes that it was after a failure."
+        )
     waits = [wait for number in numbers for wait in situation.waits.get(number, ())]
     if unseen := {
         one for attendance in {wait.attendance for wait in waits} for one in attendance.unseen

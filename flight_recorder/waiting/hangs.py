@@ -5,7 +5,7 @@ from rankscope.core.text import capitalized, columns, name_ranks
 from rankscope.flight_recorder import wording
 from rankscope.flight_recorder.waiting import evidence
 from rankscope.flight_recorder.waiting.situation import Situation
-from rankscope.flight_recorder.waiting.waits import DEVICE_SYNC
+from rankscope.flight_recorder.waiting.waits import DEVICE_SYNC, Wait
 
 
 def _foremost(situation: Situation, numbers: set[int]) -> list[Wait]:
@@ -43,7 +43,10 @@ def hang(situation: Situation, numbers: set[int]) -> Finding:
         )
     elif syncing:
         kind = "stall"
-        summary = f"{name_ranks(victims - syncing)} waited for {name_ranks(syncing)}, whose device does not finish"
+        summary = (
+            f"{name_ranks(victims - syncing)} waited for {name_ranks(syncing)}, whose device does "
+            "not finish"
+        )
         advice = (
             "The device may run a kernel that never ends, or a collective that torch did not issue."
         )

@@ -32,8 +32,14 @@ class Situation:
     def __init__(self, run: Run) -> None:
         self.run = run
         # A record that stops early shows a wait that may long be over.
-        waits = {number: own for number, own in all_waits(run).items() if not self.is_stale(run.ranks[number])}
-        self.overtaken = {number: own[0] for number, own in waits.items() if own[0].attendance.finished_by_most}
+        waits = {
+            number: own
+            for number, own in all_waits(run).items()
+            if not self.is_stale(run.ranks[number])
+        }
+        self.overtaken = {
+            number: own[0] for number, own in waits.items() if own[0].attendance.finished_by_most
+        }
         self.waits = {number: own for number, own in waits.items() if number not in self.overtaken}
         self.graph = WaitGraph(self.waits)
         self.overdue = {

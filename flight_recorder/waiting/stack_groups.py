@@ -50,7 +50,8 @@ def odd_stack(run: Run) -> Finding | None:
     return Finding(
         "stall",
         capitalized(
-            f"{wording.verb(odd, 'is', 'are')} at {user_frame(stacks[odd[0]])}, while {wording.verb(waiting, 'waits', 'wait')} for other ranks"
+            f"{wording.verb(odd, 'is', 'are')} at {user_frame(stacks[odd[0]])}, while "
+            f"{wording.verb(waiting, 'waits', 'wait')} for other ranks"
         ),
         culprits=ranks_of(odd if proven else ()),
         suspects=ranks_of(() if proven else odd),

@@ -54,7 +54,8 @@ def stall(situation: Situation, numbers: Sequence[int], *, proven: bool) -> Find
 
 
 def _wait_for(situation: Situation, number: int, victims: set[int]) -> Wait:
-    waits = (wait for victim in sorted(victims) for wait in situation.waits[victim])
+    waits = [wait for victim in sorted(victims) for wait in situation.waits[victim]]
+    waits.sort(key=lambda wait: wait.seq is not None and wait.seq < 0)  # numbered ones prove more
     return next(
         wait
         for wait in waits
@@ -67,9 +68,15 @@ def _summary(situation: Situation, numbers: Sequence[int], victims: set[int], wa
     frame = user_frame(main_stack(rank))
     waiting = f"{name_ranks(victims)} waited{evidence.for_how_long(situation, victims)}"
     if rank.number in wait.attendance.queued:
-        return f"{name_ranks(numbers)} issued {wait.what}, but the GPU never got there, while {waiting}"
+        return (
+            f"{name_ranks(numbers)} issued {wait.what}, but the GPU never got there, while "
+            f"{waiting}"
+        )
     if own := situation.overtaken.get(rank.number):
-        return f"the GPU of {name_ranks(numbers)} stopped in {own.what}, which its peers finished, and {waiting}"
+        return (
+            f"the GPU of {name_ranks(numbers)} stopped in {own.what}, which its peers finished, "
+            f"and {waiting}"
+        )
     if situation.is_stale(rank):
         return f"{name_ranks(numbers)} fell silent while {waiting} in {wait.what}"
     if wait.row is None:
@@ -152,7 +159,10 @@ def _details(situation: Situation, rank: Rank, wait: Wait) -> Iterator[str]:
             capitalized(wording.ran_fewer_steps([rank.number], rank.process.step, wait.step)) + "."
         )
     if situation.is_stale(rank):
-        yield "Its record stops early, and nothing says that it ended: its host may be down or cut off."
+        yield (
+            "Its record stops early, and nothing says that it ended: its host may be down or cut "
+            "off."
+        )
     for note in rank.notes:
         if note.kind == "stacks" and note.data.get("problem"):
             yield str(note.data["problem"])
@@ -162,11 +172,20 @@ def _details(situation: Situation, rank: Rank, wait: Wait) -> Iterator[str]:
 def _advice(situation: Situation, rank: Rank, wait: Wait) -> str:
     stack = main_stack(rank)
     if rank.number in wait.attendance.queued or rank.number in situation.overtaken:
-        return f"Earlier work on rank {rank.number}'s stream never ended: check its kernels and its GPU."
+        return (
+            f"Earlier work on rank {rank.number}'s stream never ended: check its kernels and its "
+            "GPU."
+        )
     if state := warming_up(stack):
         return f"It may only need more time for {state}. If so, raise --hang-after."
     if any(frame.function == "_next_data" for frame in stack):
         return "It is waiting for its DataLoader. Look at the workers, or try num_workers=0."
     if not stack:
-        return f"Look at rank {rank.number}'s log and host. Under `rankscope run`, this names its line."
-    return f"Find out what keeps rank {rank.number} on that line. If it is only slow, raise --hang-after."
+        return (
+            f"Look at rank {rank.number}'s log and host. Under `rankscope run`, this names its "
+            "line."
+        )
+    return (
+        f"Find out what keeps rank {rank.number} on that line. If it is only slow, raise "
+        "--hang-after."
+    )

@@ -9,7 +9,6 @@ import numpy as np
 from rankscope.core.collectives import (
     OPEN_STATES,
     POINT_TO_POINT,
-    RENDEZVOUS,
     CollectiveFlag,
     Op,
     State,
@@ -130,9 +129,8 @@ def _cannot_have_finished(run: Run, register: Register, rank: Rank) -> Rows:
     # In a live job a peer's dump is read a moment apart, and DONE is to be believed over it.
     states += [State.DONE] if has_failed(rank.ending) or run.follows_failure else []
     beyond = rows["seq"] > register.issued_by_all[rows["group"]]
-    return (
-        beyond & np.isin(rows["op"], NEED_ALL) & np.isin(rows["state"], states)
-    )
+    found: Rows = beyond & np.isin(rows["op"], NEED_ALL) & np.isin(rows["state"], states)
+    return found
 
 
 def _is_blocked(rank: Rank, row: Any) -> bool:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 from rankscope.core.capture.settings import Settings
 from rankscope.core.dump.reader import OtherAttempt, run_of
@@ -30,6 +31,8 @@ class Policy:
     abort_on_hang: bool = False
     on_hang: str | None = None
     keep: int | None = None
+    stream: TextIO | None = None
+    """Where verdicts go, if not to stderr: stdout is the job's."""
 
 
 def supervise(command: Sequence[str], settings: Settings, policy: Policy) -> int:
@@ -56,7 +59,7 @@ class _Watching(threading.Thread):
         self._output = output
         self._job = job
         self._policy = policy
-        self._announcer = Announcer(output, policy.on_hang)
+        self._announcer = Announcer(output, policy.on_hang, policy.stream)
 
     def run(self) -> None:
         try:
@@ -90,7 +93,9 @@ class _Watching(threading.Thread):
         watcher.local.poll()
         attempts = watcher.files.own_attempts(other_hosts=False)
         if not attempts:
-            self._announcer.say("nothing was recorded: the command started no Python that imported torch")
+            self._announcer.say(
+                "nothing was recorded: the command started no Python that imported torch"
+            )
             return
         leads = watcher.lease is None or watcher.lease.is_ours
         if watcher.lease:
@@ -98,7 +103,9 @@ class _Watching(threading.Thread):
         if leads or (attempts[-1].world_size or 1) <= _LARGEST_JOB_THAT_ALL_HOSTS_READ:
             self._give_verdict(watcher)
         else:
-            self._announcer.say(f"for the verdict, see the first host or: rankscope analyze {self._output}")
+            self._announcer.say(
+                f"for the verdict, see the first host or: rankscope analyze {self._output}"
+            )
         housekeeping.remove_non_ranks(watcher.local, attempts)
         if self._policy.keep and leads:
             housekeeping.keep_newest(self._output, self._policy.keep)
@@ -108,7 +115,9 @@ class _Watching(threading.Thread):
         while True:
             *earlier, last = watcher.files.own_attempts(other_hosts=True)
             run = run_of(last)
-            if time.monotonic() > deadline or all(rank.ending.fate not in (Fate.RUNNING, Fate.UNKNOWN) for rank in run):
+            if time.monotonic() > deadline or all(
+                rank.ending.fate not in (Fate.RUNNING, Fate.UNKNOWN) for rank in run
+            ):
                 break
             time.sleep(1)
             watcher.local.poll()

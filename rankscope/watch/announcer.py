@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TextIO
 
 from rankscope.core.finding import Finding
 from rankscope.core.run import Run
@@ -20,7 +21,10 @@ _ON_HANG_LIMIT_S = 60
 
 
 class Announcer:
-    def __init__(self, output: Path, on_hang: str | None = None) -> None:
+    def __init__(
+        self, output: Path, on_hang: str | None = None, stream: TextIO | None = None
+    ) -> None:
+        self._stream = stream or sys.stderr
         self._output = output
         self._on_hang = on_hang
         self._printed: set[object] = set()
@@ -28,8 +32,8 @@ class Announcer:
 
     def say(self, message: str) -> None:
         with contextlib.suppress(OSError):  # the terminal may be gone, and the watching must go on
-            sys.stderr.write(f"rankscope: {printable(message)}\n")
-            sys.stderr.flush()
+            self._stream.write(f"rankscope: {printable(message)}\n")
+            self._stream.flush()
 
     def is_new(self, findings: Sequence[Finding]) -> bool:
         return any(_identity(finding) not in self._printed for finding in findings)
@@ -37,19 +41,21 @@ class Announcer:
     def during_the_run(self, run: Run, findings: Sequence[Finding]) -> Path | None:
         self._printed.update(map(_identity, findings))
         with contextlib.suppress(OSError):
-            sys.stderr.write("\n")
-            print_findings(findings, sys.stderr)
+            self._stream.write("\n")
+            print_findings(findings, self._stream)
         return self.save(run, findings)
 
-    def at_the_end(self, run: Run, findings: Sequence[Finding], *, after_abort: bool = False) -> None:
+    def at_the_end(
+        self, run: Run, findings: Sequence[Finding], *, after_abort: bool = False
+    ) -> None:
         path = self.save(run, findings)
         explore = f"rankscope tui {shlex.quote(_shortest(self._output))}"
         if after_abort and not self.is_new([one for one in findings if one.severity != "info"]):
             self.say(f"the verdict is above. Explore: {explore}")
         else:
             with contextlib.suppress(OSError):
-                sys.stderr.write("\n")
-                print_verdict(run, findings, sys.stderr, explore)
+                self._stream.write("\n")
+                print_verdict(run, findings, self._stream, explore)
         if path is None:
             self.say(f"could not save the verdict in {self._output}")
 
@@ -66,7 +72,9 @@ class Announcer:
     def run_hook(self, verdict: Path | None) -> None:
         if self._on_hang:
             environment = {**os.environ, "RANKSCOPE_VERDICT": str(verdict or "")}
-            self.hook = subprocess.Popen(self._on_hang, shell=True, env=environment, stdin=subprocess.DEVNULL)
+            self.hook = subprocess.Popen(
+                self._on_hang, shell=True, env=environment, stdin=subprocess.DEVNULL
+            )
 
     def wait_for_hook(self) -> None:
         """It may want to look at the ranks, so they are not aborted under it."""

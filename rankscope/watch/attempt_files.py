@@ -32,9 +32,15 @@ class AttemptFiles:
         """Oldest first. An elastic job has several."""
         paths = {path.name: path for path in dumps_in(self._local.output)} if other_hosts else {}
         paths |= {rank.path.name: rank.path for rank in self._local.all}
-        attempts = sort_into_attempts(open_all(path for name, path in paths.items() if name not in self._earlier))
+        attempts = sort_into_attempts(
+            open_all(path for name, path in paths.items() if name not in self._earlier)
+        )
         tokens = {rank.process.token for rank in self._local.all}
-        own = [one for one in attempts if any(process.token in tokens for process in one.ranks.values())]
+        own = [
+            one
+            for one in attempts
+            if any(process.token in tokens for process in one.ranks.values())
+        ]
         for attempt in attempts:
             if own and attempt.last_seen < own[0].started - 600 * 10**9:
                 self._earlier.update(one.dump.file.path.name for one in attempt.ranks.values())

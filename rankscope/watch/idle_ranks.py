@@ -56,7 +56,9 @@ class IdleRanks:
     def _notice_lone(self, run: Run, rank: Rank, local: LocalRank) -> bool:
         if not local.header.step or local.idle < local.process.hang_after:
             return False
-        self._announcer.say(f"no step has finished for {duration(local.idle * 1e9)}; the process is at")
+        self._announcer.say(
+            f"no step has finished for {duration(local.idle * 1e9)}; the process is at"
+        )
         for frame in main_stack(rank)[:_MOST_FRAMES]:
             self._announcer.say(f"  {frame}")
         return True
@@ -67,7 +69,9 @@ class IdleRanks:
             return False
         # py-spy pauses a rank, and silence alone is no reason: it may be replaying a CUDA graph.
         stands_still = main is not None and rank.process.last_seen - main.since > 10**9
-        if not situation.graph.waiting_for([rank.number]) and not (run.missing_ranks and stands_still):
+        if not situation.graph.waiting_for([rank.number]) and not (
+            run.missing_ranks and stands_still
+        ):
             return False
         threading.Thread(target=self._snapshot, args=(local, local.pid), daemon=True).start()
         return True

@@ -128,7 +128,10 @@ class LocalRanks:
                 yield LocalRank(path, process, self.output)
 
     def _is_ours(self, process: RecordedProcess) -> bool:
-        if process.get("run", str) != self._run_id or process.get("host", str) != socket.gethostname():
+        if (
+            process.get("run", str) != self._run_id
+            or process.get("host", str) != socket.gethostname()
+        ):
             return False
         unmirrored = process.dump.file.path.parent != self.output
         observed = any(note["kind"] == "ended" for note in process.dump.notes("observations"))

@@ -4,7 +4,6 @@ import hashlib
 import time
 from pathlib import Path
 
-from rankscope.core.capture.identity import Standing
 from rankscope.core.dump.reader import run_of
 from rankscope.core.finding import Finding
 from rankscope.core.process import Fate
@@ -16,9 +15,9 @@ from rankscope.flight_recorder.waiting.situation import Situation, hang_after_ns
 from rankscope.verdict import complete
 from rankscope.watch.announcer import Announcer
 from rankscope.watch.attempt_files import AttemptFiles
+from rankscope.watch.idle_ranks import IdleRanks
 from rankscope.watch.lease import Lease
 from rankscope.watch.local_ranks import IDLE_AFTER_S, LocalRank, LocalRanks
-from rankscope.watch.idle_ranks import IdleRanks
 
 POLL_S = 0.2
 _ANALYZE_EVERY_S = 2.0
@@ -41,14 +40,20 @@ class Watcher:
     def look(self) -> bool:
         """Whether the job hangs beyond hope, so that it may be aborted."""
         self.local.poll(trouble=bool(self.lease and self.lease.news.get("trouble")))
-        ranks = [rank for rank in self.local.living if rank.process.standing or rank.process.rank is not None]
+        ranks = [
+            rank
+            for rank in self.local.living
+            if rank.process.standing or rank.process.rank is not None
+        ]
         if not ranks:
             return False
         lease = self._renew_lease(ranks)
         self._idle.look(ranks)
         if not lease.is_ours:
             if verdict := lease.news.get("verdict"):
-                self._say_once(verdict, f"the verdict on this job is in {self.local.output / verdict}")
+                self._say_once(
+                    verdict, f"the verdict on this job is in {self.local.output / verdict}"
+                )
             return bool(lease.news.get("abort"))
         return self._is_due(ranks) and self._analyze(lease)
 
@@ -60,21 +65,25 @@ class Watcher:
         if self.lease and self.lease.is_ours:
             self.lease.news["abort"] = True
             self.lease.update(0, at_once=True)
-        if any(len(one.ranks) < (one.world_size or 1) for one in self.files.own_attempts(other_hosts=False)[-1:]):
+        if any(
+            len(one.ranks) < (one.world_size or 1)
+            for one in self.files.own_attempts(other_hosts=False)[-1:]
+        ):
             time.sleep(_NEWS_TRAVEL_S)
 
     def _renew_lease(self, ranks: list[LocalRank]) -> Lease:
         first = min(ranks, key=lambda rank: (rank.process.rank is None, rank.process.rank))
         if self.lease is None:
             # A job with no master address is taken to be this watcher's alone.
-            job = f"{first.process.get('master', str) or first.process.world_size or first.process.token}"
+            process = first.process
+            job = str(process.get("master", str) or process.world_size or process.token)
             self.lease = Lease(self.local.output, hashlib.sha256(job.encode()).hexdigest()[:8])
         self.lease.update(first.process.rank or 0)
         return self.lease
 
     def _is_due(self, ranks: list[LocalRank]) -> bool:
         now = time.monotonic()
-        # A job that has just fallen silent may be in a deadlock or a mismatch, which is told at once.
+        # A job that has just fallen silent may be in a deadlock, which is told at once.
         fell_idle = any(self._analyzed_at < rank.active_at + IDLE_AFTER_S <= now for rank in ranks)
         return now >= self._due or (fell_idle and now - self._analyzed_at >= 10 * self._cost)
 
@@ -89,7 +98,11 @@ class Watcher:
         longest = situation.longest(running)
         hangs = longest >= hang_after_ns(run)
         # The launcher usually ends a job that has crashed, and then the verdict comes anyway.
-        findings = [complete(run, one) for one in failures.analyze(run) if hangs or one.kind in ("mismatch", "deadlock")]
+        findings = [
+            complete(run, one)
+            for one in failures.analyze(run)
+            if hangs or one.kind in ("mismatch", "deadlock")
+        ]
         self._analyzed_at, self._cost = began, time.thread_time() - cpu
         pause = max(_ANALYZE_EVERY_S, self._cost / _COST_SHARE)
         if hangs:
@@ -107,7 +120,10 @@ class Watcher:
             path = self.announcer.during_the_run(run, findings)
             lease.news["verdict"] = path and path.name
             if run.missing_ranks:
-                self.announcer.say(f"this host sees only {name_ranks(run.ranks)} of {run.world_size}, and blames no other")
+                self.announcer.say(
+                    f"this host sees only {name_ranks(run.ranks)} of {run.world_size}, and "
+                    "blames no other"
+                )
         if hangs and self._hanging_since is None:
             self._hanging_since = time.monotonic() - hang_after_ns(run) / 1e9
             self.announcer.run_hook(path or self.announcer.save(run, findings))
@@ -125,7 +141,10 @@ class Watcher:
             for number in ranks.keys() & {*finding.culprits, *finding.suspects}:
                 state = warming_up(main_stack(ranks[number]))
                 if state and state not in usual and ranks[number].ending.fate is not Fate.VANISHED:
-                    self._say_once((number, state, finding.step), f"rank {number} is still {state}, so the job goes on")
+                    self._say_once(
+                        (number, state, finding.step),
+                        f"rank {number} is still {state}, so the job goes on",
+                    )
                     return True
         return False
 

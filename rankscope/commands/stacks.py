@@ -1,0 +1,67 @@
+"""Show where the ranks of a running job are, also if it was started without rankscope.
+
+examples:
+  rankscope stacks          the one job that runs on this host
+  rankscope stacks 4121     the job of that launcher or rank
+
+exit status: 0 no rank stands out, 1 one does, 2 no job was found or ptrace was refused
+"""
+
+import argparse
+import sys
+
+from rankscope.core.frames import Stack, user_frame
+from rankscope.core.run import Run
+from rankscope.core.text import name_ranks, printable
+from rankscope.flight_recorder.live_job import find_ranks, sample_job
+from rankscope.flight_recorder.waiting.blocking import main_stack
+from rankscope.flight_recorder.waiting.stack_groups import odd_stack
+from rankscope.report import print_findings
+from rankscope.verdict import complete
+
+_MOST_FRAMES = 14
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "pid", nargs="?", type=int, metavar="PID", help="a launcher or any rank of the job"
+    )
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    run, is_moving = sample_job(find_ranks(arguments.pid))
+    finding = None if is_moving else odd_stack(run)
+    if finding:
+        print_findings([complete(run, finding)], sys.stdout)
+    else:
+        print(
+            "The ranks are moving, so the job does not hang.\n"
+            if is_moving
+            else "No rank is waiting for another.\n"
+        )
+    for line in _grouped(run):
+        print(printable(line))
+    for gap in run.gaps:
+        print(printable(f"rankscope: {gap.text}"), file=sys.stderr)
+    return int(bool(finding and (finding.culprits or finding.suspects) and finding.kind == "stall"))
+
+
+def _grouped(run: Run) -> list[str]:
+    """The rarest stack first."""
+    ranks_at: dict[Stack, list[int]] = {}
+    for rank in run:
+        ranks_at.setdefault(main_stack(rank), []).append(rank.number)
+    groups = sorted(ranks_at.items(), key=lambda group: len(group[1]))
+    lines = []
+    for stack, numbers in groups:
+        pids = ", ".join(str(run.ranks[number].process.pid) for number in numbers[:8])
+        is_odd = len(numbers) < len(groups[-1][1])
+        lines.append(
+            f"{name_ranks(numbers)} (process {pids}){'  <- the odd one' if is_odd else ''}"
+        )
+        own = user_frame(stack)
+        shown = [frame for at, frame in enumerate(stack) if at < 4 or not frame.is_framework][
+            :_MOST_FRAMES
+        ]
+        lines += [f"  {'>' if frame == own else ' '} {frame}" for frame in shown] + [""]
+    return lines
