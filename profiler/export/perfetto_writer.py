@@ -4,7 +4,8 @@ The `perfetto` package encodes each distinct message once. An event is such a me
 time and flow ids appended, which is many times faster than building one message per event.
 """
 
-import struct
+import functools
+import itertools
 import zlib
 from typing import Any, BinaryIO
 
@@ -94,11 +95,9 @@ class PerfettoWriter:
             block = order[first : first + _BLOCK]
             pieces = heads[which[block]].tolist()
             linked = np.flatnonzero(roles[block])
-            flows = slices[block[linked] - len(ended)][["flow", "branch", "role"]].tolist()
-            for at, event, flow in zip(
-                linked.tolist(), which[block[linked]].tolist(), flows, strict=True
-            ):
-                pieces[at] = _head(events[event] + _flow_fields(*flow), 0)
+            flows = _flow_fields(slices[block[linked] - len(ended)])
+            for at, event, flow in zip(linked.tolist(), which[block[linked]].tolist(), flows, strict=True):
+                pieces[at] = _head(events[event], len(flow)) + flow
             self._add_events(pieces, _fields(_TIME, times[block]))
 
     def add_counter(self, name: str, series: str, times: Rows, values: Rows) -> None:
@@ -159,15 +158,24 @@ class PerfettoWriter:
             self.finish()
 
 
+@functools.lru_cache(maxsize=1024)
 def _head(event: bytes, more: int) -> bytes:
     """A packet that lacks only the last `more` bytes of its event, and then its time."""
     body: bytes = _COMMON + _EVENT + _varint(len(event) + more) + event
     return _PACKET + _varint(len(body) + more + len(_TIME) + _PADDED) + body
 
 
-def _flow_fields(flow: int, branch: int, role: int) -> bytes:
-    branches = range(branch) if role == FlowRole.SOURCE else (branch,)
-    return b"".join(_FLOW + struct.pack("<Q", flow + one) for one in branches)
+def _flow_fields(slices: Rows) -> list[bytes]:
+    """A source names each of its branches, and any other slice the one that it lies on."""
+    is_source = slices["role"] == FlowRole.SOURCE
+    counts = np.where(is_source, slices["branch"], 1)
+    stops = np.cumsum(counts)
+    fields = np.empty(counts.sum(), [("tag", f"S{len(_FLOW)}"), ("id", "<u8")])
+    first_ids = slices["flow"] + np.where(is_source, 0, slices["branch"])
+    fields["tag"] = _FLOW
+    fields["id"] = np.repeat(first_ids - (stops - counts), counts) + np.arange(len(fields))
+    whole, borders = fields.tobytes(), [0, *(stops * fields.itemsize).tolist()]
+    return [whole[first:stop] for first, stop in itertools.pairwise(borders)]
 
 
 def _fields(tag: bytes, numbers: Rows) -> Rows:

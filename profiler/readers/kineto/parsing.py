@@ -1,7 +1,8 @@
 """Runs the native parser over one file."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,7 +62,7 @@ def parse(file: InputFile, advance: Callable[[int], None]) -> ParsedTrace:
     damage = []
     try:
         try:
-            for piece in read_pieces(file, advance):
+            for piece in _read_ahead(read_pieces(file, advance)):
                 parser.feed(piece)
         except DamagedContentError as error:
             damage.append(f"has {error.cause}")
@@ -75,6 +76,15 @@ def parse(file: InputFile, advance: Callable[[int], None]) -> ParsedTrace:
         raise InputError(file.name, _why_empty(parser, labels))
     metadata = {key: json_value(text) for key, text in parser.metadata().items()}
     return ParsedTrace(file, parser, labels, metadata, damage + _describe(parser.damage))
+
+
+def _read_ahead(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    """Inflates the next piece on another core while this one is parsed."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, pieces, None)
+        while (piece := coming.result()) is not None:
+            coming = pool.submit(next, pieces, None)
+            yield piece
 
 
 def as_text(raw: bytes) -> str:

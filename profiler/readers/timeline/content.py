@@ -34,7 +34,7 @@ def read_pieces(file: InputFile, advance: Callable[[int], None]) -> Iterator[byt
 
 
 def _blocks(stream: BinaryIO, advance: Callable[[int], None]) -> Iterator[bytes]:
-    while block := stream.read(_PIECE // 8):
+    while block := stream.read(_PIECE):
         advance(len(block))
         yield block
 
