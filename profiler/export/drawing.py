@@ -15,7 +15,7 @@ from rankscope.profiler.export.nesting import nested_tracks, rows_by_key
 from rankscope.profiler.export.samples import sample_tracks
 from rankscope.profiler.export.selection import DRAWN_TABLES, Selection
 
-# Real pids repeat between hosts. With this, a viewer shows the rank's digits and sorts by rank.
+# Real pids repeat between hosts. With this, the pid ends in the rank's digits.
 FIRST_PID = 1_000_000
 
 

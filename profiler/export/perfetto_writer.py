@@ -14,6 +14,7 @@ from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import (
     CounterDescriptor,
     Trace,
     TracePacket,
+    TrackDescriptor,
     TrackEvent,
 )
 
@@ -62,11 +63,17 @@ class PerfettoWriter:
             first_packet_on_sequence=True,
         )
         file.write(Trace(packet=[first]).SerializeToString())
+        # Without this, and in viewers that predate it, the busiest process comes first.
+        if hasattr(TrackDescriptor, "PROCESS_ORDERING_EXPLICIT"):
+            ordering = TrackDescriptor.PROCESS_ORDERING_EXPLICIT
+            self._add_packet(track_descriptor={"uuid": 0, "process_ordering": ordering})
 
     def begin_process(self, pid: int, name: str, label: str) -> None:
         labels = [valid_text(label)] if label else []
         process = {"pid": pid, "process_name": name, "process_labels": labels}
-        self._process_uuid = self._describe_track(process=process)
+        self._process_uuid = self._describe_track(
+            process=process, sibling_order_rank=pid, child_ordering=TrackDescriptor.EXPLICIT
+        )
 
     def add_track(self, track: Track) -> None:
         uuid = self._describe_child(track.name)
@@ -96,7 +103,9 @@ class PerfettoWriter:
             pieces = heads[which[block]].tolist()
             linked = np.flatnonzero(roles[block])
             flows = _flow_fields(slices[block[linked] - len(ended)])
-            for at, event, flow in zip(linked.tolist(), which[block[linked]].tolist(), flows, strict=True):
+            for at, event, flow in zip(
+                linked.tolist(), which[block[linked]].tolist(), flows, strict=True
+            ):
                 pieces[at] = _head(events[event], len(flow)) + flow
             self._add_events(pieces, _fields(_TIME, times[block]))
 

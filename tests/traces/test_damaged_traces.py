@@ -3,6 +3,7 @@
 import gzip
 import json
 import random
+import re
 import tempfile
 import zlib
 from decimal import Decimal
@@ -50,6 +51,7 @@ SAVED_AS = {
     "CRLF": lambda text: text.replace("\n", "\r\n"),
     "one line, sorted keys": lambda text: json.dumps(json.loads(text), sort_keys=True),
     "a comma too many": lambda text: text.replace("}\n ],", "},\n ],"),
+    "numbers as text": lambda text: re.sub(r"(?<=: )(\d+)(?=,?$)", r'"\1"', text, flags=re.M),
     "nan": lambda text: text.replace('"bytes"', '"bandwidth": -nan, "occupancy": inf, "bytes"'),
     "long metadata first": lambda text: f'{{"notes": "{"x" * 200_000}",{text[1:]}',
 }

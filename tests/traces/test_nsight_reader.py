@@ -96,3 +96,12 @@ def test_a_cut_export_is_refused(export):
 def test_an_export_with_no_events_says_how_to_record(tmp_path):
     with pytest.raises(InputError, match="--trace=cuda,nvtx"):
         rankscope.load(write_export(tmp_path / "empty.sqlite"))
+
+
+def test_a_trimmed_export_with_no_date_and_no_pids(tmp_path):
+    kernel = {"start": 0, "end": 900, "correlationId": 5, "shortName": 2}
+    call = {"start": -30, "end": -5, "correlationId": 5, "globalTid": global_id(9, 9), "nameId": 1}
+    trimmed = {"CUPTI_ACTIVITY_KIND_KERNEL": [kernel], "CUPTI_ACTIVITY_KIND_RUNTIME": [call]}
+    run = rankscope.load(write_export(tmp_path / "a.sqlite", trimmed, origin=None))
+    ((start, end, launch),) = run.ranks[0].device_events[["start", "end", "launch"]].tolist()
+    assert (end - start, launch, run.gaps) == (900, 0, [])

@@ -69,6 +69,20 @@ def test_groups_that_share_a_stream_number_stay_apart(load):
     assert members == [(0, 1), (0, 1), (2, 3), (2, 3)]
 
 
+def test_groups_that_share_a_lane_are_told_apart(load):
+    def events(rank):
+        # Once in a while the two small groups happen to work at the same moment.
+        own = [end + 4000 + (500 * (rank // 2) if at % 4 else 0) for at, end in enumerate(ends(8))]
+        return reductions(ends(8)) + reductions(own, elements=5)
+
+    run = load(*map(events, range(4)))
+    for rank in run:
+        groups = [run.groups[group] for group in rank.collectives["group"]]
+        small = (0, 1) if rank.number < 2 else (2, 3)
+        assert [group.members for group in groups] == [(0, 1, 2, 3), small] * 8
+        assert {group.comparable_from for group in groups} == {0}
+
+
 def test_different_sizes_are_not_the_same_call(load):
     run = load(reductions(ends(4), elements=8), reductions(ends(4), elements=9))
     assert matched_ends(run, 0) == matched_ends(run, 1) == []

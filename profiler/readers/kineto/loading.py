@@ -10,11 +10,11 @@ from rankscope.core.reading import InputFile, ReadOptions
 from rankscope.core.run import Run
 from rankscope.profiler.readers.kineto.conversion import to_timeline
 from rankscope.profiler.readers.kineto.parsing import ParsedTrace, parse
-from rankscope.profiler.readers.timeline.collective_arguments import stated_groups
+from rankscope.profiler.readers.timeline.collective_arguments import stated_groups, whole_number
 from rankscope.profiler.readers.timeline.ranks import add_windows
 from rankscope.profiler.readers.timeline.selection import Window
 
-_LATEST_BASE = 1 << 62
+_LATEST_BASE = (1 << 62) - 1
 
 
 def read_traces(files: Sequence[InputFile], run: Run, options: ReadOptions) -> None:
@@ -52,8 +52,7 @@ def _parse_all(files: Sequence[InputFile], options: ReadOptions) -> list[ParsedT
 
 
 def _base(trace: ParsedTrace) -> int:
-    base = trace.metadata.get("baseTimeNanoseconds")
-    return int(base) if isinstance(base, int | float) and 0 <= base < _LATEST_BASE else 0
+    return whole_number(trace.metadata.get("baseTimeNanoseconds"), _LATEST_BASE) or 0
 
 
 def _window(trace: ParsedTrace, run: Run, shared_base: int) -> Window:

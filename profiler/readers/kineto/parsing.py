@@ -29,7 +29,7 @@ CONTEXT_ROW = _layout("", "parent label used")
 STILL_OPEN = np.iinfo(np.int64).max
 
 DEVICE_KINDS = {
-    **dict.fromkeys(("kernel", "Kernel", "CUDA functions", "mtia_ccp_events"), DeviceKind.KERNEL),
+    **dict.fromkeys(("kernel", "Kernel", "CUDA functions"), DeviceKind.KERNEL),
     **dict.fromkeys(("gpu_memcpy", "Memcpy"), DeviceKind.COPY),
     **dict.fromkeys(("gpu_memset", "Memset"), DeviceKind.MEMSET),
     "cuda_sync": DeviceKind.SYNC,

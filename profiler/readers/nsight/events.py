@@ -65,8 +65,9 @@ class EventReader:
         defaults |= {"correlationId": UNKNOWN, "shortName": 0}
         raw = self._database.numbers(f"CUPTI_ACTIVITY_KIND_{table}", defaults)
         rows = tables.DEVICE_EVENTS.rows(len(raw))
-        for column in ("start", "end"):
-            rows[column] = np.where(raw[column], self._since_epoch(raw[column]), 0)
+        # Times count from the start of the session, so something can really begin at 0.
+        rows["start"] = np.where(raw["start"] | raw["end"], self._since_epoch(raw["start"]), 0)
+        rows["end"] = np.where(raw["end"], self._since_epoch(raw["end"]), 0)
         rows["correlation"], rows["bytes"] = raw["correlationId"], raw["bytes"]
         rows["stream"] = np.where(raw["streamId"] == _ALL_STREAMS, UNKNOWN, raw["streamId"])
         rows["device"], rows["kind"] = raw["deviceId"], kind

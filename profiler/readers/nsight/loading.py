@@ -27,6 +27,7 @@ from rankscope.profiler.readers.timeline.selection import Window
 from rankscope.profiler.readers.timeline.timeline import Timeline, as_hints
 
 _MOST_PROCESSES = 1024
+_ORIGIN_IF_UNDATED = 86_400 * 10**9  # times may be 0 or less, which in a run means "unknown"
 _RANK_VARIABLES = {
     "RANK": "WORLD_SIZE",
     "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
@@ -56,10 +57,13 @@ def read_exports(files: Sequence[InputFile], run: Run, options: ReadOptions) -> 
 
 def _windows(file: InputFile, database: Database, run: Run) -> list[Window]:
     starts = database.select("TARGET_INFO_SESSION_START_TIME", {"utcEpochNs": 0})
-    origin = min(max(next(starts, (0,))[0], 0), LATEST)
+    date = min(max(next(starts, (0,))[0], 0), LATEST)
+    origin = date or _ORIGIN_IF_UNDATED
     reader = EventReader(database, run, origin)
     device, host = reader.device_events(), reader.host_events()
     processes = _in_order_of_device(device) or np.unique(host.processes).tolist()
+    if processes == [0]:  # trimmed exports lack the process of device events
+        host.processes[:] = 0
     if not processes:
         raise InputError(file.name, "has no CUDA or NVTX events; record with --trace=cuda,nvtx")
     if len(processes) > _MOST_PROCESSES:
@@ -76,7 +80,7 @@ def _windows(file: InputFile, database: Database, run: Run) -> list[Window]:
         timeline.process = Process(
             host=settings.get("Hostname") or None,
             pid=process % (1 << ID_BITS),
-            clock=f"nsys {settings.get('Hostname')} {origin}" if origin else file.name,
+            clock=f"nsys {settings.get('Hostname')} {origin}" if date else file.name,
             started=int(times.min()),
             last_seen=int(times.max()),
         )

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from rankscope.core.collectives import Call, Op, TensorSpec
 from rankscope.core.tables import UNKNOWN
@@ -134,8 +134,14 @@ def _whole_numbers(value: object) -> tuple[int, ...]:
     items = _decoded(value) if isinstance(value, str) else value
     if not isinstance(items, list):
         return ()
-    whole = all(type(item) is int and 0 <= item < 1 << 62 for item in items)
-    return tuple(items) if whole else ()
+    numbers = tuple(map(whole_number, items))
+    return () if None in numbers else cast(tuple[int, ...], numbers)
+
+
+def whole_number(value: object, most: int = 1 << 62) -> int | None:
+    """Tools that rewrite a trace may turn 8 into 8.0 or "8"."""
+    number = _decoded(value) if isinstance(value, str) else value
+    return int(number) if isinstance(number, int | float) and 0 <= number <= most else None
 
 
 def _decoded(text: str) -> Any:

@@ -14,9 +14,10 @@ from rankscope.core.run import Run
 from rankscope.core.tables import UNKNOWN, Rows
 from rankscope.profiler.readers.timeline.collective_arguments import StatedGroup
 from rankscope.profiler.readers.timeline.collective_rows import FoundCollectives
-from rankscope.profiler.readers.timeline.pairing import Lane, Pairs, pair
+from rankscope.profiler.readers.timeline.pairing import Lane, Pairs, pair, signatures
 
 _MOST_ATTEMPTS = 32
+_MOST_GROUPS_IN_A_LANE = 4
 
 
 @dataclass
@@ -24,6 +25,7 @@ class _Cluster:
     """Lanes of one group. Each is paired with the first."""
 
     key: StatedGroup | str
+    generation: int
     reference: Lane
     counterparts: dict[int, Rows] = field(default_factory=dict)
     """By rank: its row of COLLECTIVES for each row of the reference."""
@@ -36,18 +38,44 @@ class _Cluster:
 
 
 def assign_groups(run: Run, found: Mapping[int, FoundCollectives]) -> None:
+    lanes = [(rank, *lane) for rank, own in sorted(found.items()) for lane in own.lanes.items()]
+    # gloo's groups all share a lane. Each round finds one more of them in what is left.
+    for generation in range(_MOST_GROUPS_IN_A_LANE):
+        _assign_once(run, found, lanes, generation)
+        left = [(rank, key, _unexplained(run, found[rank].rows, rows)) for rank, key, rows in lanes]
+        lanes = [
+            (rank, key, rows)
+            for (rank, key, rows), (*_, before) in zip(left, lanes, strict=True)
+            if isinstance(key, str) and 0 < len(rows) < len(before)
+        ]
+
+
+def _assign_once(
+    run: Run,
+    found: Mapping[int, FoundCollectives],
+    lanes: list[tuple[int, StatedGroup | str, Rows]],
+    generation: int,
+) -> None:
     clusters_of: dict[StatedGroup | None, list[_Cluster]] = {}
-    for rank, own in sorted(found.items()):
-        for key, rows in own.lanes.items():
-            lane = Lane(own.rows[rows], own.numbers[rows], run.rank(rank).process.host)
-            clusters = clusters_of.setdefault(key if isinstance(key, StatedGroup) else None, [])
-            if not _join(clusters, key, rank, rows, lane):
-                clusters.append(_Cluster(key, lane))
-                clusters[-1].add(rank, rows, Pairs(np.arange(len(rows)), np.arange(len(rows))))
+    for rank, key, rows in lanes:
+        lane = Lane(found[rank].rows[rows], found[rank].numbers[rows], run.rank(rank).process.host)
+        clusters = clusters_of.setdefault(key if isinstance(key, StatedGroup) else None, [])
+        if not _join(clusters, key, rank, rows, lane):
+            clusters.append(_Cluster(key, generation, lane))
+            clusters[-1].add(rank, rows, Pairs(np.arange(len(rows)), np.arange(len(rows))))
     for stated, clusters in clusters_of.items():
         for cluster in clusters:
-            # Clusters of a stated group would share it, though their numbers do not agree.
-            _number(run, found, cluster, comparable=stated is None or len(clusters) == 1)
+            if generation == 0 or len(cluster.lanes) > 1:
+                # Clusters of a stated group would share it, though their numbers do not agree.
+                _number(run, found, cluster, comparable=stated is None or len(clusters) == 1)
+
+
+def _unexplained(run: Run, rows: Rows, lane: Rows) -> Rows:
+    """The rows of a lane of whose kind not one was matched."""
+    groups, which = np.unique(rows["group"][lane], return_inverse=True)
+    comparable = [run.groups[group].comparable_from is not None for group in groups.tolist()]
+    kinds = signatures(rows[lane])
+    return lane.compress(~np.isin(kinds, kinds[np.take(comparable, which)]))
 
 
 def _join(
@@ -70,7 +98,8 @@ def _number(
     group = Group(
         stated.name,
         stated.members or tuple(cluster.lanes),
-        description=stated.description,
+        cluster.generation,
+        stated.description,
         members_inferred=not stated.members,
     )
     everywhere = np.all([rows != UNKNOWN for rows in cluster.counterparts.values()], axis=0)

@@ -29,8 +29,7 @@ class Lane(NamedTuple):
 
     @property
     def signatures(self) -> Rows:
-        calls = np.where(np.isin(self.rows["op"], _SAME_ARGUMENTS), self.rows["call"], 0)
-        return np.asarray(calls.astype(np.int64) << 4 | self.rows["op"])
+        return signatures(self.rows)
 
 
 class Pairs(NamedTuple):
@@ -39,6 +38,12 @@ class Pairs(NamedTuple):
 
     def where(self, wanted: Rows) -> "Pairs":
         return Pairs(self.mine[wanted], self.theirs[wanted])
+
+
+def signatures(rows: Rows) -> Rows:
+    """What must be equal on all ranks of a collective, as one number."""
+    calls = np.where(np.isin(rows["op"], _SAME_ARGUMENTS), rows["call"], 0)
+    return np.asarray(calls.astype(np.int64) << 4 | rows["op"])
 
 
 def pair(mine: Lane, theirs: Lane, *, same_group: bool) -> Pairs | None:
@@ -58,18 +63,46 @@ def pair(mine: Lane, theirs: Lane, *, same_group: bool) -> Pairs | None:
     evidence = counted.where(_can_tell(mine, theirs, counted))
     offset = _clock_offset(mine, theirs, evidence, same_group and anchored)
     agreeing = _overlap(mine, theirs, evidence, offset)
-    trusted = agreeing.mean() >= _LEAST_AGREEMENT if len(agreeing) else same_group and anchored
+    # One lane can hold several groups' calls. Those of another group overlap only by chance.
+    tried = mine.signatures[evidence.mine]
+    refuted = _rare_among(tried[agreeing], tried)
+    confirmed = np.count_nonzero(agreeing & ~np.isin(tried, refuted))
+    enough = _FEWEST_TO_FIT_A_CLOCK if offset and not (same_group and anchored) else 1
+    trusted = confirmed >= enough if len(tried) else same_group and anchored
     if trusted:
-        refuted = evidence.mine[~agreeing]
-        counted = counted.where(~np.isin(counted.mine, refuted))
+        counted = counted.where(~np.isin(counted.mine, evidence.mine[~agreeing]))
         if anchored:
-            return _completed(counted, _by_time(mine, theirs, keys, offset))
+            counted = _completed(counted, _by_time(mine, theirs, keys, offset))
+        counted = counted.where(~np.isin(mine.signatures[counted.mine], refuted))
+        if anchored:
+            return counted
     # With nothing to count from, the order may be off by a whole step and still look right.
-    timed = _by_time(mine, theirs, keys, 0)
-    candidates = [counted] if trusted else []
-    if 2 * len(timed.mine) >= max(1, min(_telling(mine).sum(), _telling(theirs).sum())):
-        candidates.append(timed)
+    timed = _without_chance_pairs(mine, theirs, _by_time(mine, theirs, keys, 0))
+    candidates = [counted] * bool(trusted) + [timed] * bool(len(timed.mine))
+    most = max((len(pairs.mine) for pairs in candidates), default=0)
+    candidates = [pairs for pairs in candidates if 2 * len(pairs.mine) >= most]
     return min(candidates, key=lambda pairs: _spread(mine, theirs, pairs), default=None)
+
+
+def _rare_among(found: Rows, expected: Rows) -> Rows:
+    """The signatures that were found too seldom for how often they were expected."""
+    kinds, counts = np.unique(expected, return_counts=True)
+    found = np.sort(found)
+    hits = np.searchsorted(found, kinds, "right") - np.searchsorted(found, kinds, "left")
+    return kinds.compress(hits < _LEAST_AGREEMENT * counts)
+
+
+def _without_chance_pairs(mine: Lane, theirs: Lane, pairs: Pairs) -> Pairs:
+    """While both ranks were traced, at least one of them must have next to no calls left over."""
+    found = mine.signatures[pairs.mine]
+    rare = []
+    for lane, other in ((mine, theirs), (theirs, mine)):
+        ends = other.rows["end"][_telling(other)]
+        within = (lane.rows["end"] >= ends.min(initial=1 << 62)) & (
+            lane.rows["end"] <= ends.max(initial=0)
+        )
+        rare.append(_rare_among(found, lane.signatures[within & _telling(lane)]))
+    return pairs.where(~np.isin(found, np.intersect1d(rare[0], rare[1])))
 
 
 def _in_order(mine: Rows, theirs: Rows) -> Pairs:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from rankscope.profiler.readers.timeline.collective_arguments import MOST_RANKS
+from rankscope.profiler.readers.timeline.collective_arguments import MOST_RANKS, whole_number
 from rankscope.profiler.readers.timeline.timeline import Timeline
 
 _RANK_IN_NAME = re.compile(r"rank[-_=. ]?(\d{1,6})(?!\d)", re.IGNORECASE | re.ASCII)
@@ -28,11 +28,11 @@ class Window:
 
     @property
     def world_size(self) -> int | None:
-        return _small_number(self.distributed.get("world_size")) or None
+        return whole_number(self.distributed.get("world_size"), MOST_RANKS) or None
 
     @property
     def stated_rank(self) -> int | None:
-        rank = _small_number(self.distributed.get("rank"))
+        rank = whole_number(self.distributed.get("rank"), MOST_RANKS)
         in_name = [] if self.shares_file else _RANK_IN_NAME.findall(self.name)
         return int(in_name[-1]) if rank is None and in_name else rank
 
@@ -109,11 +109,3 @@ def _last_process(windows: list[Window]) -> list[Window]:
 
 def _natural_order(name: str) -> str:
     return re.sub(r"\d+", lambda match: match[0].zfill(20), name)
-
-
-def _small_number(value: object) -> int | None:
-    if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 8:
-        value = int(value)
-    if isinstance(value, int | float) and 0 <= value <= MOST_RANKS:
-        return int(value)
-    return None
