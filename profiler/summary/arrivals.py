@@ -61,11 +61,16 @@ def _split_group(run: Run, lined: LinedUp, found: dict[int, Rows]) -> None:
         starts, ends = -times, np.zeros_like(times)
     last = starts.argmax(0)
     arrival = starts[last, each]
+    is_rendezvous = np.isin(ops[0, positions], RENDEZVOUS)
     errors = np.minimum(errors + errors[last, each], _NO_BOUND)
+    # A rank that is always late leaves the clocks loose by just that much. But ranks leave a
+    # rendezvous within one transfer of each other, and the last to come has timed the transfer.
+    by_durations = times[last, each] + abs(ends - ends[last, each])
+    errors = np.where(is_rendezvous, np.minimum(errors, by_durations), errors)
     errors[_clock_ids(lined.ranks)[:, None] == _clock_ids(lined.ranks)[last]] = 0
     waiting = np.minimum(arrival - starts, times)
     # The root of a broadcast, say, can leave before the last rank has come.
-    waiting[~np.isin(ops[0, positions], RENDEZVOUS) & (ends + errors < arrival)] = 0
+    waiting[~is_rendezvous & (ends + errors < arrival)] = 0
     is_last = np.arange(len(starts))[:, None] == last
     is_sure = (is_last | (arrival - starts > errors)).all(0)
     caused = waiting.sum(0) // (len(starts) - 1)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rankscope.core import tables
 from rankscope.core.frames import user_frame
 from rankscope.core.run import Run
 from rankscope.core.tables import SAMPLE_PERIOD_NS, UNKNOWN, Rows, SpanKind
@@ -28,7 +29,7 @@ class HostTallies(NamedTuple):
 
 
 def host_tallies(activity: Activity, batches: Batches | None = None) -> HostTallies:
-    run, operators = activity.run, activity.rank.operators
+    run, operators = activity.run, activity.operators
     batches = batches or activity.steps.batches(activity.steps.sampled)
     tallies = HostTallies(Tally(batches), Tally(batches), Tally(batches))
     order = np.argsort(activity.work["launch"], kind="stable")
@@ -70,9 +71,10 @@ def kernel_tally(activity: Activity, batches: Batches | None = None) -> Tally:
 
 def sample_tally(activity: Activity) -> Tally:
     """Lines by the stack samples of the main thread, which also see time outside operators."""
-    rows = activity.rank.samples
+    rows = activity.rank.table(tables.SAMPLES, keep=False)
+    steps = activity.steps
+    tally = Tally(steps.batches(steps.steady & steps.reached_by(rows["start"])))
     rows = rows.compress(rows["thread"] == activity.main_thread)
-    tally = Tally(activity.steps.batches(activity.steps.steady))
     counts = rows["count"]
     middles = rows["start"] + lengths(rows) // 2
     tally.add(

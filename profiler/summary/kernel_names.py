@@ -42,7 +42,8 @@ def _demangled(name: str) -> str:
     mangled = _MANGLED.match(name)
     if not mangled:
         return name
-    parts, at = [], mangled.end()
+    parts: list[str] = []
+    at = mangled.end()
     while (length := _LENGTH.match(name, at)) and (not parts or name.startswith("_ZN")):
         at = length.end() + int(length[1])
         parts.append(name[length.end() : at])

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rankscope.core.run import Rank
-from rankscope.core.tables import HOST_DEVICE
+from rankscope.core.tables import HOST_DEVICE, MEMORY
 from rankscope.profiler.summary.columns import grouped
 
 
@@ -18,7 +18,7 @@ class Memory:
 
 
 def memory_figures(rank: Rank) -> Memory | None:
-    rows = rank.memory
+    rows = rank.table(MEMORY, keep=False)
     if not len(rows):
         return None
     own_rows = {int(rows["device"][own[0]]): own for own in grouped(rows["device"])}

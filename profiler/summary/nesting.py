@@ -55,10 +55,10 @@ class CallTree:
         return found
 
 
-def call_trees(operators: Rows) -> Iterator[CallTree]:
+def call_trees(operators: Rows, block_size: int = _BLOCK) -> Iterator[CallTree]:
     first = 0
     while first < len(operators):
-        stop = _block_end(operators, first)
+        stop = _block_end(operators, first, block_size)
         block = operators[first:stop]
         calls = np.flatnonzero(_is_call(block))
         for own in grouped(block["thread"][calls]):
@@ -75,9 +75,8 @@ def _is_call(rows: Rows) -> Rows:
     return found
 
 
-def _block_end(operators: Rows, first: int) -> int:
+def _block_end(operators: Rows, first: int, size: int) -> int:
     """A row at which no earlier call is still open."""
-    size = _BLOCK
     while first + size < len(operators):
         block = operators[first : first + size]
         reach = np.maximum.accumulate(np.where(_is_call(block), block["end"], 0))

@@ -4,10 +4,13 @@ from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 from rankscope.core.run import Rank, Run
+from rankscope.core.text import name_ranks
 from rankscope.profiler.summary.activity import Activity
 from rankscope.profiler.summary.collectives import CollectiveCost, collective_costs
 from rankscope.profiler.summary.costs import host_tallies, kernel_tally, sample_tally
+from rankscope.profiler.summary.critical_path import CriticalPath, critical_path
 from rankscope.profiler.summary.gpu import Gpu, gpu_figures
+from rankscope.profiler.summary.hints import Hint, losses_of, merged
 from rankscope.profiler.summary.memory import Memory, memory_figures
 from rankscope.profiler.summary.steps import Steps, step_figures
 from rankscope.profiler.summary.tally import Cost
@@ -37,10 +40,17 @@ class RankSummary:
 class Summary:
     ranks: list[RankSummary]
     waited_for: WaitedFor | None
+    critical_path: CriticalPath | None
+    hints: list[Hint]
+    gaps: list[str]
 
 
 def summarize_rank(run: Run, rank: Rank) -> RankSummary:
-    activity = Activity(run, rank)
+    return _summarize_rank(Activity(run, rank))
+
+
+def _summarize_rank(activity: Activity) -> RankSummary:
+    run, rank = activity.run, activity.rank
     host = host_tallies(activity)
     return RankSummary(
         rank=rank.number,
@@ -57,18 +67,41 @@ def summarize_rank(run: Run, rank: Rank) -> RankSummary:
     )
 
 
-def summarize(run: Run) -> Summary:
-    ranks = [summarize_rank(run, rank) for rank in run]
-    return Summary(ranks, waited_for({one.rank: one.waiting for one in ranks if one.waiting}))
+def summarize(run: Run, path_of: int | None = None) -> Summary:
+    """The critical path ends on the rank `path_of`, or on the first that has one."""
+    ranks, losses, path = [], {}, None
+    for rank in run:
+        activity = Activity(run, rank)
+        ranks.append(_summarize_rank(activity))
+        losses[rank.number] = losses_of(activity)
+        if path is None and path_of in (None, rank.number):
+            path = critical_path(activity)
+    return Summary(
+        ranks=ranks,
+        waited_for=waited_for({one.rank: one.waiting for one in ranks if one.waiting}),
+        critical_path=path,
+        hints=merged(losses),
+        gaps=_gaps(run),
+    )
+
+
+def _gaps(run: Run) -> list[str]:
+    gaps = list(dict.fromkeys(gap.text for gap in run.gaps))
+    missing = run.missing_ranks
+    return [f"no record of {name_ranks(missing)}", *gaps] if missing else gaps
 
 
 def summary_json(run: Run) -> dict[str, Any]:
     """What `rankscope summary --json` prints."""
-    return {"schema": SCHEMA, **as_plain(summarize(run))}
+    return as_json(summarize(run))
 
 
-def as_plain(value: Any) -> Any:
-    """`dataclasses.asdict`, less its slow copying of every number."""
+def as_json(report: object) -> dict[str, Any]:
+    return {"schema": SCHEMA, **_as_plain(report)}
+
+
+def _as_plain(value: Any) -> Any:
+    """`dataclasses.asdict`, without private fields and its slow copying of every number."""
     if is_dataclass(value):
-        return {key: as_plain(item) for key, item in vars(value).items()}
-    return [as_plain(item) for item in value] if isinstance(value, list | tuple) else value
+        return {key: _as_plain(item) for key, item in vars(value).items() if key[0] != "_"}
+    return [_as_plain(item) for item in value] if isinstance(value, list | tuple) else value

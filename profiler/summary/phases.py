@@ -30,7 +30,7 @@ class Phases(NamedTuple):
 
 
 def host_phases(activity: Activity) -> Phases:
-    run, operators = activity.run, activity.rank.operators
+    run, operators = activity.run, activity.operators
     user = activity.spans(SpanKind.USER)
     marked = {
         phase: Intervals.of(user, named(run, user["name"], pattern.match))
@@ -40,7 +40,7 @@ def host_phases(activity: Activity) -> Phases:
     spans = activity.spans(SpanKind.OPTIMIZER)
     updates = Intervals.of(spans, named(run, spans["name"], lambda name: "zero_grad" not in name))
     optimizer = Intervals.of(spans) | marked["optimizer"]
-    boundaries = Intervals.union(activity.steps.rows["end"], activity.steps.rows["end"] + 1)
+    boundaries = Intervals.union(activity.steps.rows["end"] - 1, activity.steps.rows["end"] + 1)
 
     is_backward = operators["kind"] == SpanKind.BACKWARD
     is_backward |= named(run, operators["name"], lambda name: "copy_bucket_to_grad" in name)

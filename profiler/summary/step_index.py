@@ -1,18 +1,20 @@
 """A rank's steps, and which of them the statistics may use."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from rankscope.core import tables
-from rankscope.core.run import Rank, Run
+from rankscope.core.run import Run
 from rankscope.core.tables import UNKNOWN, Rows, SpanKind
 from rankscope.profiler.summary.columns import lengths, median, named
 from rankscope.profiler.summary.intervals import Intervals
 
 MOST_BATCHES = 20
 _SLOW_START = 2
+_SMALLEST_RING = 1000
 
 
 @dataclass(frozen=True)
@@ -21,8 +23,8 @@ class StepIndex:
     """STEPS"""
     steady: Rows
     """All steps but a first one that includes the start-up."""
-    detailed: Rows
-    """The steps whose operators and kernels are all in the input."""
+    _first_detail: Callable[[], int]
+    """When the input's operators and kernels begin, or UNKNOWN. To ask is to decode them."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -30,6 +32,23 @@ class StepIndex:
     @cached_property
     def lengths(self) -> Rows:
         return lengths(self.rows)
+
+    @cached_property
+    def detailed(self) -> Rows:
+        """The steps whose operators and kernels are all in the input."""
+        first = self._first_detail()
+        return self._from(first, (self.rows["detailed"] != 0) & (first != UNKNOWN))
+
+    def reached_by(self, times: Rows) -> Rows:
+        """The steps for which a table with these start times has not lost its events."""
+        every = np.ones(len(self), bool)
+        return self._from(int(times[0]), every) if len(times) >= _SMALLEST_RING else every
+
+    def _from(self, first: int, chosen: Rows) -> Rows:
+        """A ring drops its oldest events, so the first step that has any may lack its front."""
+        begun = chosen & (self.rows["start"] < first)
+        whole: Rows = chosen & ~begun
+        return whole if begun.sum() > 1 and whole.any() else chosen
 
     @cached_property
     def sampled(self) -> Rows:
@@ -65,36 +84,22 @@ class Batches:
         return found
 
 
-def index_steps(run: Run, rank: Rank) -> StepIndex:
-    rows = rank.steps if len(rank.steps) else _between_optimizer_steps(run, rank)
+def index_steps(run: Run, steps: Rows, spans: Rows, first_detail: Callable[[], int]) -> StepIndex:
+    rows = steps if len(steps) else _between_optimizer_steps(run, spans)
     rows = rows.compress(lengths(rows) > 0)
     times = lengths(rows)
     steady = np.ones(len(rows), bool)
     if len(rows) > 1:
         steady[0] = rows["step"][0] != 0 and times[0] <= _SLOW_START * median(times[1:])
-    return StepIndex(rows, steady, _still_detailed(rank, rows))
+    return StepIndex(rows, steady, first_detail)
 
 
-def _between_optimizer_steps(run: Run, rank: Rank) -> Rows:
+def _between_optimizer_steps(run: Run, spans: Rows) -> Rows:
     """A profiler that was never told of steps still saw the optimizer."""
-    spans = rank.spans.compress(rank.spans["kind"] == SpanKind.OPTIMIZER)
+    spans = spans.compress(spans["kind"] == SpanKind.OPTIMIZER)
     spans = spans.compress(named(run, spans["name"], lambda name: ".step" in name))
     ends = Intervals.of(spans, spans["name"] == spans["name"][:1]).ends
     rows = tables.STEPS.rows(max(len(ends) - 1, 0))
     rows["start"], rows["end"], rows["step"] = ends[:-1], ends[1:], np.arange(1, len(ends))
     rows["detailed"] = 1
     return rows
-
-
-def _still_detailed(rank: Rank, rows: Rows) -> Rows:
-    """A ring drops its oldest events, and with them the front of the first step that has any."""
-    detailed: Rows = rows["detailed"] != 0
-    operators, events = rank.operators, rank.device_events
-    is_operator = operators["kind"] == SpanKind.OPERATOR
-    firsts = [operators["start"][is_operator.argmax()]] if len(operators) else []
-    firsts += [events["start"][(events["start"] > 0).argmax()]] if len(events) else []
-    if not firsts:
-        return np.zeros(len(rows), bool)
-    begun = detailed & (rows["start"] < max(firsts))
-    whole: Rows = detailed & ~begun
-    return whole if begun.sum() > 1 and whole.any() else detailed

@@ -20,7 +20,7 @@ STEP_PARTS = Table(
     np.dtype([(name, "<i8") for name in ("step", "start", "total", *PARTS)]),
     PARTS,
 )
-"""The known parts of a step add up to its `total`."""
+"""The known parts of a step add up to its `total`. Collections and compiles are in `other`."""
 
 _FEWEST_FOR_TREND = 12
 _FEWEST_FOR_OUTLIERS = 5
@@ -50,6 +50,8 @@ class Outlier:
 class Steps:
     count: int
     """Without the start-up step, like all figures here but `startup_ns`."""
+    first: int
+    last: int
     sampled: int
     """How many of them have operators and kernels."""
     startup_ns: int | None
@@ -73,9 +75,9 @@ def step_parts(activity: Activity, phases: Phases | None = None) -> Rows:
         return parts
     parts["step"], parts["start"] = steps.rows["step"], steps.rows["start"]
     parts["total"] = steps.lengths
-    waiting = lost_to_waiting(activity)
+    waiting = lost_to_waiting(activity) - activity.pauses
     for name, intervals in (phases or host_phases(activity))._asdict().items():
-        parts[name] = steps.covered(intervals - waiting)
+        parts[name] = steps.covered(intervals - (waiting | activity.pauses))
     parts["waiting"] = steps.covered(waiting)
     parts["other"] = parts["total"] - sum(parts[name] for name in PARTS[:-1])
     for name in ("forward", "backward"):
@@ -85,7 +87,9 @@ def step_parts(activity: Activity, phases: Phases | None = None) -> Rows:
     unsplit = steps.position_of(np.maximum(rows["issued"], rows["start"])[~is_split])
     is_blind = (sums(unsplit, np.ones(len(unsplit)), len(steps)) > 0) | (not is_split.any())
     is_blind &= steps.covered(Intervals.of(rows, is_split)) == 0
-    parts["waiting"][is_blind] = UNKNOWN
+    parts["waiting"][is_blind | ~steps.reached_by(rows["issued"])] = UNKNOWN
+    for name in ("data", "optimizer"):
+        parts[name][~steps.reached_by(activity.all_spans["start"])] = UNKNOWN
     return parts
 
 
@@ -101,6 +105,8 @@ def step_figures(activity: Activity) -> Steps | None:
     plain = steps.lengths[steps.steady & ~steps.detailed]
     return Steps(
         count=len(times),
+        first=int(parts["step"][0]),
+        last=int(parts["step"][-1]),
         sampled=int(steps.sampled.sum()),
         startup_ns=None if steps.steady[0] else int(steps.lengths[0]),
         median_ns=median(times),
@@ -109,7 +115,7 @@ def step_figures(activity: Activity) -> Steps | None:
         trend=_trend(plain if len(plain) >= _FEWEST_FOR_TREND else times),
         outlier_count=len(outliers),
         outliers=outliers[:_MOST_OUTLIERS],
-        breakdown=_breakdown(parts),
+        breakdown=_breakdown(parts, steps.covered(activity.pauses)[steps.steady]),
         gpu_breakdown=_gpu_breakdown(activity, phases),
     )
 
@@ -148,22 +154,24 @@ def _outliers(activity: Activity, parts: Rows) -> list[Outlier]:
     ]
 
 
-def _breakdown(parts: Rows) -> Breakdown:
+def _breakdown(parts: Rows, pauses: Rows) -> Breakdown:
     """What every step tells comes from every step. The sampled ones only divide up the rest."""
+    parts, pauses = parts[parts["data"] != UNKNOWN], pauses[parts["data"] != UNKNOWN]
     total, data, optimizer = (int(parts[name].mean()) for name in ("total", "data", "optimizer"))
     waits = parts["waiting"][parts["waiting"] != UNKNOWN]
     waiting = min(int(waits.mean()), total - data - optimizer) if len(waits) else None
     rest = total - data - optimizer - (waiting or 0)
-    known = np.maximum(parts["forward"], 0) + np.maximum(parts["backward"], 0) + parts["other"]
-    passes: list[int | None] = []
-    for name in ("forward", "backward"):
-        own = parts[name] != UNKNOWN
-        share = int(parts[name][own].sum()) / max(int(known[own].sum()), 1)
-        passes.append(
-            min(round(rest * share), rest - sum(filter(None, passes))) if own.any() else None
-        )
-    forward, backward = passes
-    return Breakdown(data, forward, backward, optimizer, waiting, rest - sum(filter(None, passes)))
+    running = np.maximum(parts["forward"], 0) + np.maximum(parts["backward"], 0) + parts["other"]
+    shared = max(rest - int(pauses.mean()), 0)
+    forward, backward = (_share(parts[name], running - pauses, shared) for name in PARTS[1:3])
+    backward = backward and min(backward, rest - (forward or 0))
+    other = rest - (forward or 0) - (backward or 0)
+    return Breakdown(data, forward, backward, optimizer, waiting, other)
+
+
+def _share(part: Rows, whole: Rows, of: int) -> int | None:
+    known = part != UNKNOWN
+    return of * int(part[known].sum()) // max(int(whole[known].sum()), 1) if known.any() else None
 
 
 def _gpu_breakdown(activity: Activity, phases: Phases) -> Breakdown | None:

@@ -42,9 +42,7 @@ class Stream:
 
 def stream_figures(activity: Activity) -> list[Stream]:
     """The busiest first."""
-    work = activity.work
-    # A kernel may start before its launch returns.
-    queued = np.minimum(activity.of_launch("end"), work["start"])
+    work, queued = activity.work, activity.queued
     ends = np.sort(work["end"], kind="stable")
     streams = [
         _stream(activity, own, queued[own], ends) for own in grouped(work["device"], work["stream"])

@@ -82,4 +82,5 @@ class Tally:
         return {
             name: (figures[_COUNT_IN_STEPS] / sizes.sum(), figures[_BATCHES:] / sizes)
             for name, figures in self._figures.items()
+            if len(sizes)
         }

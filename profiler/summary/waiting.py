@@ -65,7 +65,8 @@ def waiting_figures(activity: Activity) -> Waiting | None:
         collectives=len(rows),
         span_ns=max(span, int(activity.steps.lengths[activity.steps.steady].sum())),
         waited_ns=Intervals.union(rows["start"], rows["start"] + split["waiting"]).total,
-        caused_ns=int(split["caused"].sum()),
+        # The waits for collectives that are in flight together are one and the same.
+        caused_ns=Intervals.union(rows["start"] - split["caused"], rows["start"]).total,
         last_in=int(np.count_nonzero(split["caused"])),
         clock_error_ns=median(errors) if len(errors) else 0,
     )

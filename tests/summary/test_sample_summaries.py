@@ -23,3 +23,27 @@ def summary_of(path):
 def test_gpu_figures_are_exact(case):
     found = [rank["gpu"] for rank in summary_of(case["path"])["ranks"] if rank["gpu"]]
     assert {key: sum(gpu[key] for gpu in found) for key in case["gpu"]} == case["gpu"]
+
+
+@pytest.mark.parametrize("case", cases(), ids=lambda case: case["path"])
+def test_the_parts_add_up(case):
+    summary = summary_of(case["path"])
+    if path := summary["critical_path"]:
+        assert sum(part["time_ns"] for part in path["parts"]) == path["time_ns"]
+    for rank in summary["ranks"]:
+        if steps := rank["steps"]:
+            parts = [time for time in steps["breakdown"].values() if time is not None]
+            assert min(parts) >= 0
+            assert sum(parts) == steps["mean_ns"]
+        for cost in rank["operators"] or ():
+            assert 0 <= cost["self_ns"] <= cost["total_ns"]
+
+
+def test_the_others_wait_for_rank_7_of_dlrm():
+    assert summary_of("kineto/v100_dlrm_8ranks")["waited_for"]["rank"] == 7
+    text = rankscope_cli("summary", shared("data/kineto/v100_dlrm_8ranks")).stdout
+    assert text.startswith("The other ranks wait for rank 7\n")
+
+
+def test_a_gpu_that_never_idles_gets_no_hint():
+    assert summary_of("kineto/v100_ns_resolution.json.gz")["hints"] == []

@@ -1,0 +1,1 @@
+"""Draws summaries and comparisons as text."""

@@ -1,0 +1,89 @@
+import random
+
+import pytest
+from support.profiles import US, build_run, each_step
+
+from rankscope.core import tables
+from rankscope.core.errors import UsageError
+from rankscope.core.run import Run
+from rankscope.profiler.diff.comparison import compare
+
+
+def job(seed, steps=40, gemm=2000, extra=0, reduce=500, stall=0, jitter=0.1, ranks=1):
+    noise = random.Random(seed)
+    lengths = [
+        (4000 + gemm + extra + reduce) * noise.uniform(1, 1 + jitter) + stall * (step % 10 == 9)
+        for step in range(steps)
+    ]
+
+    def fill(rank, start, step):
+        took = gemm * noise.uniform(1, 1 + jitter)
+        rank.host("aten::mm", start, start + took, module="Net")
+        rank.kernel("gemm", start + 10, start + took, launched=start + 1)
+        rank.host("aten::relu", start + took, start + took + 300 * noise.uniform(1, 1 + jitter))
+        if extra:
+            rank.host("aten::clone", start + took + 400, start + took + 400 + extra)
+        rank.collective(start + took, start + took + reduce, gpu=True, issued=start + 5)
+
+    return build_run(*[each_step(fill, lengths)] * ranks)
+
+
+def changed(changes):
+    return {one.name: one.verdict for one in changes if one.verdict != "same"}
+
+
+def test_noise_is_not_a_change():
+    runs = [job(seed, steps=24) for seed in range(8)]
+    for before, after in zip(runs, reversed(runs), strict=True):
+        comparison = compare(before, after)
+        assert comparison.time.verdict == "same"
+        assert changed(comparison.operators + comparison.kernels + comparison.collectives) == {}
+        assert comparison.regressions(0) == []
+
+
+def test_a_change_is_traced_to_its_operator_kernel_and_collective():
+    comparison = compare(job(1, reduce=900), job(2, steps=25, gemm=3000, extra=200, ranks=2))
+    assert comparison.time.verdict == "slower"
+    assert changed(comparison.operators) == {"aten::mm": "slower", "aten::clone": "slower"}
+    assert changed(comparison.kernels) == {"gemm": "slower", "ncclDevKernel_AllReduce": "faster"}
+    assert changed(comparison.collectives) == {"all_reduce in default_pg": "faster"}
+    assert comparison.operators[0].difference / US == pytest.approx(1050, rel=0.05)
+    new = comparison.operators[1]
+    assert (new.calls_before, new.calls_after, new.before_ns) == (0, 1, 0)
+    assert (comparison.regressions(5), comparison.regressions(20)) == (["time"], [])
+
+
+def test_a_stall_in_every_tenth_step_is_a_change():
+    assert compare(job(1, steps=200), job(2, steps=200, stall=9000)).regressions(5) == ["time"]
+
+
+def test_one_stall_neither_is_a_change_nor_hides_one():
+    assert compare(job(1, steps=15), job(2, steps=15, stall=10**6)).time.verdict == "same"
+    slower = job(2, steps=15, gemm=3500, stall=10**6)
+    assert compare(job(1, steps=15), slower).time.verdict == "slower"
+
+
+def test_a_single_step_cannot_be_tested_but_still_meets_the_threshold():
+    comparison = compare(job(1, steps=1), job(2, steps=1, gemm=5000))
+    assert (comparison.time.verdict, comparison.time.noise_ns) == ("untested", None)
+    assert comparison.regressions(10) == ["time"]
+
+
+def test_a_run_without_steps_does_not_pass_a_threshold_as_faster():
+    died = build_run(lambda rank: rank.host("aten::empty", 0, 10))
+    assert not compare(job(1), died).per_step
+    with pytest.raises(UsageError, match="the run after has no finished step"):
+        compare(job(1), died, strict=True)
+
+
+def holding(size):
+    run, rows = Run(), tables.MEMORY.rows(1)
+    rows["allocated"] = size
+    run.rank(0).provide(tables.MEMORY.name, rows)
+    return run
+
+
+def test_memory_that_grew_is_a_regression():
+    assert compare(holding(1000), holding(1200)).regressions(10) == ["peak_memory"]
+    with pytest.raises(UsageError, match="nothing to compare"):
+        compare(holding(1000), job(1))
