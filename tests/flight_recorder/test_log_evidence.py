@@ -179,6 +179,15 @@ ENDINGS = {
         + "srun: error: node4: task 1: Exited with exit code 1\n",
         {6: 11},
     ),
+    "far more ranks than tasks": (
+        traceback(LOST_PEER, 9) + "srun: error: n1: tasks 0-1: Exited with exit code 1\n",
+        {9: "RuntimeError"},
+    ),
+    "pods share process ids": (
+        prefixed("[pod/a/main] ", torchrun_fails({0: 1, 1: -15}))
+        + prefixed("[pod/b/main] ", torchrun_fails({1: -9}, first_rank=2)),
+        {0: "exit 1", 1: 15, 3: 9},
+    ),
     "Slurm kills the rest": (
         "srun: error: n1: task 2: Bus error\nsrun: Terminating StepId=5.0\n"
         "srun: error: n1: task 1: Killed\n",

@@ -1,6 +1,9 @@
 """What the Flight Recorder reader makes of entries, groups and statuses."""
 
+import os
 import pickle
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given
@@ -11,7 +14,7 @@ from support.torch_dumps import dump, entry, save, stalled_job
 import rankscope
 from rankscope.core.collectives import Call, CollectiveFlag, Op, Progress, State, TensorSpec
 from rankscope.core.errors import InputError
-from rankscope.core.frames import Frame
+from rankscope.core.frames import Frame, user_frame
 from rankscope.core.tables import UNKNOWN
 
 
@@ -265,3 +268,30 @@ def test_real_ranks_with_no_entry_have_their_progress():
     run = rankscope.load(shared("data/flight/nccl_lock_gil_1st"))
     assert progress(run, 9)["72"] == Progress(45264, 45264)
     assert progress(run, 8)["72"] == Progress(45267, 45264)
+
+
+DUMPING_JOB = """
+import sys, torch, torch.distributed as dist
+from torch._C._distributed_c10d import _dump_fr_trace, _dump_fr_trace_json
+
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+dist.all_reduce(torch.zeros(2, 3, dtype=torch.bfloat16))
+dist.barrier(dist.new_group([0]))
+open(sys.argv[1], "wb").write(_dump_fr_trace())
+open(sys.argv[2], "wb").write(_dump_fr_trace_json())
+"""
+
+
+def test_what_the_installed_torch_writes(tmp_path):
+    script, *paths = (tmp_path / name for name in ("job.py", "pickle_0", "json_0"))
+    script.write_text(DUMPING_JOB)
+    environment = {**os.environ, "TORCH_FR_BUFFER_SIZE": "10", "GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run([sys.executable, script, *paths], env=environment, check=True)
+    for path, line in zip(paths, (6, None), strict=True):
+        run = rankscope.load(path)
+        first, second = run.ranks[0].collectives
+        assert (first["op"], second["op"]) == (Op.ALL_REDUCE, Op.BARRIER)
+        assert run.calls[first["call"]].inputs == (TensorSpec("bfloat16", (2, 3)),)
+        assert progress(run, 0) == {"0": Progress(1), "1": Progress(1)}
+        frame = user_frame(run.stacks[first["stack"]])
+        assert (frame and frame.line) == line

@@ -17,6 +17,7 @@ _SIGNS = (
     r"|frame #\d|#0  0x|========= [A-Z]{2}|:\d+: ResourceWarning|\d\] Assertion `|\(core dumped\)"
     r"|Error: (?:CUDA|HIP|NCCL) |terminate called after throwing an instance of '\w"
     r"|Fatal Python error: \w|Traceback \(most recent call last\) ─|pid=\d+[,)]"
+    r"|distributed/\S+\.py:\d+\] |world size \d|\d%\|.{0,200}\| *\d+/\d+ \["
     r"|(?i:\b(?:step|epoch|iter\w{0,5})\W{1,8}\d+\b[^\n]{0,200}loss\W{1,4}\d+\.\d)"
 )
 

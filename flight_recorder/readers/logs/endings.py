@@ -30,7 +30,7 @@ class Endings:
         self._identities = identities
         self._timeouts = timeouts
         self._first_timeout = next(iter(timeouts.values()), None)
-        self._stopped = {pid for log in logs for pid in log.stopped_pids}
+        self._stopped = {(log.file, *process) for log in logs for process in log.stopped}
         self._exits = [exit for log in logs for exit in log.exits if exit.code != 0]
         self._kills = [exit for exit in self._exits if exit.out_of_memory]
         failures = [failure for log in logs for failure in fatal_failures(log)]
@@ -131,9 +131,9 @@ class Endings:
 
     def _from_exit(self, exit: Exit) -> Ending:
         signal, quotes = _signal_of(exit), [exit.line.quote()]
-        if signal == SIGKILL and exit.line.origin.pid in self._stopped:
-            signal = SIGTERM  # it ignored the launcher's first signal
         pid = exit.line.origin.pid
+        if signal == SIGKILL and (exit.line.file, exit.line.origin.node, pid) in self._stopped:
+            signal = SIGTERM  # it ignored the launcher's first signal
         kills = [kill for kill in self._kills if kill.line.origin.pid in (None, pid) or not pid]
         out_of_memory = signal == SIGKILL and bool(kills)
         if out_of_memory and kills[0].line.quote() not in quotes:

@@ -142,8 +142,8 @@ class Evidence:
     origins: set[Origin] = field(default_factory=set)
     launcher_nodes: set[str] = field(default_factory=set)
     """Nodes on which a launcher started several ranks."""
-    stopped_pids: set[int] = field(default_factory=set)
-    """Processes that were still alive when their launcher began to stop the job."""
+    stopped: set[tuple[str, int]] = field(default_factory=set)
+    """Nodes and ids of the processes that were still alive when their launcher began to stop the job."""
     progress_lines: dict[Origin, list[int]] = field(default_factory=dict)
     world_size: int = 0
     clock: int | None = None

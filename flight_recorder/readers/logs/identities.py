@@ -21,12 +21,10 @@ class Identities:
         self._nodes: dict[tuple[str, str], _Node] = defaultdict(_Node)
         for log in logs:
             self._learn(log)
-        tasks = [node for node in self._nodes.values() if node.task is not None]
-        self._tasks_are_ranks = not any(log.launcher_nodes for log in logs) and all(
-            node.ranks <= {node.task} for node in tasks
-        )
         # Several unlabelled files are the streams of one node, unless their ranks say otherwise.
         self._whole = _Node.merged(list(self._nodes.values()))
+        has_launcher = any(log.launcher_nodes for log in logs)
+        self._tasks_are_ranks = not has_launcher and self._tasks_fit_ranks()
         self._one_label = len({label for _, label in self._nodes if label}) <= 1
         # A line with both a local rank and a process id places the lines that have only the id.
         for log in logs:
@@ -49,11 +47,17 @@ class Identities:
                 self._ranks_of_pid[origin.pid].add(origin.rank)
         for label in log.launcher_nodes:
             self._nodes[log.file, label].has_launcher = True
-            self._nodes[log.file, label].stopped = len(log.stopped_pids)
+            self._nodes[log.file, label].stopped = len(log.stopped)
         for work in log.works:
             # Up to torch 2.1, the only rank in a log is this one, within the group.
             if work.line.origin.rank is None:
                 self._nodes[log.file, work.line.origin.node].ranks.add(work.group_rank)
+
+    def _tasks_fit_ranks(self) -> bool:
+        tasks = {node.task: node for node in self._nodes.values() if node.task is not None}
+        # With far more ranks than tasks, each task started several.
+        too_few = 0 in tasks and max(self._whole.ranks, default=0) > 2 * max(tasks) + 1
+        return not too_few and all(node.ranks <= {task} for task, node in tasks.items())
 
     def rank_of(self, line: Line) -> int | None:
         origin = _with_file_name(line.origin, line.file)

@@ -72,11 +72,13 @@ class LauncherScanner:
             self._add(exit, many_ranks=True)
 
     def _stopped(self, line: Line, match: re.Match[str]) -> None:
-        self._evidence.stopped_pids.add(int(match[1]))
+        self._evidence.stopped.add((line.origin.node, int(match[1])))
         self._evidence.launcher_nodes.add(line.origin.node)
 
     def _torchrun(self, line: Line, match: re.Match[str]) -> None:
         about = written_by(line, local_rank=int(match[2]), pid=int(match[3]))
+        # In containers, a process of another node may have had the same id.
+        self._evidence.stopped.discard((line.origin.node, int(match[3])))
         # A launcher names one failure for each attempt.
         launcher = _LAUNCHER_ID.match(line.text)
         mark = (line.origin.node, launcher[1]) if launcher else None

@@ -134,7 +134,7 @@ class StackDumpScanner:
         self, line: Line, pid: int | None = None, named: re.Match[str] | None = None
     ) -> StackDump:
         title_line, title = self._titles.pop(line.origin, (line, None))
-        named = named or (title if line.number - title_line.number <= 2 else None)
+        named = named or (title if pid and line.number - title_line.number <= 2 else None)
         earlier = self._dumps.get(line.origin)
         if earlier and not earlier.threads and not named and pid == earlier.line.origin.pid:
             return earlier

@@ -29,6 +29,7 @@ def add_threads(logs: Sequence[Evidence], identities: Identities, run: Run) -> N
             unranked += found
         elif not (rank := run.rank(number)).threads:
             rank.threads = _threads(found)
+            rank.quotes = rank.quotes or [found[0].line.quote()]
             rank.process.pid = rank.process.pid or next(iter(pids), None)
     latest = {dump.line.origin.pid or dump: dump for dump in sorted(unranked, key=_has_python)}
     for dump in latest.values():

@@ -23,7 +23,9 @@ _FRAME = re.compile(
     r'\s*File "(?P<file>[^"]+)", line (?P<line>\d{1,9})(?:, in (?P<function>\S+))?'
     r"|│ (?P<rich_file>\S+):(?P<rich_line>\d{1,9}) in (?P<rich_function>\S+)"
 )
-_EXCEPTION = re.compile(r"(?P<type>(?:[\w<>]+\.)*_?[A-Za-z]\w*)(?::(?: (?P<message>.*))?)?$")
+_EXCEPTION = re.compile(
+    r"(?P<type>(?:[\w<>]+\.)*_?[A-Za-z]\w*)(?:\(\w+\))?(?::(?: (?P<message>.*))?)?$"
+)
 _TYPE_NAME = re.compile(
     r"(?:Error|Exception|Interrupt|Exit|Iteration|Warning|Timeout|Failure|Failed|\.error|\.timeout"
     r"|\.Empty|Unsupported)$"

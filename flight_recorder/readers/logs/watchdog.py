@@ -148,7 +148,9 @@ class WatchdogScanner:
             waiting.state = State.UNFINISHED
             self._evidence.works.append(waiting)
             for rank in map(int, absent.split(",")):
-                self._evidence.counters.append(Counters(written_by(line, rank=rank), rank, None, -1, -1))
+                self._evidence.counters.append(
+                    Counters(written_by(line, rank=rank), rank, None, -1, -1)
+                )
 
     def _debug_modes(self, line: Line) -> None:
         """TORCH_DISTRIBUTED_DEBUG=DETAIL and TORCH_NCCL_DESYNC_DEBUG tell of other ranks too."""

@@ -43,8 +43,8 @@ def find_progress(
 
 def _before_failure(status: Status, rows: Rows, group: int) -> Status:
     """The watchdog counts a collective that it gave up on as completed."""
-    failed = rows[rows["state"] == State.FAILED.value]
-    numbers = failed["seq"][failed["group"] == group]
+    numbers = rows["seq"][(rows["state"] == State.FAILED.value) & (rows["group"] == group)]
+    numbers = numbers[numbers > 0]
     return status._replace(completed=min([status.completed, *(numbers - 1).tolist()]))
 
 
