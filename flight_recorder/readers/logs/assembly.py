@@ -11,6 +11,7 @@ from rankscope.core.reading import InputFile, ReadOptions
 from rankscope.core.run import Gap, Rank, Run
 from rankscope.core.tables import UNKNOWN
 from rankscope.core.text import counted
+from rankscope.flight_recorder.crashes.symptoms import lost_its_peers
 from rankscope.flight_recorder.readers.logs.attempts import restarts, split_runs
 from rankscope.flight_recorder.readers.logs.collectives import add_collectives
 from rankscope.flight_recorder.readers.logs.endings import Endings
@@ -19,7 +20,6 @@ from rankscope.flight_recorder.readers.logs.facts import LogReport
 from rankscope.flight_recorder.readers.logs.groups import Sighting, find_groups
 from rankscope.flight_recorder.readers.logs.identities import Identities
 from rankscope.flight_recorder.readers.logs.scanning import scan
-from rankscope.flight_recorder.readers.logs.symptoms import blames_a_peer
 from rankscope.flight_recorder.readers.logs.threads import add_threads
 
 
@@ -98,7 +98,7 @@ def _add(logs: list[Evidence], run: Run) -> None:
     stated = run.world_size or max(log.world_size for log in logs)
     world_size = max(stated, max(run.ranks, default=-1) + 1)
     add_collectives(find_groups(sightings, world_size, stated == world_size), run)
-    waited = any(blames_a_peer(one.message) for one in (*of_ranks.values(), *unplaced))
+    waited = any(map(lost_its_peers, (*of_ranks.values(), *unplaced)))
     run.follows_failure = run.follows_failure or bool(sightings) or waited
     if run.follows_failure and run.ranks:
         run.world_size = world_size

@@ -17,7 +17,6 @@ from rankscope.flight_recorder.readers.logs.signals import (
     SIGTERM,
     signal_named,
 )
-from rankscope.flight_recorder.readers.logs.symptoms import blames_a_peer
 
 _MOST_UNPLACED = 8
 _MOST_COMPARED = 16
@@ -103,7 +102,7 @@ class Endings:
                 silent[_signal_of(exit)].append(rank)
         for signal, ranks in silent.items():
             fitting = [failure for failure in self._anonymous if failure.signal == signal]
-            kinds = {blames_a_peer(failure.message) or _gist(failure) for failure in fitting}
+            kinds = {failure.is_of_a_victim or _gist(failure) for failure in fitting}
             if len(kinds) == 1 and (len(fitting) >= len(ranks) or kinds == {True}):
                 self._first.update(dict.fromkeys(ranks, fitting[0]))
                 self._anonymous = [one for one in self._anonymous if one.signal != signal]

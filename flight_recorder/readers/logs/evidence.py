@@ -7,7 +7,8 @@ from typing import NamedTuple, Protocol
 
 from rankscope.core.collectives import Call, Op, State
 from rankscope.core.frames import Frame
-from rankscope.core.process import Quote
+from rankscope.core.process import Ending, Quote
+from rankscope.flight_recorder.crashes.symptoms import lost_its_peers
 from rankscope.flight_recorder.readers.logs.lines import Line
 from rankscope.flight_recorder.readers.logs.prefixes import Origin
 
@@ -79,6 +80,11 @@ class Failure:
     vague: bool = False
     """It is the launcher's own, so it counts only where nothing else failed."""
     repeats: int = 1
+
+    @property
+    def is_of_a_victim(self) -> bool:
+        stack = tuple(self.frames[:1])
+        return lost_its_peers(Ending(stack=stack, error_type=self.error_type, message=self.message))
 
     def all_quotes(self) -> list[Quote]:
         first, *others = self.quotes or [self.line.quote()]

@@ -13,7 +13,6 @@ from rankscope.flight_recorder.readers.logs.evidence import (
 )
 from rankscope.flight_recorder.readers.logs.lines import LONGEST_MESSAGE, Line
 from rankscope.flight_recorder.readers.logs.prefixes import Origin
-from rankscope.flight_recorder.readers.logs.symptoms import blames_a_peer
 
 _HEADER = re.compile(
     r"(?P<summary> *traceback +: )?(?P<original>Original )?"
@@ -179,7 +178,7 @@ def _exception(text: str, expected: bool) -> re.Match[str] | None:
 def _chain(first: Failure, later: Failure, later_is_original: bool) -> None:
     """Makes one failure of both, in the place of the first."""
     first.doubt = min(first.doubt, later.doubt, key=_BY_CERTAINTY.index)
-    if blames_a_peer(first.message):
+    if first.is_of_a_victim:
         return  # whatever the handler then raised, this rank is a victim
     first.error_type, first.message = later.error_type, later.message
     first.quotes = [first.quotes[0], *later.quotes]
