@@ -149,7 +149,7 @@ class Evidence:
     launcher_nodes: set[str] = field(default_factory=set)
     """Nodes on which a launcher started several ranks."""
     stopped: set[tuple[str, int]] = field(default_factory=set)
-    """Nodes and ids of the processes that were still alive when their launcher began to stop the job."""
+    """Nodes and ids of the processes that were alive when their launcher stopped the job."""
     progress_lines: dict[Origin, list[int]] = field(default_factory=dict)
     world_size: int = 0
     clock: int | None = None
