@@ -12,6 +12,7 @@ from rankscope.core.run import Rank, Run
 from rankscope.core.tables import UNKNOWN, DeviceKind, Rows, SpanKind, Table
 from rankscope.profiler.summary.columns import latest_before, lengths, named, of_kind
 from rankscope.profiler.summary.intervals import NEVER, Intervals, between
+from rankscope.profiler.summary.phases import Phases, host_phases
 from rankscope.profiler.summary.step_index import StepIndex, index_steps
 
 _COMMUNICATION = re.compile(r"(void )?(\(anonymous namespace\)::|_ZN?\d+)?([nr]ccl|msccl)")
@@ -68,6 +69,10 @@ class Activity:
     @cached_property
     def data_loading(self) -> Intervals:
         return Intervals.of(self.spans(SpanKind.DATA_LOADER))
+
+    @cached_property
+    def phases(self) -> Phases:
+        return host_phases(self)
 
     @cached_property
     def pauses(self) -> Intervals:

@@ -18,7 +18,6 @@ from rankscope.profiler.summary.collectives import op_name
 from rankscope.profiler.summary.dependencies import Dependencies
 from rankscope.profiler.summary.intervals import Intervals, between
 from rankscope.profiler.summary.kernel_names import readable
-from rankscope.profiler.summary.phases import host_phases
 from rankscope.profiler.summary.streams import LAUNCH_LATENCY_NS
 
 _HOST = "host"
@@ -130,7 +129,7 @@ class _Walk:
             left = Intervals.union(*np.array(stretches).T)
             total = sum(end - start for start, end in stretches)
             unseen = activity.unrecorded | between(0, activity.rank.process.started)
-            for name, phase in (*host_phases(activity)._asdict().items(), ("not recorded", unseen)):
+            for name, phase in (*activity.phases._asdict().items(), ("not recorded", unseen)):
                 parts.append(PathPart(number, _HOST, name, (left & phase).total, None))
                 left, total = left - phase, total - parts[-1].time_ns
             parts.append(PathPart(number, _HOST, "other", total, None))

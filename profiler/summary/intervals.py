@@ -20,9 +20,9 @@ class Intervals:
         real = (ends > starts) & (starts >= 0)
         # Where the n-th end comes before the next start, everything that began has ended.
         starts, ends = np.sort(starts[real], kind="stable"), np.sort(ends[real], kind="stable")
-        opens = np.ones(len(starts), bool)
-        opens[1:] = starts[1:] > ends[:-1]
-        return Intervals(starts[opens], ends[np.roll(opens, -1)])
+        borders = np.ones(len(starts) + 1, bool)
+        borders[1:-1] = starts[1:] > ends[:-1]
+        return Intervals(starts[borders[:-1]], ends[borders[1:]])
 
     @staticmethod
     def of(rows: Rows, chosen: Rows | slice = slice(None)) -> "Intervals":
@@ -52,18 +52,29 @@ class Intervals:
         return int(self.ends[-1] - self.starts[0]) if len(self) else 0
 
     def __or__(self, other: "Intervals") -> "Intervals":
+        if not len(self) or not len(other):
+            return self if len(self) else other
         return Intervals.union(
             np.append(self.starts, other.starts), np.append(self.ends, other.ends)
         )
 
     def __and__(self, other: "Intervals") -> "Intervals":
-        return ~(~self | ~other)
+        few, many = sorted((self, other), key=len)
+        first = np.searchsorted(many.ends, few.starts, side="right")
+        counts = np.searchsorted(many.starts, few.ends) - first
+        mine = np.repeat(np.arange(len(few)), counts)
+        theirs = np.arange(len(mine)) + (first + counts - np.cumsum(counts))[mine]
+        return Intervals(
+            np.maximum(few.starts[mine], many.starts[theirs]),
+            np.minimum(few.ends[mine], many.ends[theirs]),
+        )
 
     def __sub__(self, other: "Intervals") -> "Intervals":
-        return ~(~self | other)
+        return self & ~other if len(other) else self
 
     def __invert__(self) -> "Intervals":
-        return Intervals.union(np.append(0, self.ends), np.append(self.starts, np.iinfo("i8").max))
+        found = Intervals(np.append(0, self.ends), np.append(self.starts, np.iinfo(np.int64).max))
+        return found if found.ends[0] else found.where(found.ends > 0)
 
     def within(self, starts: Rows, ends: Rows) -> Rows:
         """How much of each given interval is covered."""
@@ -79,7 +90,9 @@ class Intervals:
         return covered
 
     def contains(self, times: Rows) -> Rows:
-        return self.within(times, times + 1) > 0
+        last = np.searchsorted(self.starts, times, side="right") - 1
+        found: Rows = times < np.append(self.ends, np.iinfo(np.int64).min)[last]
+        return found
 
 
 NEVER = Intervals(np.zeros(0, np.int64), np.zeros(0, np.int64))

@@ -1,14 +1,16 @@
 """Gives each moment of a rank's host to one phase of the step."""
 
 import re
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from rankscope.core.tables import SpanKind
-from rankscope.profiler.summary.activity import Activity
 from rankscope.profiler.summary.columns import named, of_kind
 from rankscope.profiler.summary.intervals import Intervals
+
+if TYPE_CHECKING:
+    from rankscope.profiler.summary.activity import Activity
 
 _SPAN_NAMES = {
     "data": re.compile(
@@ -29,7 +31,7 @@ class Phases(NamedTuple):
     optimizer: Intervals
 
 
-def host_phases(activity: Activity) -> Phases:
+def host_phases(activity: "Activity") -> Phases:
     run, operators = activity.run, activity.operators
     user = activity.spans(SpanKind.USER)
     marked = {

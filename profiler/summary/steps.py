@@ -10,7 +10,6 @@ from rankscope.profiler.summary.arrivals import arrivals
 from rankscope.profiler.summary.columns import lengths, median, percentile, sums
 from rankscope.profiler.summary.intervals import Intervals
 from rankscope.profiler.summary.noise import compare_steps
-from rankscope.profiler.summary.phases import Phases, host_phases
 from rankscope.profiler.summary.waiting import lost_to_waiting
 
 PARTS = ("data", "forward", "backward", "optimizer", "waiting", "other")
@@ -67,7 +66,7 @@ class Steps:
     """The GPU's busy time, by the phase that launched the work."""
 
 
-def step_parts(activity: Activity, phases: Phases | None = None) -> Rows:
+def step_parts(activity: Activity) -> Rows:
     """STEP_PARTS for each step, the start-up included."""
     steps = activity.steps
     parts = STEP_PARTS.rows(len(steps))
@@ -76,7 +75,7 @@ def step_parts(activity: Activity, phases: Phases | None = None) -> Rows:
     parts["step"], parts["start"] = steps.rows["step"], steps.rows["start"]
     parts["total"] = steps.lengths
     waiting = lost_to_waiting(activity) - activity.pauses
-    for name, intervals in (phases or host_phases(activity))._asdict().items():
+    for name, intervals in activity.phases._asdict().items():
         parts[name] = steps.covered(intervals - (waiting | activity.pauses))
     parts["waiting"] = steps.covered(waiting)
     parts["other"] = parts["total"] - sum(parts[name] for name in PARTS[:-1])
@@ -97,8 +96,7 @@ def step_figures(activity: Activity) -> Steps | None:
     steps = activity.steps
     if not len(steps):
         return None
-    phases = host_phases(activity)
-    parts = step_parts(activity, phases)[steps.steady]
+    parts = step_parts(activity)[steps.steady]
     times = parts["total"]
     outliers = _outliers(activity, parts)
     # Recording operators slows a step down, and the first steps are all recorded.
@@ -116,7 +114,7 @@ def step_figures(activity: Activity) -> Steps | None:
         outlier_count=len(outliers),
         outliers=outliers[:_MOST_OUTLIERS],
         breakdown=_breakdown(parts, steps.covered(activity.pauses)[steps.steady]),
-        gpu_breakdown=_gpu_breakdown(activity, phases),
+        gpu_breakdown=_gpu_breakdown(activity),
     )
 
 
@@ -174,7 +172,7 @@ def _share(part: Rows, whole: Rows, of: int) -> int | None:
     return of * int(part[known].sum()) // max(int(whole[known].sum()), 1) if known.any() else None
 
 
-def _gpu_breakdown(activity: Activity, phases: Phases) -> Breakdown | None:
+def _gpu_breakdown(activity: Activity) -> Breakdown | None:
     steps, work = activity.steps, activity.work
     chosen = np.append(steps.sampled, False)[steps.position_of(activity.launched)]
     chosen &= work["launch"] != UNKNOWN
@@ -184,7 +182,7 @@ def _gpu_breakdown(activity: Activity, phases: Phases) -> Breakdown | None:
     lost = left & lost_to_waiting(activity)
     left -= lost
     count, means = int(steps.sampled.sum()), []
-    for phase in phases:
+    for phase in activity.phases:
         own = Intervals.of(work, chosen & phase.contains(activity.launched)) & left
         means.append(own.total // count)
         left -= own

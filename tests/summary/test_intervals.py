@@ -31,6 +31,7 @@ def test_intervals_behave_as_sets_of_moments(one, other):
     assert moments_of(mine | theirs) == moments(one) | moments(other)
     assert moments_of(mine & theirs) == moments(one) & moments(other)
     assert moments_of(mine - theirs) == moments(one) - moments(other)
+    assert set(np.flatnonzero(mine.contains(np.arange(45))).tolist()) == moments(one)
     covered = mine.within(*np.array(other, np.int64).reshape(-1, 2).T)
     assert covered.tolist() == [len(moments([pair]) & moments(one)) for pair in other]
 
