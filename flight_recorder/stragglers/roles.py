@@ -42,5 +42,7 @@ def _stages(ranks: Sequence[Rank]) -> dict[int, int]:
         while pending:
             linked.add(number := pending.pop())
             pending += (peers[number] & peers.keys()) - linked
-        stages.update({number: place for place, number in enumerate(sorted(linked))})
+        # With a rank missing from the chain, the places of the others are unknown.
+        is_whole = all(peers[number] <= peers.keys() for number in linked)
+        stages.update({number: place if is_whole else -1 - number for place, number in enumerate(sorted(linked))})
     return stages
