@@ -8,6 +8,7 @@ from rankscope.core.process import Fate
 from rankscope.core.run import Rank, Run
 from rankscope.flight_recorder.crashes import explanation
 from rankscope.flight_recorder.crashes.first_failures import own_failures
+from rankscope.flight_recorder.crashes.noticed_mismatches import noticed_mismatch
 from rankscope.flight_recorder.crashes.symptoms import (
     has_failed,
     lost_its_peers,
@@ -28,6 +29,8 @@ def analyze(run: Run) -> list[Finding]:
     situation = situation_of(run)
     divergences = root_divergences(run)
     findings = [explain_mismatch(run, divergence) for divergence in divergences]
+    if not divergences and (noticed := noticed_mismatch(run)):
+        return [noticed]
     crashed = own_failures(situation, divergences)
     unplaced = [
         one

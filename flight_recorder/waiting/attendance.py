@@ -120,11 +120,11 @@ class Register:
             row["flags"] & CollectiveFlag.ON_DEVICE and row["op"] in NEED_ALL
             for row in present.values()
         )
+        absent = frozenset(one for one, last in issued.items() if last is not None and last < seq)
         return Attendance(
-            finished_by_most=on_device and finished * 2 >= len(members) > 0,
-            absent=frozenset(
-                one for one, last in issued.items() if last is not None and last < seq
-            ),
+            # With a member absent, it was an abort that ended it on the others.
+            finished_by_most=on_device and not absent and finished * 2 >= len(members) > 0,
+            absent=absent,
             queued=frozenset(
                 one for one, state in states.items() if some_started and state == State.QUEUED
             ),

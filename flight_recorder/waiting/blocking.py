@@ -16,7 +16,7 @@ _NATIVE_DEVICE_SYNC = re.compile(
     r"\b(cuda|cu|hip)(Stream|Event|Device|Ctx)Synchronize|\b(cuda|hip)Memcpy"
 )
 _WAITS_FOR_THE_HOST = re.compile(
-    r"torch/(utils/data/|serialization)|/python3[\d.]*/(queue|threading|selectors|socket|ssl|subprocess|multiprocessing/\w+)\.py$"
+    r"torch/(utils/data/|serialization)|(/python3[\d.]*|<stdlib>)/(queue|threading|selectors|socket|ssl|subprocess|multiprocessing/\w+)\.py$"
 )
 _WAIT_IN_SOURCE = re.compile(r"wait|\.value\(|\.result\(")
 _SYNC_IN_SOURCE = re.compile(r"\.(item|cpu|tolist|numpy|nonzero|synchronize)\(")

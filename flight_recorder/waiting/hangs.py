@@ -62,6 +62,8 @@ def hang(situation: Situation, numbers: set[int]) -> Finding:
             if wait.attendance.started
             else "was issued by every rank but never finished"
         )
+        if wait.group is not None and situation.run.groups[wait.group].members_inferred:
+            how = how.replace("every rank", "every rank that the input shows")
         summary = f"the {wait.what} {how}, and {waiting}"
         advice = (
             "No rank's code is to blame. Check the network and the devices; NCCL_DEBUG=INFO helps."

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable
+from dataclasses import replace
 
 from rankscope.core.alignment import alignment
 from rankscope.core.capture.settings import DEFAULT_HANG_AFTER
@@ -9,6 +10,7 @@ from rankscope.core.frames import user_frame
 from rankscope.core.process import Fate
 from rankscope.core.run import Rank, Run
 from rankscope.flight_recorder.crashes.symptoms import has_failed
+from rankscope.flight_recorder.waiting.attendance import Attendance
 from rankscope.flight_recorder.waiting.blocking import Doing, doing, main_stack
 from rankscope.flight_recorder.waiting.graph import Knot, WaitGraph
 from rankscope.flight_recorder.waiting.waits import Wait, all_waits
@@ -41,10 +43,28 @@ class Situation:
             number: own[0] for number, own in waits.items() if own[0].attendance.finished_by_most
         }
         self.waits = {number: own for number, own in waits.items() if number not in self.overtaken}
+        if self.overtaken:
+            self._await_the_overtaken()
         self.graph = WaitGraph(self.waits)
         self.overdue = {
             number for number, own in self.waits.items() if any(map(self.is_overdue, own))
         }
+
+    def _await_the_overtaken(self) -> None:
+        """They issued the later collectives too, but will never take part in them."""
+
+        @functools.cache
+        def awaiting(attendance: Attendance, group: int) -> Attendance:
+            stopped = self.overtaken.keys() & self.run.groups[group].members
+            return replace(attendance, queued=attendance.queued | (stopped - attendance.absent))
+
+        for own in self.waits.values():
+            own[:] = [
+                replace(wait, attendance=awaiting(wait.attendance, wait.group))
+                if wait.group is not None and not wait.what.startswith(("send", "recv"))
+                else wait
+                for wait in own
+            ]
 
     def is_overdue(self, wait: Wait) -> bool:
         return wait.failed or self.run.follows_failure or self.is_long(wait)

@@ -35,12 +35,14 @@ def odd_stack(run: Run) -> Finding | None:
         {number: stacks[number] for number in odd}, {number: stacks[number] for number in waiting}
     )
     if not odd:
+        silent = [*run.missing_ranks, *(run.ranks.keys() - stacks.keys())]
         return Finding(
-            "hang",
+            "stall" if silent else "hang",
             capitalized(
                 f"{wording.verb(waiting, 'waits', 'all wait')} for a collective or a device"
+                + (f", and {wording.verb(silent, 'is', 'are')} silent" if silent else "")
             ),
-            suspects=ranks_of(run.missing_ranks),
+            suspects=ranks_of(silent),
             victims=ranks_of(waiting),
             locations=locations,
             evidence=evidence,

@@ -67,7 +67,7 @@ def _summary(situation: Situation, numbers: Sequence[int], victims: set[int], wa
     rank = situation.run.ranks[numbers[0]]
     frame = user_frame(main_stack(rank))
     waiting = f"{name_ranks(victims)} waited{evidence.for_how_long(situation, victims)}"
-    if rank.number in wait.attendance.queued:
+    if rank.number in wait.attendance.queued - situation.overtaken.keys():
         return (
             f"{name_ranks(numbers)} issued {wait.what}, but the GPU never got there, while "
             f"{waiting}"
@@ -110,7 +110,7 @@ def _has_stood_still(rank: Rank) -> bool:
 
 def _state(situation: Situation, rank: Rank, wait: Wait) -> str:
     main = rank.main_thread
-    if rank.number in wait.attendance.queued:
+    if rank.number in wait.attendance.queued - situation.overtaken.keys():
         return "issued it; its GPU never got there"
     if own := situation.overtaken.get(rank.number):
         return f"never finished {evidence.described(own)}"

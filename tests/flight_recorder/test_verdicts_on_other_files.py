@@ -5,6 +5,7 @@ import json
 import pytest
 from support import job_logs
 from support.job_logs import (
+    GLOO_TIMEOUT,
     LOST_PEER,
     dump_signal,
     prefixed,
@@ -32,6 +33,10 @@ def each(ranks, lines):
     return "".join(map(lines, ranks))
 
 
+def gloo_timeout(rank):
+    return traceback(GLOO_TIMEOUT, rank, inside="all_reduce")
+
+
 def fingerprints(rank, other, number="SequenceNumber=21, "):
     def call(rank):
         op = "BROADCAST" if rank == 2 else "ALLREDUCE"
@@ -41,6 +46,11 @@ def fingerprints(rank, other, number="SequenceNumber=21, "):
     return traceback(f"{error}{call(other)}.", rank, inside="all_reduce")
 
 
+GLOO_SIZES = (
+    "terminate called after throwing an instance of 'gloo::EnforceNotMet'\n"
+    "  what():  [enforce fail at gloo/transport/tcp/pair.cc:456] "
+    "op.preamble.length <= op.nbytes. 8 vs 4\n"
+)
 NETWORK_ERROR = (
     "[rank{0}]:[E804 14:20:31.1 ProcessGroupNCCL.cpp:5] [Rank {0}] Collective WorkNCCL(SeqNum=9, "
     "OpType=ALLREDUCE, NumelIn=1, NumelOut=1, Timeout(ms)=600000) raised the following async "
@@ -87,9 +97,21 @@ LOGS = {
         traceback(LOST_PEER, 0) + torchrun_fails({1: 3, 0: 1}),
         [("crash", [1], [])],
     ),
+    "gloo times out, and one rank is silent": (
+        each((0, 2, 3), gloo_timeout) + torchrun_fails({0: 1, 1: -15, 2: 1, 3: 1}),
+        [("stall", [], [1])],
+    ),
+    "gloo aborts whoever notices a mismatch": (
+        GLOO_SIZES + traceback(LOST_PEER, 1) + torchrun_fails({0: -6, 1: 1}),
+        [("mismatch", [], [])],
+    ),
     "fingerprints": (
         each((0, 1, 3), lambda rank: fingerprints(rank, 2)) + fingerprints(2, 0),
         [("mismatch", [2], [])],
+    ),
+    "fingerprints with no number": (
+        fingerprints(0, 2, "") + fingerprints(2, 0, ""),
+        [("mismatch", [], [])],
     ),
     "a monitored barrier": (
         traceback("RuntimeError: [Rank 0]: Rank 2 failed to pass monitoredBarrier in 2000 ms", 0)
@@ -131,6 +153,23 @@ def test_a_log_tells_why_a_dump_is_missing(tmp_path):
     assert errors(tmp_path) == [("stall", [], [2])]
     (tmp_path / "job.log").write_text(traceback("KeyError: 1", 2) + timeout(0, 6))
     assert errors(tmp_path) == [("crash", [2], [])]
+
+
+def active(first, last, world):
+    """A dump of only the unfinished entries."""
+    entries = [entry("all_reduce", seq, state="scheduled") for seq in range(first, last + 1)]
+    return dump(entries, {"0": range(world)}, {0: (last, first - 1)}, first_id=first)
+
+
+def test_every_rank_that_its_peers_have_overtaken_failed_first(tmp_path):
+    """Rank 1 issued all that the others wait in, and is held up by nobody either."""
+    dumps = {0: active(7, 9, 4), 1: active(4, 9, 4), 2: active(7, 9, 4), 3: active(4, 6, 4)}
+    assert errors(save(tmp_path, dumps)) == [("stall", [1, 3], [])]
+
+
+def test_collectives_that_an_abort_ended_overtake_nobody(tmp_path):
+    dumps = {0: active(10, 9, 4), 1: active(10, 9, 4), 2: active(7, 9, 4), 3: active(7, 6, 4)}
+    assert errors(save(tmp_path, dumps)) == [("stall", [3], [])]
 
 
 def test_a_wait_for_a_send_leads_to_the_rank_that_holds_up_the_sender(tmp_path):
