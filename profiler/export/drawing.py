@@ -10,7 +10,7 @@ from rankscope.core.process import Fate
 from rankscope.core.run import Rank, Run
 from rankscope.core.tables import HOST_DEVICE, UNKNOWN, Rows
 from rankscope.profiler.export import flows, markers, tracks
-from rankscope.profiler.export.model import OPEN, Track, Writer, slices_between
+from rankscope.profiler.export.model import OPEN, Bounds, Track, Writer, slices_between
 from rankscope.profiler.export.nesting import nested_tracks, rows_by_key
 from rankscope.profiler.export.samples import sample_tracks
 from rankscope.profiler.export.selection import DRAWN_TABLES, Selection
@@ -30,36 +30,38 @@ def draw_run(run: Run, selection: Selection, findings: Sequence[Finding], writer
     }
     collective_flows = flows.link_collectives(keys, ids)
     writer.begin_process(FIRST_PID - 1, "findings", "")
-    count = _write([markers.finding_track(run, selection, findings, bounds)], bounds[0], writer)
+    overall = markers.finding_track(run, selection, findings, bounds), markers.margin_track(bounds)
+    count = _write(overall, bounds.first, writer)
     for rank in selection.ranks:
         writer.begin_process(FIRST_PID + rank.number, f"rank {rank.number}", _machine(rank))
         drawn = _rank_tracks(run, rank, selection, collective_flows[rank.number], ids)
-        count += _write([_ending(rank, selection, bounds)], bounds[0], writer)
-        count += _write(drawn, bounds[0], writer)
-        count += _write_memory(rank, selection, bounds[0], writer)
+        count += _write([_ending(rank, selection, bounds)], bounds.first, writer)
+        count += _write(drawn, bounds.first, writer)
+        count += _write_memory(rank, selection, bounds.first, writer)
     writer.finish()
     return count
 
 
-def time_bounds(selection: Selection) -> tuple[int, int]:
-    """The first and last moment on the aligned clock. The first is the trace's time 0."""
-    times = []
+def time_bounds(selection: Selection) -> Bounds:
+    times, open_since = [], []
     for rank in selection.ranks:
         for table in DRAWN_TABLES:
             _, _, start, end = selection.choose(rank, table)
             if len(start):
                 times += [int(start.min()), int(np.where(end == OPEN, start, end).max())]
+            if (end == OPEN).any():
+                open_since.append(int(start[end == OPEN].max()))
         if (ended := markers.ending_time(rank, selection)) is not None:
             times.append(ended)
-    return min(times, default=0), max(times, default=0)
+    return Bounds(min(times, default=0), max(times, default=0), max(open_since, default=None))
 
 
-def _ending(rank: Rank, selection: Selection, bounds: tuple[int, int]) -> Track | None:
+def _ending(rank: Rank, selection: Selection, bounds: Bounds) -> Track | None:
     time = markers.ending_time(rank, selection)
     # A log may say how a rank ended or where it stood, but not when.
     is_timeless = rank.ending.time == rank.process.last_seen == UNKNOWN
     if is_timeless and (rank.ending.fate is not Fate.UNKNOWN or rank.main_thread):
-        time = bounds[1]
+        time = bounds.last
     return None if time is None else markers.ending_track(rank, time)
 
 
@@ -76,7 +78,7 @@ def _rank_tracks(
     spans = selection.choose(rank, tables.SPANS)
     yield from tracks.thread_tracks(run, rank, spans, operators, calls)
     yield from tracks.stream_tracks(run, events, work)
-    yield from sample_tracks(run, rank, selection.choose(rank, tables.SAMPLES))
+    yield from sample_tracks(run, selection.choose(rank, tables.SAMPLES))
 
 
 def _write(drawn: Iterable[Track | None], origin: int, writer: Writer) -> int:

@@ -10,7 +10,7 @@ from rankscope.core.process import Fate
 from rankscope.core.run import Rank, Run
 from rankscope.core.tables import UNKNOWN
 from rankscope.core.text import rank_ranges
-from rankscope.profiler.export.model import Look, Track, look, slices_between
+from rankscope.profiler.export.model import Bounds, Look, Track, look, slices_between
 from rankscope.profiler.export.selection import Selection
 
 _FATES = {
@@ -50,17 +50,26 @@ def ending_track(rank: Rank, time: int) -> Track:
     return _moments("process", [(time, marker)])
 
 
+def margin_track(bounds: Bounds) -> Track | None:
+    """An open slice runs to the end of the trace, so one that begins there would be invisible."""
+    if bounds.last_opened is None:
+        return None
+    time = bounds.last_opened + max((bounds.last - bounds.first) // 20, 1000)
+    marker = look("what never ended is drawn up to here", "process")
+    return _moments("margin", [(time, marker)]) if time > bounds.last else None
+
+
 def finding_track(
-    run: Run, selection: Selection, findings: Sequence[Finding], bounds: tuple[int, int]
+    run: Run, selection: Selection, findings: Sequence[Finding], bounds: Bounds
 ) -> Track:
     moments = []
     is_partial = selection.steps is not None or selection.window is not None
     for finding in findings:
         time = _time_of(run, selection, finding)
         if time is None:
-            time = bounds[1] if finding.severity == "error" else bounds[0]
-        if bounds[0] <= time <= bounds[1] or not is_partial:
-            moments.append((min(max(time, bounds[0]), bounds[1]), _look_of(finding)))
+            time = bounds.last if finding.severity == "error" else bounds.first
+        if bounds.first <= time <= bounds.last or not is_partial:
+            moments.append((min(max(time, bounds.first), bounds.last), _look_of(finding)))
     return _moments("findings", moments)
 
 

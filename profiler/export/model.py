@@ -48,6 +48,16 @@ class Track(NamedTuple):
     looks: Sequence[Look]
 
 
+class Bounds(NamedTuple):
+    """On the aligned clock."""
+
+    first: int
+    """The trace's time 0."""
+    last: int
+    last_opened: int | None
+    """The latest start of a slice that never ended."""
+
+
 class Writer(Protocol):
     """Times count from the start of the trace. Tracks go to the process that was begun last."""
 

@@ -45,6 +45,9 @@ _EVENT = _tag(TracePacket, "track_event", _MESSAGE)
 _TIME = _tag(TracePacket, "timestamp", _VARINT)
 _VALUE = _tag(TrackEvent, "counter_value", _VARINT)
 _FLOW = _tag(TrackEvent, "flow_ids", _FIXED64)
+_BEGIN = TrackEvent(type=TrackEvent.TYPE_SLICE_BEGIN).SerializeToString()
+_INSTANT = TrackEvent(type=TrackEvent.TYPE_INSTANT).SerializeToString()
+_END = TrackEvent(type=TrackEvent.TYPE_SLICE_END).SerializeToString()
 _COMMON = TracePacket(
     trusted_packet_sequence_id=_SEQUENCE, sequence_flags=TracePacket.SEQ_NEEDS_INCREMENTAL_STATE
 ).SerializeToString()
@@ -76,37 +79,24 @@ class PerfettoWriter:
         )
 
     def add_track(self, track: Track) -> None:
-        uuid = self._describe_child(track.name)
-        on_track = TrackEvent(track_uuid=uuid).SerializeToString()
         slices = track.slices
         used, looks = np.unique(slices["look"], return_inverse=True)
-        events = [self._encode(track.looks[look]) + on_track for look in used.tolist()]
-        begin, instant, end = (
-            TrackEvent(type=kind).SerializeToString()
-            for kind in (
-                TrackEvent.TYPE_SLICE_BEGIN,
-                TrackEvent.TYPE_INSTANT,
-                TrackEvent.TYPE_SLICE_END,
-            )
-        )
-        events = [kind + event for event in events for kind in (begin, instant)] + [end + on_track]
+        events = self._events(track.name, [track.looks[look] for look in used.tolist()])
         heads = np.array([_head(event, 0) for event in events], object)
-        ended = slices["end"][(slices["end"] != OPEN) & (slices["end"] != slices["start"])]
+        is_instant = slices["end"] == slices["start"]
+        ends = slices["end"][(slices["end"] != OPEN) & ~is_instant]
         # At one moment, what ends must come before what begins.
-        times = np.concatenate([ended, slices["start"]])
-        begins = 2 * looks + (slices["end"] == slices["start"])
-        which = np.concatenate([np.full(len(ended), len(events) - 1), begins])
-        roles = np.concatenate([np.zeros(len(ended), np.uint8), slices["role"]])
+        times = np.concatenate([ends, slices["start"]])
+        which = np.concatenate([np.full(len(ends), len(events) - 1), 2 * looks + is_instant])
+        roles = np.concatenate([np.zeros(len(ends), np.uint8), slices["role"]])
         order = np.argsort(times, kind="stable")
         for first in range(0, len(order), _BLOCK):
             block = order[first : first + _BLOCK]
-            pieces = heads[which[block]].tolist()
+            pieces, chosen = heads[which[block]].tolist(), which[block].tolist()
             linked = np.flatnonzero(roles[block])
-            flows = _flow_fields(slices[block[linked] - len(ended)])
-            for at, event, flow in zip(
-                linked.tolist(), which[block[linked]].tolist(), flows, strict=True
-            ):
-                pieces[at] = _head(events[event], len(flow)) + flow
+            flows = _flow_fields(slices[block[linked] - len(ends)])
+            for at, flow in zip(linked.tolist(), flows, strict=True):
+                pieces[at] = _head(events[chosen[at]], len(flow)) + flow
             self._add_events(pieces, _fields(_TIME, times[block]))
 
     def add_counter(self, name: str, series: str, times: Rows, values: Rows) -> None:
@@ -120,10 +110,19 @@ class PerfettoWriter:
             self._add_events([head] * len(tails), tails)
 
     def finish(self) -> None:
+        self._flush()
+
+    def _flush(self) -> None:
         if self._batch:
             packet = TracePacket(compressed_packets=zlib.compress(self._batch, 1))
             self._file.write(Trace(packet=[packet]).SerializeToString())
             self._batch.clear()
+
+    def _events(self, track_name: str, looks: list[Look]) -> list[bytes]:
+        """On a new track: a beginning and an instant for each look, and last the one ending."""
+        on_track = TrackEvent(track_uuid=self._describe_child(track_name)).SerializeToString()
+        bodies = [self._encode(look) + on_track for look in looks]
+        return [kind + body for body in bodies for kind in (_BEGIN, _INSTANT)] + [_END + on_track]
 
     def _describe_child(self, name: str, **more: Any) -> int:
         place = {"parent_uuid": self._process_uuid, "sibling_order_rank": self._last_uuid}
@@ -164,7 +163,7 @@ class PerfettoWriter:
     def _add(self, packets: bytes) -> None:
         self._batch += packets
         if len(self._batch) >= _BATCH_BYTES:
-            self.finish()
+            self._flush()
 
 
 @functools.lru_cache(maxsize=1024)

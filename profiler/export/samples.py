@@ -5,15 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from rankscope.core.frames import Frame
-from rankscope.core.run import Rank, Run
+from rankscope.core.run import Run
 from rankscope.core.tables import SAMPLE_PERIOD_NS, Rows
 from rankscope.profiler.export.model import Track, look, slices_between
 from rankscope.profiler.export.nesting import DEEPEST, rows_by_key
 from rankscope.profiler.export.selection import Chosen
-from rankscope.profiler.export.tracks import thread_label
 
 
-def sample_tracks(run: Run, rank: Rank, samples: Chosen) -> Iterator[Track]:
+def sample_tracks(run: Run, samples: Chosen) -> Iterator[Track]:
     stacks, which = np.unique(samples.rows["stack"], return_inverse=True)
     frames: dict[Frame, int] = {}
     outermost_first = [run.stacks[stack][:DEEPEST][::-1] for stack in stacks.tolist()]
@@ -24,7 +23,7 @@ def sample_tracks(run: Run, rank: Rank, samples: Chosen) -> Iterator[Track]:
     for thread, rows in rows_by_key(samples.rows["thread"]) if frames else ():
         rows = rows[np.argsort(samples.start[rows], kind="stable")]
         slices = _flame(samples.start[rows], samples.end[rows], table, which[rows])
-        yield Track(f"{thread_label(rank, thread)} stack samples", slices, looks)
+        yield Track(f"thread {thread} stack samples", slices, looks)
 
 
 def _flame(start: Rows, last: Rows, frames_of_stack: Rows, stacks: Rows) -> Rows:

@@ -42,7 +42,7 @@ def thread_tracks(
     def describe(name: int, kind: int, stack: int, module: int) -> Look:
         category = SpanKind(kind).name.lower()
         return look(
-            run.strings[name], category, line=line_of(run, stack), module=run.strings[module]
+            run.strings[name], category, line=_line_of(run, stack), module=run.strings[module]
         )
 
     looks: list[Look] = []
@@ -53,7 +53,7 @@ def thread_tracks(
     threads = np.concatenate([rows["thread"] for rows, _ in parts])
     slices = np.concatenate([slices for _, slices in parts])
     for thread, rows in rows_by_key(threads):
-        yield Track(thread_label(rank, thread), slices.take(rows), looks)
+        yield Track(_thread_label(rank, thread), slices.take(rows), looks)
 
 
 def stream_tracks(run: Run, events: Chosen, work: Rows) -> Iterator[Track]:
@@ -94,7 +94,7 @@ def group_tracks(run: Run, collectives: Chosen, slices: Rows) -> Iterator[Track]
             outputs=", ".join(map(str, arguments.outputs)),
             reduce_op=arguments.reduce_op,
             peer=None if peer == UNKNOWN else peer,
-            line=line_of(run, stack),
+            line=_line_of(run, stack),
         )
 
     rows, looks = collectives.rows, list[Look]()
@@ -108,12 +108,12 @@ def group_tracks(run: Run, collectives: Chosen, slices: Rows) -> Iterator[Track]
         yield Track(f"group {ordered[label]}", slices.take(own), looks)
 
 
-def thread_label(rank: Rank, thread: int) -> str:
+def _thread_label(rank: Rank, thread: int) -> str:
     name = rank.thread_names.get(thread)
     return f"thread {thread} ({name})" if name else f"thread {thread}"
 
 
-def line_of(run: Run, stack: int) -> str:
+def _line_of(run: Run, stack: int) -> str:
     frame = user_frame(run.stacks[stack])
     return f"{frame.file}:{frame.line} in {frame.function}" if frame else ""
 

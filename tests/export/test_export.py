@@ -209,3 +209,14 @@ def test_a_run_with_no_times(suffix, tmp_path):
     assert query(tmp_path / f"log.{suffix}", "select name, ts from drawn order by rank") == [
         [("crash: It broke", 0), ("raised an exception", 0)]
     ]
+
+
+def test_an_open_call_at_the_very_end_has_room_to_show(tmp_path):
+    run = Run()
+    provide(
+        run.rank(0), tables.COLLECTIVES, "issued state", (0, State.DONE), (10**6, State.UNFINISHED)
+    )
+    export(run, tmp_path / "out.json")
+    events = json.loads((tmp_path / "out.json").read_text())["traceEvents"]
+    assert [event["ts"] for event in events if event["ph"] == "B"] == [1000]
+    assert max(event.get("ts", 0) for event in events) == 1050

@@ -58,7 +58,7 @@ def assert_same_as_run(path, run):
             from counter join process_counter_track t on t.id = track_id
             join process using (upid) group by 1""",
     )
-    origin = time_bounds(Selection(run, None, None, None))[0]
+    origin = time_bounds(Selection(run, None, None, None)).first
     assert {row[:3]: row[3:] for row in slices} == _slice_sums(run, origin)
     assert launches == list(_launch_sums(run))
     assert links == [(_link_count(run), 0)]

@@ -1,0 +1,64 @@
+"""Real jobs, healthy and hung, give the same in Perfetto as in their dumps."""
+
+from support.command_line import rankscope_cli
+from support.jobs import record_ranks
+from support.trace_processor import FORMATS, assert_same_as_run, query
+
+TRAINING = """
+import time
+import torch, torch.distributed as dist
+import rankscope
+
+def main(rank, world_size):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(4):
+        with rankscope.span("forward"):
+            loss = model(torch.ones(2, 8)).sum()
+        loss.backward()
+        optimizer.step()
+        dist.send(torch.ones(1), 1) if rank == 0 else dist.recv(torch.ones(1), 0)
+    while HANG and rank == 1:
+        time.sleep(1)
+    dist.barrier()
+"""
+
+
+def exports(job, folder):
+    run = job.load()
+    for suffix in FORMATS:
+        path = folder / f"trace.{suffix}"
+        assert rankscope_cli("export", job.dumps, "-o", path).status == 0
+        assert_same_as_run(path, run)
+        yield path
+
+
+def test_a_healthy_job(tmp_path):
+    job = record_ranks(tmp_path, TRAINING.replace("HANG", "False"))
+    assert job.status == 0, job.stderr
+    for path in exports(job, tmp_path):
+        counts, sends = query(
+            path,
+            """select name, count(*) from drawn where dur = -1
+               or name in ('forward', 'aten::addmm', 'step 3', 'barrier') group by 1""",
+            """select a.rank, b.rank as peer from flow join drawn a on a.id = slice_out
+               join drawn b on b.id = slice_in where a.name in ('send', 'recv')""",
+        )
+        assert dict(counts) == {"forward": 8, "aten::addmm": 8, "step 3": 2, "barrier": 2}
+        assert [sorted(ends) for ends in sends] == [[0, 1]] * 4
+
+
+def test_a_hung_job(tmp_path):
+    options = ("--hang-after", "3", "--abort-on-hang")
+    job = record_ranks(tmp_path, TRAINING.replace("HANG", "True"), *options)
+    assert job.status == 124, job.stderr
+    for path in exports(job, tmp_path):
+        unended, findings, asleep = query(
+            path,
+            "select rank, name from drawn where dur = -1 and category = 'collective'",
+            "select name from drawn where category = 'finding'",
+            "select name from drawn where category = 'sample' and rank = 1 and dur > 2e9",
+        )
+        assert unended == [(0, "barrier")]
+        assert any(name.startswith("stall: Rank 1") for (name,) in findings)
+        assert (f"job.py:{job.line('time.sleep')} in main",) in asleep
