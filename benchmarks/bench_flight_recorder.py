@@ -59,37 +59,48 @@ def describe(cost: Cost) -> str:
     return f"{cost.seconds:.2f} s, {cost.peak_bytes / 1e6:.0f} MB"
 
 
-def compare(scratch: Path) -> None:
-    small, large = make_dumps(256, scratch), make_dumps(2560, scratch)
-    check_verdict(small, 256)
-    check_verdict(large, 2560)
-    costs: dict[Path, list[Cost]] = {small: [], large: []}
-    for round_number in range(ROUNDS):
-        for folder, measured in costs.items():
-            measured.append(process_cost(["rankscope", "analyze", folder]))
-        if round_number == ROUNDS // 2:
-            theirs = torchfrtrace_cost(small)
-    ours, at_scale = median_cost(costs[small]), median_cost(costs[large])
+def analyze_cost(folder: Path) -> Cost:
+    return process_cost(["rankscope", "analyze", folder])
+
+
+def against_torchfrtrace(scratch: Path) -> None:
+    folder = make_dumps(256, scratch)
+    check_verdict(folder, 256)
+    before = [analyze_cost(folder) for _ in range(ROUNDS)]
+    theirs = torchfrtrace_cost(folder)
+    ours = median_cost(before + [analyze_cost(folder) for _ in range(ROUNDS)])
     report("torchfrtrace, 256 ranks", describe(theirs))
     report("analyze, 256 ranks", describe(ours))
-    report("analyze, 2,560 ranks", describe(at_scale))
     sooner, share = theirs.seconds / ours.seconds, ours.peak_bytes / theirs.peak_bytes
     report("sooner than torchfrtrace", f"{sooner:.1f}x", ">= 20x", sooner >= 20)
     report("share of its memory", f"{share:.3f}", "<= 0.25", share <= 0.25)
+
+
+def at_scale(scratch: Path) -> None:
+    folders = make_dumps(256, scratch), make_dumps(2560, scratch)
+    check_verdict(folders[1], 2560)
+    rounds = [[analyze_cost(folder) for folder in folders] for _ in range(ROUNDS)]
+    small, large = map(median_cost, zip(*rounds, strict=True))
+    report("analyze, 2,560 ranks", describe(large))
     for what, index in (("time", 0), ("memory", 1)):
-        growth = at_scale[index] / ours[index]
+        growth = large[index] / small[index]
         report(f"{what} for ten times the ranks", f"{growth:.1f}x", "<= 12x", growth <= 12)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--keep", type=Path, metavar="DIR", help="make or reuse the dumps here")
-    keep = parser.parse_args().keep
+    parser.add_argument("--only", choices=["torchfrtrace", "scale"])
+    arguments = parser.parse_args()
     if not MAKE_DUMPS.exists():
         print("skipped: ../shared/tools/make_fr_dumps.py is absent")
         return
+    # An installed package has its bytecode, as torch has here. The first run writes ours.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     with tempfile.TemporaryDirectory() as scratch:
-        compare(keep or Path(scratch))
+        for name, measure in (("torchfrtrace", against_torchfrtrace), ("scale", at_scale)):
+            if arguments.only in (None, name):
+                measure(arguments.keep or Path(scratch))
 
 
 if __name__ == "__main__":
