@@ -2,8 +2,10 @@
 
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
+from rankscope.core.capture.import_hook import when_imported
 from rankscope.core.capture.source import Source
 
 _STEPS_TO_TAKE_OVER = 100
@@ -18,7 +20,9 @@ class OptimizerSteps(Source):
 
         self._counted: weakref.ref[Any] | None = None
         self._steps_of_others = 0
-        self.on_stop(register_optimizer_step_post_hook(self.guard(self._after_step)).remove)
+        hook = _traceable(self.guard(self._after_step), self.session.gap)
+        self.on_stop(when_imported("torch._dynamo", self.guard(lambda: _never_compile(hook))))
+        self.on_stop(register_optimizer_step_post_hook(hook).remove)
 
     def _after_step(self, optimizer: Any, *_: object) -> None:
         if self.session.counts_own_steps or _inside_another_step():
@@ -31,6 +35,41 @@ class OptimizerSteps(Source):
                 return
         self._counted, self._steps_of_others = weakref.ref(optimizer), 0
         self.session.finish_step()
+
+
+def _never_compile(function: Any) -> None:
+    """As a frame of its own, that is. Dynamo may still trace it as a part of another."""
+    sys.modules["torch._dynamo.eval_frame"].skip_code(function.__code__)
+
+
+def _traceable(hook: Callable[..., object], gap: Callable[[str, str], None]) -> object:
+    """Dynamo cannot trace the hook, and falls back to running the frame that calls it.
+
+    That is free where the frame is only the end of torch's own wrapper, as it is after the graph
+    break in every built-in optimizer. Anywhere else it would cost the user a graph.
+    """
+
+    from torch.compiler import is_dynamo_compiling
+
+    def falling_back_is_free() -> bool:
+        try:
+            tracer = sys.modules[
+                "torch._dynamo.symbolic_convert"
+            ].InstructionTranslator.current_tx()
+            if "resume_in_wrapper" in tracer.f_code.co_name and not tracer.one_graph:
+                return True
+        except (KeyError, AttributeError):
+            pass
+        gap("steps inside one compiled graph are not counted", "Call recording.step() after each.")
+        return False
+
+    falling_back_is_free._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+    def traced(*args: object) -> None:
+        if not is_dynamo_compiling() or falling_back_is_free():
+            hook(*args)
+
+    return traced
 
 
 def _inside_another_step() -> bool:

@@ -44,5 +44,10 @@ def _stages(ranks: Sequence[Rank]) -> dict[int, int]:
             pending += (peers[number] & peers.keys()) - linked
         # With a rank missing from the chain, the places of the others are unknown.
         is_whole = all(peers[number] <= peers.keys() for number in linked)
-        stages.update({number: place if is_whole else -1 - number for place, number in enumerate(sorted(linked))})
+        stages.update(
+            {
+                number: place if is_whole else -1 - number
+                for place, number in enumerate(sorted(linked))
+            }
+        )
     return stages

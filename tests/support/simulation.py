@@ -9,7 +9,20 @@ from rankscope.core.collectives import Op, State
 from support.synthetic_dumps import SECOND, SyntheticDump
 
 MILLISECOND = 10**6
-FAULTS = ("stall", "raise", "segfault", "kill", "exit", "op", "dtype", "shape", "reduce_op", "skip", "swap", "slow")
+FAULTS = (
+    "stall",
+    "raise",
+    "segfault",
+    "kill",
+    "exit",
+    "op",
+    "dtype",
+    "shape",
+    "reduce_op",
+    "skip",
+    "swap",
+    "slow",
+)
 _ENDS_THE_RANK = ("stall", "raise", "segfault", "kill", "exit")
 _LOST = "[gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.1]:4000"
 
@@ -85,9 +98,14 @@ class Simulation:
 
     def _conclude(self):
         failures = [rank.time for rank in self._ranks if rank.fate in _ENDS_THE_RANK[1:]]
-        end = max(rank.time for rank in self._ranks) + (2 if failures and self.connections_break else 15) * SECOND
+        end = (
+            max(rank.time for rank in self._ranks)
+            + (2 if failures and self.connections_break else 15) * SECOND
+        )
         for rank in self._ranks:
-            rank.conclude(end, self._random.random() < 0.5 and bool(failures) and self.connections_break)
+            rank.conclude(
+                end, self._random.random() < 0.5 and bool(failures) and self.connections_break
+            )
         return [rank.dump for rank in self._ranks]
 
     def calls_of_a_step(self, number):
@@ -116,7 +134,9 @@ class _SimulatedRank:
         host = number // job.ranks_per_host
         offset, drift = job.clock_errors.get(host, (0, 0.0))
         capacity = job._random.randint(*job.ring_capacity)
-        self.dump = SyntheticDump(number, job.world, f"node{host}", offset, drift, ring_capacity=capacity)
+        self.dump = SyntheticDump(
+            number, job.world, f"node{host}", offset, drift, ring_capacity=capacity
+        )
         self._faults = [fault for fault in job.faults if fault.rank == number]
         self._counts = collections.Counter()
         self._usual = job.calls_of_a_step(number)
@@ -128,7 +148,9 @@ class _SimulatedRank:
         call = next(self._calls, None)
         # Later stages do more work, which is no fault.
         stage = self.number // (self.job.tensor * self.job.data)
-        self.time += int(self.job.work * (1 + stage % 3) * chooser.uniform(0.9, 1.1) / len(self._usual))
+        self.time += int(
+            self.job.work * (1 + stage % 3) * chooser.uniform(0.9, 1.1) / len(self._usual)
+        )
         return call
 
     def _program(self):
@@ -156,13 +178,19 @@ class _SimulatedRank:
         self._counts[counter] += 1
         seq = dump.issued[counter] = self._counts[counter]
         arguments = dump.call(call.dtype, (call.size,), "" if is_message else call.reduce_op)
-        stack = self._stack(call.line, ("/lib/site-packages/torch/distributed/distributed_c10d.py", 9, call.op.label))
+        stack = self._stack(
+            call.line,
+            ("/lib/site-packages/torch/distributed/distributed_c10d.py", 9, call.op.label),
+        )
         row = (self.time, self.time, 0, seq, group, arguments, stack, dump.step, dump.pid)
         dump.collectives.append((*row, call.peer, 0, call.op, State.STARTED, 0))
         dump.main_stack, self.waiting = (stack, self.time), True
         if not is_message:
             return (call.group, seq), len(call.members)
-        return (*((self.number, call.peer) if call.op is Op.SEND else (call.peer, self.number)), seq), 2
+        return (
+            *((self.number, call.peer) if call.op is Op.SEND else (call.peer, self.number)),
+            seq,
+        ), 2
 
     def finish(self, time):
         row = self.dump.collectives[-1]
@@ -177,19 +205,25 @@ class _SimulatedRank:
         if self.fate in ("finished", "exit"):
             dump.exit = (self.time, 0)
         elif self.fate == "raise":
-            dump.note("exception", self.time, type="KeyError", message="'label'", stack=self._stack(30))
+            dump.note(
+                "exception", self.time, type="KeyError", message="'label'", stack=self._stack(30)
+            )
         elif self.fate == "segfault":
             dump.signal = (self.time, 11, 0, self._stack(30))
         elif self.fate == "kill":
             dump.note("ended", self.time, by_watcher=True)
         elif self.waiting and loses_connection:
             self.finish(end)
-            dump.note("exception", end, type="RuntimeError", message=_LOST, stack=dump.main_stack[0])
+            dump.note(
+                "exception", end, type="RuntimeError", message=_LOST, stack=dump.main_stack[0]
+            )
         else:
             dump.signal = (end, 15, 1, 0)
 
     def _stack(self, line, *inner):
-        return self.dump.stack(("/srv/train.py", 40, "<module>"), ("/srv/train.py", line, "train"), *inner)
+        return self.dump.stack(
+            ("/srv/train.py", 40, "<module>"), ("/srv/train.py", line, "train"), *inner
+        )
 
 
 def _struck(calls, fault):

@@ -97,10 +97,16 @@ class SyntheticDump:
         sections = [
             ("strings", 0, 8, bytes(self._strings), len(self._strings) // 8, ""),
             self._ring("stacks", "caller:u4,file:u4,function:u4,line:i4", list(self._nodes)),
-            self._ring("groups", "issued:i8,started:i8,completed:i8,origin:i8,origins:u8", counters),
+            self._ring(
+                "groups", "issued:i8,started:i8,completed:i8,origin:i8,origins:u8", counters
+            ),
             self._ring("collectives", COLLECTIVE_COLUMNS, self.collectives, self.ring_capacity),
             self._ring("steps", "start:tick,end:tick,step:i4,detailed:u4", self.steps),
-            self._ring("threads", "since:tick,thread:u4,stack:stack", [(self.main_stack[1], self.pid, self.main_stack[0])]),
+            self._ring(
+                "threads",
+                "since:tick,thread:u4,stack:stack",
+                [(self.main_stack[1], self.pid, self.main_stack[0])],
+            ),
             _texts("calls", self._calls),
             _texts("facts", [one for fact in (identity, *self._facts) for one in _chunks(fact)]),
             _texts("notes", [one for note in self._notes for one in _chunks(note)]),
@@ -141,7 +147,10 @@ class SyntheticDump:
         size = min(capacity or len(records), len(records))
         slots = np.zeros(size, [("id", "<u8"), ("record", records.dtype)])
         kept = np.arange(len(records) - size, len(records))
-        slots["id"][kept % max(size, 1)], slots["record"][kept % max(size, 1)] = kept + 1, records[kept]
+        slots["id"][kept % max(size, 1)], slots["record"][kept % max(size, 1)] = (
+            kept + 1,
+            records[kept],
+        )
         return name, 1 if capacity else 2, slots.itemsize, slots.tobytes(), len(records), columns
 
     def _string(self, text):
@@ -154,7 +163,9 @@ class SyntheticDump:
 
 def _chunks(value):
     text = json.dumps(value).encode()
-    return [(len(text), part, text[at : at + 112]) for part, at in enumerate(range(0, len(text), 112))]
+    return [
+        (len(text), part, text[at : at + 112]) for part, at in enumerate(range(0, len(text), 112))
+    ]
 
 
 def _texts(name, chunks):

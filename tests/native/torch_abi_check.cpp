@@ -1,0 +1,45 @@
+// Compiles only if native/torch/abi.h matches the installed torch's own headers.
+#include <ATen/record_function.h>
+#include <c10/util/ThreadLocalDebugInfo.h>
+
+#include <type_traits>
+
+#include "torch/abi.h"
+
+namespace ours = rankscope::torch_abi;
+using Theirs = at::RecordFunctionCallback;
+using Mirror = ours::RecordFunctionCallback;
+using Info = c10::ThreadLocalDebugInfo;
+
+static_assert(sizeof(Theirs) == sizeof(Mirror) && alignof(Theirs) == alignof(Mirror));
+static_assert(std::is_trivially_copyable_v<Theirs> && std::is_trivially_copyable_v<Mirror>);
+static_assert(offsetof(Theirs, start_) == offsetof(Mirror, start));
+static_assert(offsetof(Theirs, end_) == offsetof(Mirror, end));
+static_assert(offsetof(Theirs, sampling_prob_) == offsetof(Mirror, sampling_probability));
+static_assert(offsetof(Theirs, scopes_) == offsetof(Mirror, scopes));
+static_assert(offsetof(Theirs, needs_inputs_) == offsetof(Mirror, needs_inputs));
+static_assert(offsetof(Theirs, needs_outputs_) == offsetof(Mirror, needs_outputs));
+static_assert(offsetof(Theirs, needs_ids_) == offsetof(Mirror, needs_ids));
+static_assert(std::is_same_v<Theirs::StartCallback,
+                             std::unique_ptr<at::ObserverContext> (*)(const at::RecordFunction&)>);
+static_assert(
+    std::is_same_v<Theirs::EndCallback, void (*)(const at::RecordFunction&, at::ObserverContext*)>);
+
+static_assert(int(at::RecordScope::FUNCTION) == int(ours::Scope::kOperator));
+static_assert(int(at::RecordScope::BACKWARD_FUNCTION) == int(ours::Scope::kBackward));
+static_assert(int(at::RecordScope::USER_SCOPE) == int(ours::Scope::kUser));
+static_assert(int(at::RecordScope::NUM_SCOPES) == ours::kScopeCount);
+
+static_assert(sizeof(at::ObserverContext) == sizeof(ours::ObserverContext));
+static_assert(sizeof(c10::DebugInfoBase) == sizeof(ours::DebugInfoBase));
+static_assert(std::has_virtual_destructor_v<at::ObserverContext>);
+static_assert(std::has_virtual_destructor_v<c10::DebugInfoBase>);
+
+// A mangled name leaves out the return type.
+static_assert(std::is_same_v<decltype(&at::addGlobalCallback), ours::CallbackHandle (*)(Theirs)>);
+static_assert(std::is_same_v<decltype(std::declval<at::RecordFunction>().name()), const char*>);
+static_assert(std::is_same_v<decltype(&Info::get), c10::DebugInfoBase* (*)(c10::DebugInfoKind)>);
+static_assert(std::is_same_v<decltype(&Info::_pop),
+                             std::shared_ptr<c10::DebugInfoBase> (*)(c10::DebugInfoKind)>);
+static_assert(sizeof(c10::DebugInfoKind) <= sizeof(ours::DebugInfoKind));
+static_assert(std::is_trivially_copyable_v<c10::DebugInfoKind>);
