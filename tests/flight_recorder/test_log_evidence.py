@@ -75,6 +75,14 @@ def test_one_label_for_several_groups(load, stride, expected):
     assert members(load(text)) == expected
 
 
+def test_a_healthy_jobs_counters_are_no_wait(load):
+    run = load(
+        "[rank0]:[I804 14:20:31.1 ProcessGroupNCCL.cpp:9] [PG 0 Rank 0] NCCL Work update "
+        "periodically: last enqueued NCCL work: 9, last completed NCCL work: 7.\n"
+    )
+    assert (run.follows_failure, run.ranks[0].progress) == (False, {})
+
+
 def test_numbers_of_sends_are_not_compared(load):
     run = load(timeout(0, 70, "SEND") + dump_signal(1, 31, 31))
     assert run.ranks[0].collectives[["op", "seq"]].tolist() == [(Op.SEND, UNKNOWN)]
@@ -134,6 +142,8 @@ ENDINGS = {
     "caught, and training ends": (traceback("OSError: x", outermost="save") + "Done.\n", {}),
     "another rank prints one more step": (traceback("OSError: x") + STEPS[:16], {None: "OSError"}),
     "ignored at exit": ("Exception ignored in: <function f>\n" + traceback("OSError: x"), {}),
+    "a helper thread": ("Exception in thread Thread-1:\n" + traceback("OSError: x"), {}),
+    "a finalizer": (traceback("OSError: busy", outermost="_run_finalizers"), {}),
     "a custom type": (traceback("data.BadShard: 7", 2), {2: "data.BadShard"}),
     "Ctrl-C": (traceback("KeyboardInterrupt", 0), {0: 2}),
     "a loader is stopped": (
@@ -316,8 +326,9 @@ def test_of_several_runs_the_last_is_read(load, files):
     assert failures(load(attempt=1, **files))[1] == "KeyError"
 
 
-def test_the_nodes_of_one_run_are_no_restarts(load):
-    run = load(torchrun_fails({1: -11}) + torchrun_fails({1: -6}, first_rank=8, launcher=500))
+@pytest.mark.parametrize("launcher", [500, 900], ids=["another pid", "the same pid"])
+def test_the_nodes_of_one_run_are_no_restarts(load, launcher):
+    run = load(torchrun_fails({1: -11}) + torchrun_fails({1: -6}, first_rank=8, launcher=launcher))
     assert (failures(run), run.gaps) == ({1: 11, 9: 6}, [])
 
 

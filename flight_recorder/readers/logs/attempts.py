@@ -12,23 +12,21 @@ _RUN_IN_NAME = {"job": r"slurm-(\d+)", "attempt": r"attempt_(\d+)/"}
 
 def restarts(log: Evidence) -> list[Evidence]:
     """The parts of one log, oldest first. A part ends with its launchers' last word on it."""
-    ends = [0.0]
+    ends, last_exit = [0.0], 0
     marks: set[object] = set()
-    last_exit = 0
+    summed_up = False
     for exit in log.exits:
+        in_summary = isinstance(exit.attempt_mark, int)
+        # A launcher ends with its summary. What follows is another node's or another run's,
+        # and only the ranks in the next summary tell which.
+        if exit.attempt_mark is None or (summed_up and not in_summary):
+            continue
         if exit.attempt_mark in marks:
             ends.append(last_exit)
             marks.clear()
-        if exit.attempt_mark is not None:
-            marks.add(exit.attempt_mark)
-        # In a new run with a new launcher, only the summary shows the repeat, after its first line.
-        if exit.attempt_mark is not None and not _opens_a_new_run(exit.attempt_mark, marks):
-            last_exit = exit.line.number
+        marks.add(exit.attempt_mark)
+        last_exit, summed_up = exit.line.number, in_summary
     return [log.between(*span) for span in zip(ends, [*ends[1:], math.inf], strict=True)]
-
-
-def _opens_a_new_run(mark: object, marks: set[object]) -> bool:
-    return not isinstance(mark, int) and any(isinstance(other, int) for other in marks)
 
 
 def split_runs(logs: Sequence[Evidence]) -> list[list[Evidence]]:

@@ -35,7 +35,7 @@ MARKS = (
     "Bus error",
     "#0  ",
     "db -p",
-    "Exception ignored",
+    "Exception i",
     "Logging error",
     "orld size",
     "orld_size",

@@ -31,7 +31,9 @@ _TYPE_NAME = re.compile(
 )
 _CUSTOM_TYPE = re.compile(r"(?:^|\.)[A-Z][a-z]+(?:[A-Z]\w+)?$")
 _TORCH_ERROR = re.compile(r"(?:torch\.[\w.]+Error|RuntimeError|OutOfMemoryError): ")
-_HARMLESS_NEXT = re.compile(r"Exception ignored |--- Logging error ---|Error in atexit")
+_HARMLESS_NEXT = re.compile(
+    r"Exception (?:ignored|in thread) |--- Logging error ---|Error in atexit"
+)
 _CHAINS = ("During handling of the above exception", "The above exception was the direct cause")
 _SPAWNED = re.compile(r"-- Process (\d{1,4}) terminated with the following error")
 _LAUNCHER_FILES = re.compile(
@@ -103,8 +105,7 @@ class TracebackScanner:
         elif spawned := _SPAWNED.match(said):
             traceback.header = written_by(line, local_rank=int(spawned[1]))._replace(from_hook=True)
         elif header["summary"] and self._evidence.exits:
-            process = self._evidence.exits[-1].line.origin
-            traceback.header = line._replace(origin=process, from_hook=True)
+            traceback.header = self._evidence.exits[-1].line._replace(from_hook=True)
 
     def _frame(self, line: Line, match: re.Match[str]) -> bool:
         traceback = self._open.get(line.origin)
@@ -137,7 +138,9 @@ class TracebackScanner:
     def _finish(self, line: Line, match: re.Match[str], traceback: _Open) -> None:
         frames, header = traceback.frames, traceback.header
         failure = Failure(
-            header._replace(number=line.number), match["type"], match["message"] or ""
+            header if traceback.indented else header._replace(number=line.number),
+            match["type"],
+            match["message"] or "",
         )
         failure.frames, failure.quotes = frames[::-1], [line.quote()]
         if not header.from_hook:
@@ -149,7 +152,8 @@ class TracebackScanner:
         self._latest[line.origin] = failure
         from_launcher = any(_LAUNCHER_FILES.search(frame.file) for frame in frames[:4])
         failure.vague = from_launcher or failure.error_type.endswith(_LAUNCHER_ERRORS)
-        if not traceback.harmless:
+        at_exit = bool(frames) and frames[0].function == "_run_finalizers"
+        if not traceback.harmless and not at_exit:
             self._evidence.failures.append(failure)
             # NCCL says only further down whether the fault is this rank's or its peer's.
             goes_on = not failure.vague and ("NCCL error" in failure.message or match[0][-1] == ":")

@@ -34,6 +34,8 @@ _COUNTERS = re.compile(
     rf"(?:(?:work:|sequenceid:)(?P<seq>{_N})(?:,|PGstatus:))?"
     rf"[Ll]astenqueued(?:NCCL)?work:(?P<enqueued>{_N}),lastcompleted(?:NCCL)?work:(?P<done>{_N})"
 )
+# At level INFO a healthy job logs its counters too.
+_TROUBLE = re.compile("dumpsignal|[Tt]imeout|detectedbywatchdog")
 _NEW_MESSAGE = re.compile(rf"{CPP_HEADER}|.*Rank \d+\] (?:Watchdog|Collective).* ran for ")
 _MOST_WRAPS = 5
 _CALL_FRAME = re.compile(r"#\d+ (?P<function>.+) from (?P<file>.*):(?P<line>\d{1,9})$")
@@ -103,7 +105,7 @@ class WatchdogScanner:
         label = _LABEL.search(squeezed)
         if label and (work := _WORK.search(squeezed)):
             self._work(line, label, work)
-        elif label and (counters := _COUNTERS.search(squeezed)):
+        elif label and _TROUBLE.search(squeezed) and (counters := _COUNTERS.search(squeezed)):
             self._counters(line, label, counters)
         elif wraps < _MOST_WRAPS and ("ProcessGroupNCCL" in squeezed or "Watchdog" in squeezed):
             self._unfinished[line.origin.stream] = line, wraps + 1

@@ -101,6 +101,5 @@ def _describe_rank(dump: Dump, run: Run) -> None:
     rank.process.versions.update(dump.versions)
     rank.thread_names.update(enumerate(dump.thread_names, 1))
     if not len(dump.entries) and not dump.statuses:
-        advice = "If it ran collectives, set TORCH_FR_BUFFER_SIZE=2000 (before torch 2.8, "
-        advice += "TORCH_NCCL_TRACE_BUFFER_SIZE)."
+        advice = "If it ran collectives, its buffer was off: set TORCH_NCCL_TRACE_BUFFER_SIZE=2000."
         run.gaps.append(Gap("the Flight Recorder dump is empty", dump.rank, advice))
