@@ -316,8 +316,13 @@ def test_files_of_single_ranks_are_named_for_them(load):
             + torchrun_fails({0: 1})
         },
         {"slurm-7.out": traceback("KeyError: 1", 1), "slurm-8.out": traceback("OSError: 1", 0)},
+        {
+            "a.log": "E0803 09:00:01.1 9 run.py:1] x\n" + traceback("KeyError: 1", 1),
+            "b.log": "E0804 09:00:01.1 9 run.py:1] x\n" + traceback("OSError: 1", 0),
+            "c.log": STEPS,
+        },
     ],
-    ids=["appended", "restarted", "two jobs"],
+    ids=["appended", "restarted", "two jobs", "two days"],
 )
 def test_of_several_runs_the_last_is_read(load, files):
     run = load(**files)

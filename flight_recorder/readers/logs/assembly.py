@@ -72,7 +72,7 @@ def _choose(logs: list[Evidence], wanted: str | None, run: Run) -> list[Evidence
 def _extent(attempt: list[Evidence]) -> str:
     log = attempt[0]
     more = f" and {counted(len(attempt) - 1, 'more file')}" if len(attempt) > 1 else ""
-    ends = f" up to line {log.exits[-1].line.number}" if log.exits and not more else ""
+    ends = f" up to line {log.restart_line}" if log.restart_line else ""
     return f"{log.file}{more}{ends}"
 
 

@@ -1,6 +1,5 @@
 """Tells apart the runs in a set of logs: a launcher's restarts, and the files of other jobs."""
 
-import math
 import re
 from collections.abc import Sequence
 
@@ -12,7 +11,7 @@ _RUN_IN_NAME = {"job": r"slurm-(\d+)", "attempt": r"attempt_(\d+)/"}
 
 def restarts(log: Evidence) -> list[Evidence]:
     """The parts of one log, oldest first. A part ends with its launchers' last word on it."""
-    ends, last_exit = [0.0], 0
+    ends, last_exit = [0], 0
     marks: set[object] = set()
     summed_up = False
     for exit in log.exits:
@@ -26,7 +25,7 @@ def restarts(log: Evidence) -> list[Evidence]:
             marks.clear()
         marks.add(exit.attempt_mark)
         last_exit, summed_up = exit.line.number, in_summary
-    return [log.between(*span) for span in zip(ends, [*ends[1:], math.inf], strict=True)]
+    return [log.between(*span) for span in zip(ends, [*ends[1:], None], strict=True)]
 
 
 def split_runs(logs: Sequence[Evidence]) -> list[list[Evidence]]:
@@ -36,7 +35,8 @@ def split_runs(logs: Sequence[Evidence]) -> list[list[Evidence]]:
         claims = _claims(log)
         for members, known in runs:
             agrees = all(known.get(key, value) == value for key, value in claims.items())
-            if agrees and _is_near_in_time(log, members[0]):
+            timed = next((one for one in members if one.clock is not None), log)
+            if agrees and _is_near_in_time(log, timed):
                 members.append(log)
                 known.update(claims)
                 break

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -153,19 +154,23 @@ class Evidence:
     progress_lines: dict[Origin, list[int]] = field(default_factory=dict)
     world_size: int = 0
     clock: int | None = None
-    """The minute of the year at which torch last logged an error."""
+    """The minute of the year at which torch last logged an error. A warning may be days older."""
+
+    restart_line: int | None = None
+    """Set if the file goes on with another run after that line."""
 
     def lines_about_processes(self) -> list[Line]:
         """Their origins are those of the processes that they tell of."""
         return [dump.line for dump in self.stack_dumps] + [exit.line for exit in self.exits]
 
-    def between(self, after: float, until: float) -> "Evidence":
+    def between(self, after: int, until: int | None) -> "Evidence":
+        last = math.inf if until is None else until
         kinds = ("works", "counters", "failures", "exits", "stack_dumps", "reports")
         kept = {
-            kind: [one for one in getattr(self, kind) if after < one.line.number <= until]
+            kind: [one for one in getattr(self, kind) if after < one.line.number <= last]
             for kind in kinds
         }
-        return dataclasses.replace(self, **kept)  # type: ignore[arg-type]
+        return dataclasses.replace(self, restart_line=until, **kept)  # type: ignore[arg-type]
 
 
 class Scanner(Protocol):

@@ -23,7 +23,7 @@ _WORLD_SIZE = re.compile(
     r"(?<![\w-])(?<!parallel )(?i:world.size)\W{1,60}(\d{1,6})\b|MEMBER: \d+/(\d{1,6})\b"
     r"| nranks (\d{1,6}) "
 )
-_ERROR_CLOCK = re.compile(r"\[?E(\d\d?)(\d\d) (\d\d):(\d\d):")
+_CLOCK = re.compile(r"(?:\[?E| *time +: \d{4}-)(\d\d?)-?(\d\d)[ _](\d\d):(\d\d):")
 _FINISHED = re.compile(
     r"(?i)\b(?:finished|completed?|done)\W*$|training (?:is )?(?:finished|complete)"
 )
@@ -76,7 +76,7 @@ class _LineReader:
     def read(self, line: Line) -> bool:
         evidence, text = self.evidence, line.text
         evidence.origins.add(line.origin)
-        if clock := _ERROR_CLOCK.match(text):
+        if clock := _CLOCK.match(text):
             month, day, hour, minute = map(int, clock.groups())
             evidence.clock = ((month * 31 + day) * 24 + hour) * 60 + minute
         for scanner in self._scanners:
