@@ -39,7 +39,10 @@ class Frame(NamedTuple):
         return self.native or _matches(_FRAMEWORK_PATH, self.file)
 
     def __str__(self) -> str:
-        place = f"{self.file_name}:{self.line}" if self.line else self.file_name
+        name = self.file_name
+        if name == "__init__.py":
+            name = "/".join(self.file.replace("\\", "/").split("/")[-2:])
+        place = f"{name}:{self.line}" if self.line else name
         return f"{place} in {self.function}" if place else self.function
 
 

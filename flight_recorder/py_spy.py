@@ -49,7 +49,8 @@ def dump_threads(pid: int, *, native: bool) -> list[dict[str, Any]]:
 def _frame(frame: dict[str, Any]) -> list[object]:
     file = frame["filename"]
     is_python = file.endswith((".py", ">")) and not frame.get("module")
-    return [file, frame["line"], frame["name"][:200], not is_python]
+    name = frame["name"].rpartition(".")[2] if is_python else frame["name"]  # as the sampler has it
+    return [file, frame["line"], name[:200], not is_python]
 
 
 def _run(pid: int, mode: str) -> Any:

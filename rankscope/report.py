@@ -1,5 +1,6 @@
 """The verdict as text: the answer first, the evidence beside it, then what to do."""
 
+import re
 from collections.abc import Sequence
 from typing import TextIO
 
@@ -37,12 +38,9 @@ def _print(lines: list[Text], stream: TextIO) -> None:
 
 def _finding_lines(finding: Finding) -> list[Text]:
     title = finding.kind.upper().replace("_", " ")
+    summary = re.sub(r"^(Ranks?|The|An?|Every)\b", lambda word: word[0].lower(), finding.summary)
     title += "" if finding.step is None else f" at step {finding.step}"
-    lines = [
-        Text.assemble(
-            (f"{title}: ", _STYLES[finding.severity]), (printable(finding.summary), "bold")
-        )
-    ]
+    lines = [Text.assemble((f"{title}: ", _STYLES[finding.severity]), (printable(summary), "bold"))]
     placed = [
         machine for machine in finding.machines if machine.host and finding.severity != "info"
     ]

@@ -132,11 +132,7 @@ def _state(ending: Ending) -> str:
 def _victim_cells(situation: Situation, rank: Rank) -> tuple[str, ...]:
     wait = evidence.main_wait(situation, rank.number) if rank.number in situation.waits else None
     if lost_its_peers(rank.ending):
-        state = (
-            "then timed out"
-            if "time" in rank.ending.message.lower()[:300]
-            else "then lost its connection"
-        )
+        state = "then timed out" if "time" in rank.ending.message.lower()[:300] else "then cut off"
     else:
         state = "then stopped" if has_failed(rank.ending) else "waiting"
     # Where the launcher happened to stop a rank says nothing.
@@ -155,7 +151,9 @@ def _steps_story(situation: Situation, ranks: Sequence[Rank], victims: set[int])
 
 def _details(situation: Situation, ranks: Sequence[Rank], victims: set[int]) -> Iterator[str]:
     ending = ranks[0].ending
-    if ending.fate is not Fate.EXITED and (inner := evidence.below_user_code(ending.stack)):
+    if was_killed(ending) and ending.stack:
+        yield "That line is from its last stack sample, up to 60 ms before the end."
+    elif ending.fate is not Fate.EXITED and (inner := evidence.below_user_code(ending.stack)):
         yield f"Below that line, it was in {inner}."
     if not ending.quotes and ending.fate is Fate.EXCEPTION:
         # A DataLoader's error holds the worker's traceback, which ends with what matters.

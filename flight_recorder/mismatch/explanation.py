@@ -10,9 +10,8 @@ from rankscope.core.text import capitalized, columns, counted, name_ranks
 from rankscope.flight_recorder import wording
 from rankscope.flight_recorder.mismatch.divergence import Aspect, Divergence
 from rankscope.flight_recorder.mismatch.sides import Sides
-from rankscope.flight_recorder.mismatch.stories import earlier_slip, ran_out_of_batches
+from rankscope.flight_recorder.mismatch.stories import story_behind
 
-_NOTED_WITHIN_NS = 10**8
 _ADVICE = {
     Aspect.DTYPE: "Give the tensor the same dtype on every rank; nothing converts it on the way.",
     Aspect.SIZE: "Give the tensor the same size on every rank: fix its length, or pad it.",
@@ -28,8 +27,7 @@ def explain(run: Run, divergence: Divergence) -> Finding:
     row = sides.rows[sides.one]
     blamed = {number: sides.stacks[number] for number in divergence.blamed}
     peers = {number: stack for number, stack in sides.stacks.items() if number not in blamed}
-    slip = earlier_slip(sides)
-    ran_out = "" if slip else ran_out_of_batches(sides)
+    story = story_behind(sides)
     members = (
         divergence.row_of if row["op"] in POINT_TO_POINT else run.groups[divergence.group].members
     )
@@ -39,19 +37,19 @@ def explain(run: Run, divergence: Divergence) -> Finding:
         *columns(wording.fold({number: _cells(sides, number) for number in (*blamed, *peers)})),
         "",
         *_reasons(sides, unit),
-        *([slip.text] if slip else []),
+        *story.evidence,
         *wording.quoted(run.ranks[number] for number in (sides.one, sides.other)),
     ]
     return Finding(
         "mismatch",
-        capitalized(_summary(sides) + (f": {ran_out}" if ran_out else "")),
-        known_step(slip.row["step"] if slip else row["step"]),
+        capitalized(_summary(sides) + story.summary),
+        known_step(row["step"] if story.step is None else story.step),
         divergence.culprits,
         divergence.suspects,
         ranks_of(set(members) - blamed.keys()),
-        locate({sides.one: run.stacks[slip.row["stack"]]} if slip else {}, blamed, peers),
+        locate({sides.one: story.stack}, blamed, peers),
         tuple(evidence),
-        _advice(sides, bool(ran_out)),
+        story.advice or _advice(sides),
         _focus=Focus(int(row["issued"]), sides.one, divergence.group, divergence.seq),
     )
 
@@ -96,9 +94,10 @@ def _reasons(sides: Sides, unit: str) -> Iterator[str]:
             f"The ranks agreed on the {counted(divergence.agreed_before, unit)} before it."
         )
     if parting := sides.parting:
+        is_in_table = parting[0] == user_frame(sides.stacks[sides.one])
+        lines = " and ".join(f"{one.file_name}:{one.line}" for one in parting)
         sentences.append(
-            f"Their stacks part in {parting[0].function}, at "
-            f"{' and '.join(f'{one.file_name}:{one.line}' for one in parting)}."
+            f"Their stacks part in {parting[0].function}{'' if is_in_table else f', at {lines}'}."
         )
     yield from [" ".join(sentences)] if sentences else []
     if divergence.by_history:
@@ -108,22 +107,9 @@ def _reasons(sides: Sides, unit: str) -> Iterator[str]:
         )
     elif divergence.suspects:
         yield "Neither a majority nor the ranks' earlier calls decide which side is wrong."
-    rank, issued = sides.run.ranks[sides.one], sides.rows[sides.one]["issued"]
-    for note in rank.notes:
-        if note.kind == "handling" and 0 <= note.time - issued < _NOTED_WITHIN_NS:
-            frame = user_frame(sides.run.stacks[note.data.get("stack", 0)])
-            yield (
-                f"Rank {sides.one} made this call while handling {note.data.get('error')}, raised "
-                f"at {frame}."
-            )
 
 
-def _advice(sides: Sides, ran_out: bool) -> str:
-    if ran_out:
-        return (
-            "Give every rank the same number of batches (drop_last, or padding), or use DDP's "
-            "join()."
-        )
+def _advice(sides: Sides) -> str:
     if sides.divergence.aspect in _ADVICE and not sides.parting:
         return _ADVICE[sides.divergence.aspect]
     if parting := sides.parting:

@@ -1,6 +1,6 @@
-"""Two common causes of a mismatch, which lie some way from the collective that shows it."""
+"""Common causes of a mismatch, which lie some way from the collective that shows it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,16 +9,44 @@ from rankscope.core.matching import ABSENT, line_up
 from rankscope.flight_recorder import wording
 from rankscope.flight_recorder.mismatch.sides import Sides
 
-
-class Slip(NamedTuple):
-    text: str
-    row: Any
+_NOTED_WITHIN_NS = 10**8
 
 
-def ran_out_of_batches(sides: Sides) -> str:
-    """Says so if one side went on to the code after the loop while the other began another step."""
+class Story(NamedTuple):
+    summary: str = ""
+    """To be appended to the mismatch's own."""
+    evidence: tuple[str, ...] = ()
+    advice: str = ""
+    stack: Stack = ()
+    step: int | None = None
+
+
+def story_behind(sides: Sides) -> Story:
+    return (
+        _error_being_handled(sides) or _earlier_slip(sides) or _ran_out_of_batches(sides) or Story()
+    )
+
+
+def _error_being_handled(sides: Sides) -> Story | None:
+    """The call came from an `except` or a `finally`."""
+    issued = sides.rows[sides.one]["issued"]
+    for note in sides.run.ranks[sides.one].notes:
+        if note.kind == "handling" and 0 <= note.time - issued < _NOTED_WITHIN_NS:
+            stack = sides.run.stacks[note.data.get("stack", 0)]
+            return Story(
+                f", while handling {note.data.get('error')}",
+                (f"That exception was raised at {user_frame(stack)}.",),
+                "Fix the exception, and make no collective call on a path that only one rank "
+                "takes.",
+                stack,
+            )
+    return None
+
+
+def _ran_out_of_batches(sides: Sides) -> Story | None:
+    """One side went on to the code after the loop while the other began another step."""
     if not sides.parting:
-        return ""
+        return None
     pairs = ((sides.one, sides.other, sides.parting[0]), (sides.other, sides.one, sides.parting[1]))
     for leaver, stayer, frame in pairs:
         step = int(sides.rows[leaver]["step"])
@@ -27,8 +55,11 @@ def ran_out_of_batches(sides: Sides) -> str:
             rows = sides.run.ranks[leaver].collectives
             last_step = np.unique(rows["stack"][rows["step"] == step - 1]).tolist()
             if last_step and all(_is_above(sides.run.stacks[one], frame) for one in last_step):
-                return wording.ran_fewer_steps(sides.like(leaver), step, step)
-    return ""
+                return Story(
+                    ": " + wording.ran_fewer_steps(sides.like(leaver), step, step),
+                    advice="Give every rank the same number of batches, or use DDP's join().",
+                )
+    return None
 
 
 def _is_above(stack: Stack, frame: Frame) -> bool:
@@ -36,7 +67,7 @@ def _is_above(stack: Stack, frame: Frame) -> bool:
     return any(one._replace(line=frame.line) == frame and one.line < frame.line for one in stack)
 
 
-def earlier_slip(sides: Sides) -> Slip | None:
+def _earlier_slip(sides: Sides) -> Story | None:
     """A skipped or extra call that looks like its neighbours shows late, but shifts the steps."""
     divergence, run = sides.divergence, sides.run
     if not divergence.culprits or not sides.parting:
@@ -61,4 +92,4 @@ def earlier_slip(sides: Sides) -> Slip | None:
         f"The ranks' steps slipped at collective {row['seq']}, as if rank {sides.one} had {what} "
         f"at {user_frame(run.stacks[row['stack']])}."
     )
-    return Slip(text, row)
+    return Story(evidence=(text,), stack=run.stacks[row["stack"]], step=int(row["step"]))

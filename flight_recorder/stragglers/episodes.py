@@ -74,6 +74,12 @@ def _episode(excess: Rows, lengths: Rows) -> tuple[int, int, int, float, float] 
     first, last = _best_stretch(
         np.minimum(excess, np.sort(excess)[-_OUTLIERS - 1 :][0]) - _SLOW_SHARE * lengths
     )
+    # A little noise just before or after the episode is no part of it.
+    inside = excess[first : last + 1]
+    marked = np.flatnonzero(inside >= np.percentile(inside, 75) / 4)
+    first, last = (
+        (first + int(marked[0]), first + int(marked[-1])) if len(marked) else (first, last)
+    )
     excess, within = excess[first : last + 1], lengths[first : last + 1]
     slow_steps = int((excess > _SLOW_SHARE * within).sum())
     if slow_steps < _FEWEST_SLOW_STEPS or len(within) * 20 < len(lengths):

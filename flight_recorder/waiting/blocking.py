@@ -50,12 +50,16 @@ def doing(rank: Rank, stack: Stack) -> Doing:
         return Doing.SYNCING
     if _WAITS_FOR_RANKS.search(file):
         return Doing.COMMUNICATING
-    if _WAITS_FOR_THE_HOST.search(file) or any(frame.function == "_next_data" for frame in python):
+    if _WAITS_FOR_THE_HOST.search(file) or is_loading_data(stack):
         return Doing.HOST_WORK
     source = source_line(innermost, rank.process.last_seen)
     if rank.process.device is not None and _SYNC_IN_SOURCE.search(source):
         return Doing.SYNCING
     return Doing.OWN_CODE if source and not _WAIT_IN_SOURCE.search(source) else Doing.UNKNOWN
+
+
+def is_loading_data(stack: Stack) -> bool:
+    return any(frame.function.endswith("_next_data") for frame in stack)
 
 
 def main_stack(rank: Rank) -> Stack:

@@ -8,7 +8,13 @@ from rankscope.core.run import Rank
 from rankscope.core.text import capitalized, columns, duration, name_ranks
 from rankscope.flight_recorder import wording
 from rankscope.flight_recorder.waiting import evidence
-from rankscope.flight_recorder.waiting.blocking import Doing, doing, main_stack, warming_up
+from rankscope.flight_recorder.waiting.blocking import (
+    Doing,
+    doing,
+    is_loading_data,
+    main_stack,
+    warming_up,
+)
 from rankscope.flight_recorder.waiting.situation import Situation
 from rankscope.flight_recorder.waiting.waits import Wait, end_of
 
@@ -178,7 +184,7 @@ def _advice(situation: Situation, rank: Rank, wait: Wait) -> str:
         )
     if state := warming_up(stack):
         return f"It may only need more time for {state}. If so, raise --hang-after."
-    if any(frame.function == "_next_data" for frame in stack):
+    if is_loading_data(stack):
         return "It is waiting for its DataLoader. Look at the workers, or try num_workers=0."
     if not stack:
         return (

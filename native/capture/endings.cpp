@@ -129,7 +129,8 @@ void note_exit(int code) {
 }
 
 void note_exit_request() {
-  if (Recorder* recorder = Recorder::active()) {
+  // Once it is exiting, a further request is only the machinery that carries the first out.
+  if (Recorder* recorder = Recorder::active(); recorder && !recorder->header().exited_at) {
     store_relaxed(recorder->header().exit_stack, current_stack(*recorder));
   }
 }

@@ -100,7 +100,6 @@ class SyntheticDump:
             self._ring(
                 "groups", "issued:i8,started:i8,completed:i8,origin:i8,origins:u8", counters
             ),
-            self._ring("collectives", COLLECTIVE_COLUMNS, self.collectives, self.ring_capacity),
             self._ring("steps", "start:tick,end:tick,step:i4,detailed:u4", self.steps),
             self._ring(
                 "threads",
@@ -111,6 +110,7 @@ class SyntheticDump:
             _texts("facts", [one for fact in (identity, *self._facts) for one in _chunks(fact)]),
             _texts("notes", [one for note in self._notes for one in _chunks(note)]),
             _texts("observations", [one for note in self._observations for one in _chunks(note)]),
+            self._ring("collectives", COLLECTIVE_COLUMNS, self.collectives, self.ring_capacity),
         ]
         described, body = b"", b""
         for name, kind, slot_bytes, data, head, columns in sections:

@@ -33,8 +33,8 @@ def check(job, kind, culprits, step=None, line="# culprit"):
     (finding,) = job.findings()
     assert (finding.kind, finding.culprits) == (kind, culprits), job.stderr
     assert step is None or finding.step == step
-    assert line is None or finding.locations[0].line == job.line(line)
-    assert finding.summary.partition(", while")[0] in job.stderr
+    assert line is None or finding.locations[0].frame[:2] == (str(job.script), job.line(line))
+    assert finding.summary[1:].partition(", while")[0] in job.stderr
     return finding
 
 
@@ -105,12 +105,12 @@ def test_a_barrier_in_finally_does_not_hide_the_exception(tmp_path):
     source = """
 def main(rank, world):
     try:
-        train(lambda step: 1 / ((rank, step) != (2, 4)))
+        train(lambda step: 1 / ((rank, step) != (2, 4)))  # culprit
     finally:
-        dist.barrier()  # culprit
+        dist.barrier()
 """
     finding = check(record(tmp_path, source, *HANG, ranks=3), "mismatch", (2,))
-    assert any("while handling ZeroDivisionError" in line for line in finding.evidence)
+    assert "while handling ZeroDivisionError" in finding.summary
 
 
 @pytest.mark.parametrize(

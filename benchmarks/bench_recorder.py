@@ -1,0 +1,137 @@
+"""What recording costs: a ring write, a collective, and a training step."""
+
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from measuring import interleave, paired_ratio, pin_to_one_core, report, timed
+from workloads import transformer_step
+
+import rankscope
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support.native_programs import build_with_recorder
+
+PAIRS = 300
+
+
+def ring_write(scratch: Path) -> None:
+    source = Path(__file__).with_name("ring_write.cpp")
+    program = build_with_recorder(source, scratch / "ring_write", "-O3")
+    lines = subprocess.check_output([program, scratch / "ring"], text=True).splitlines()
+    ring, bare = zip(*(map(float, line.split()) for line in lines), strict=True)
+    ratio = paired_ratio(ring, bare)
+    what = f"ring write ({statistics.median(ring):.0f} ns) / clock read and store"
+    report(what, ratio, "<= 2x", ratio.value <= 2)
+
+
+@contextlib.contextmanager
+def empty_kernel() -> Iterator[None]:
+    operator = torch.ops.c10d.allreduce_.default
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    library = torch.library.Library("c10d", "IMPL")
+    library.impl(
+        "allreduce_",
+        lambda keyset, *args: operator.redispatch(keyset & below, *args),
+        "BackendSelect",
+        with_keyset=True,
+    )
+    yield
+    library._destroy()
+
+
+@contextlib.contextmanager
+def busy_python_thread() -> Iterator[None]:
+    stop = threading.Event()
+
+    def spin() -> None:
+        while not stop.is_set():
+            pass
+
+    thread = threading.Thread(target=spin)
+    thread.start()
+    yield
+    stop.set()
+    thread.join()
+
+
+def collective(scratch: Path, label: str, calls: int, *, has_target: bool) -> None:
+    tensor = torch.ones(16)
+
+    def within(context: Callable[[], contextlib.AbstractContextManager]) -> Callable[[], float]:
+        def measure() -> float:
+            with context():
+                dist.all_reduce(tensor)
+                return timed(lambda: [dist.all_reduce(tensor) for _ in range(calls)]) / calls
+
+        return measure
+
+    times = interleave(
+        PAIRS,
+        plain=within(contextlib.nullcontext),
+        empty=within(empty_kernel),
+        ours=within(lambda: rankscope.profile(scratch, detail="off")),
+    )
+    added = {
+        name: [one - plain for one, plain in zip(times[name], times["plain"], strict=True)]
+        for name in ("empty", "ours")
+    }
+    plain_us, empty_us, ours_us = (
+        statistics.median(one) * 1e6 for one in (times["plain"], *added.values())
+    )
+    figure = f"{plain_us:.0f} us, +{empty_us:.0f} us, +{ours_us:.0f} us"
+    report(f"all_reduce{label}: plain, empty kernel, ours", figure)
+    if has_target:
+        ratio = paired_ratio(added["ours"], [empty_us / 1e6] * PAIRS)
+        report(
+            "  time that we add / time that an empty kernel adds", ratio, "<= 2x", ratio.value <= 2
+        )
+    else:
+        report("  ours / empty kernel", paired_ratio(times["ours"], times["empty"]))
+
+
+def training_step(scratch: Path) -> None:
+    """Steps outside the sampled ones; benchmarks/bench_operators.py adds those."""
+    step = transformer_step(0.040)
+
+    def plain() -> float:
+        step()
+        return timed(lambda: (step(), step())) / 2
+
+    def recorded() -> float:
+        with rankscope.profile(scratch, detail="off"):
+            return plain()
+
+    times = interleave(PAIRS, plain=plain, recorded=recorded)
+    ratio = paired_ratio(times["recorded"], times["plain"])
+    what = (
+        f"{statistics.median(times['plain']) * 1e3:.0f} ms transformer step, sampler and all else "
+        "on"
+    )
+    report(what, ratio, "<= 1.01x", ratio.value <= 1.01)
+
+
+def main() -> None:
+    pin_to_one_core()
+    os.environ["RANKSCOPE_DISABLE"] = "watcher"  # another process, which is not pinned to a rank
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        ring_write(scratch)
+        collective(scratch, "", 100, has_target=True)
+        with busy_python_thread():
+            collective(scratch, " beside a busy thread", 2, has_target=False)
+        training_step(scratch)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

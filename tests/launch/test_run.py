@@ -1,0 +1,185 @@
+"""`rankscope run` under each launcher, and as a wrapper that changes nothing."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+from support.command_line import rankscope_cli
+from support.jobs import finish, job_environment, record_script, run_script, under_run, write_script
+
+from rankscope.core.process import Fate
+
+WITH_WORKERS = """
+import sys, torch, torch.distributed as dist
+
+def main(rank=None):
+    if rank is None:
+        dist.init_process_group("gloo")
+    else:
+        dist.init_process_group("gloo", f"file://{__file__}.store", rank=rank, world_size=2)
+    context = "fork" if dist.get_rank() else "spawn"
+    for _ in torch.utils.data.DataLoader(range(3), num_workers=1, multiprocessing_context=context):
+        dist.barrier()
+    dist.destroy_process_group()
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(main, nprocs=2) if sys.argv[1:] else main()
+"""
+
+# With these a process is recorded from its start, and need not spend seconds importing torch.
+AS_RANK = {"RANK": "0", "WORLD_SIZE": "1"}
+STEPPING = """
+import rankscope
+with rankscope.profile() as recording:
+    recording.step()
+"""
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "spawn"])
+def test_only_the_ranks_are_recorded(tmp_path, launcher):
+    script = write_script(tmp_path, WITH_WORKERS)
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
+    words = (
+        [*torchrun, "--master-addr=127.0.0.1", script]
+        if launcher == "torchrun"
+        else [script, "spawn"]
+    )
+    job = finish(under_run([sys.executable, *words]), script)
+    assert job.status == 0 and "No problem found in 2 ranks" in job.stderr, job.stderr
+    assert [len(rank.collectives) for rank in job.load()] == [3, 3]
+    assert len(list(job.dumps.glob("*.rsdump"))) == 2
+    (verdict,) = job.dumps.glob("verdict-*.json")
+    assert json.loads(verdict.read_text())["ranks"] == [0, 1]
+
+
+def test_plain_python_keeps_its_sitecustomize_and_has_its_exception_recorded(tmp_path):
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/sitecustomize.py").write_text("GREETING = 'mine'")
+    source = """
+    import sitecustomize, torch
+    print(sitecustomize.GREETING)
+    torch.ones(2) + torch.ones(3)  # culprit
+    """
+    job = record_script(tmp_path, source, env={"PYTHONPATH": str(tmp_path / "own")})
+    (finding,) = job.findings()
+    assert (job.status, job.stdout, finding.kind, finding.culprits) == (1, "mine\n", "crash", (0,))
+    assert finding.locations[0].line == job.line("# culprit")
+    assert "rankscope" not in job.stderr.partition("CRASH")[0].replace(str(tmp_path), "")
+
+
+@pytest.mark.parametrize(
+    ("source", "status"), [("raise SystemExit(7)", 7), ("import os; os.abort()", 134)]
+)
+def test_it_exits_with_the_commands_status(tmp_path, source, status):
+    job = record_script(tmp_path, source, env=AS_RANK)
+    ending = job.load().ranks[0].ending
+    assert (job.status, ending.exit_code or 128 + ending.signal) == (status, status)
+
+
+def test_a_handler_that_was_there_first_still_runs(tmp_path):
+    source = """
+    import ctypes, faulthandler, rankscope
+    faulthandler.enable()
+    with rankscope.profile("dumps"):
+        ctypes.string_at(0)  # culprit
+    """
+    job = run_script(tmp_path, source, env={"RANKSCOPE_DISABLE": "watcher"})
+    assert job.status == -signal.SIGSEGV and "Fatal Python error: Segmentation fault" in job.stderr
+    assert job.findings()[0].locations[0].line == job.line("# culprit")
+
+
+def started(folder, source, *options):
+    command = under_run([sys.executable, str(write_script(folder, source))], *options)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, cwd=folder, env=job_environment(**AS_RANK), text=True, **pipes)
+
+
+def test_signals_are_forwarded_and_a_stopped_job_has_no_error(tmp_path):
+    with started(tmp_path, "import signal; print(flush=True); signal.pause()") as run:
+        run.stdout.readline()
+        run.terminate()
+        assert run.wait() == 128 + signal.SIGTERM
+    assert rankscope_cli("analyze", tmp_path / "dumps").status == 0
+
+
+def test_a_lone_process_that_stops_stepping_gets_a_notice_and_lives(tmp_path):
+    with started(tmp_path, STEPPING + "    input()", "--hang-after", "1", "--abort-on-hang") as run:
+        assert "no step has finished" in run.stderr.readline()
+        assert "job.py:5 in <module>" in run.stderr.readline()
+        run.communicate("\n")
+        assert run.returncode == 0
+
+
+def test_earlier_attempts_are_named_and_deleted_only_on_request(tmp_path):
+    record_script(tmp_path, STEPPING + "{}['label']", env=AS_RANK)
+    job = record_script(tmp_path, STEPPING, env=AS_RANK)
+    newest = rankscope_cli("analyze", job.dumps)
+    assert newest.status == 0 and "Attempt 1" in newest.stdout and "KeyError" in newest.stdout
+    assert rankscope_cli("analyze", job.dumps, "--attempt", "1").status == 1
+    assert "attempts 1 to 2" in rankscope_cli("analyze", job.dumps, "--attempt", "3").stderr
+    record_script(tmp_path, STEPPING, "--keep", "2", env=AS_RANK)
+    assert len(list(job.dumps.glob("*.rsdump"))) == 2
+    assert "KeyError" not in rankscope_cli("analyze", job.dumps).stdout
+
+
+def test_a_killed_ranks_dump_is_mirrored_and_packs_small(tmp_path):
+    source = STEPPING + "    import os; os.kill(os.getpid(), 9)"
+    job = record_script(tmp_path, source, env={**AS_RANK, "RANKSCOPE_MIRROR": "1"})
+    (dump,) = job.dumps.glob("*.rsdump")
+    assert not dump.is_symlink() and job.load().ranks[0].ending.fate is Fate.VANISHED
+    archive = tmp_path / "job.tar.gz"
+    assert rankscope_cli("pack", job.dumps, "-o", archive).status == 0
+    assert archive.stat().st_size < 100_000
+    packed, original = (
+        rankscope_cli("analyze", one, "--json").json() for one in (archive, job.dumps)
+    )
+    assert packed == original and packed["findings"][0]["culprits"] == [0]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["-o", "/proc/nowhere"], "/proc/nowhere: cannot write dumps there"),
+        (["--sanitize", "nans"], "unknown sanitizer 'nans'; choose from"),
+        (["--hang-after", "-1"], "positive number"),
+    ],
+)
+def test_it_refuses_before_it_starts_the_job(tmp_path, words, cause):
+    reply = rankscope_cli("run", "-o", tmp_path, *words, "--", "touch", tmp_path / "started")
+    assert (reply.status, reply.stderr.count("\n")) == (2, 1) and cause in reply.stderr
+    assert not (tmp_path / "started").exists()
+
+
+def test_the_demo_finds_its_fault(tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-m", "rankscope", "demo", "-o", tmp_path], capture_output=True, text=True
+    )
+    assert done.returncode == 0
+    assert (
+        "MISMATCH at step 7: rank 3 called all_gather where ranks 0-2 called all_reduce"
+        in done.stdout
+    )
+
+
+def test_doctor_starts_each_source_and_says_which_are_off(tmp_path):
+    command = [sys.executable, "-m", "rankscope", "doctor", "-o", "/proc/nowhere"]
+    done = subprocess.run(
+        command, capture_output=True, text=True, env=job_environment(RANKSCOPE_DISABLE="gc")
+    )
+    states = {line.split()[1]: line.split()[0] for line in done.stdout.splitlines()[2:]}
+    assert [states[name] for name in ("collectives", "scopes", "gc", "output")] == [
+        "ok",
+        "ok",
+        "off",
+        "FAIL",
+    ]
+    assert done.returncode == 1
