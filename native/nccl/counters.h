@@ -1,0 +1,33 @@
+// Learns which collectives have finished from the counters that torch's watchdog keeps for each
+// group. It makes no CUDA call, and needs no GIL, so it also works while the job holds that.
+//
+// Whenever the counters cannot be trusted the group's progress is unknown, and never unfinished.
+#pragma once
+
+#include <string>
+
+#include "recorder/collective_log.h"
+
+namespace rankscope::nccl {
+
+// c10d::dump_nccl_trace_json
+using StatusDump = std::string (*)(bool with_collectives, bool only_active);
+
+// Throws std::runtime_error if this torch has no such function.
+StatusDump find_status_dump();
+
+// Throws std::system_error if the thread cannot start.
+void start_counters(CollectiveLog& log, StatusDump dump);
+void stop_counters();
+
+// `backend` and `number` are torch's own, for the group and for this call. The number differs from
+// ours: torch gives one to a whole coalesced batch, and one to each call that a graph captures.
+void follow_collective(RecordId id, uint64_t backend, int64_t number);
+// Takes a last reading. Whatever the group has open or issues later is unknown.
+void abandon_group(RecordId group);
+
+// torch reads its table of groups without a lock, so nobody may look while it adds an entry.
+// Pausing waits for a reading in progress.
+void pause_counters(bool paused);
+
+}  // namespace rankscope::nccl
