@@ -90,15 +90,26 @@ def compare(before_run: Run, after_run: Run, *, strict: bool = False) -> Compari
 
 def _changes(before: Measures, after: Measures, least: float, are_phases: bool) -> list[Change]:
     changes = []
-    for name in before.keys() & after.keys() if are_phases else before.keys() | after.keys():
+    names = before.keys() | after.keys()
+    if are_phases and before.keys() != after.keys():
+        # "Other" holds the phases that a side cannot tell.
+        names = (before.keys() & after.keys()) - {"other"}
+    for name in names:
         old, new = before.get(name) or _absent(before), after.get(name) or _absent(after)
         shift = (compare_steps if are_phases else compare_batches)(old.times, new.times)
         if shift.noise is not None:
             floor = max(least, 0 if are_phases else _LEAST_OF_ITSELF * shift.before)
-            shift = shift._replace(noise=max(shift.noise, floor))
+            noise = floor if _follows_calls(shift, old.calls, new.calls) else shift.noise
+            shift = shift._replace(noise=max(noise, floor))
         if shift.before or shift.after or (not are_phases and (old.calls or new.calls)):
             changes.append(_change(name, shift, old.calls, new.calls))
     return sorted(changes, key=lambda change: (-abs(change.difference), change.name))
+
+
+def _follows_calls(shift: Shift, before: float, after: float) -> bool:
+    """Counts have no noise, so a time that moves with a large change in them has really moved."""
+    is_large = abs(after - before) >= max(1, before / 2)
+    return is_large and (after > before) == (shift.after > shift.before)
 
 
 def _absent(others: Measures) -> Measure:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rankscope.core.alignment import MOST_DRIFT, Clock, alignment
-from rankscope.core.collectives import RENDEZVOUS, Op, State
+from rankscope.core.collectives import POINT_TO_POINT, RENDEZVOUS, Op, State
 from rankscope.core.matching import ABSENT, LinedUp, line_up
 from rankscope.core.run import Rank, Run
 from rankscope.core.tables import UNKNOWN, Rows, Table
@@ -41,7 +41,7 @@ def arrivals(run: Run) -> dict[int, Rows]:
             for lined in line_up(run).values():
                 if len(lined.ranks) > 1:
                     _split_group(run, lined, found)
-            _split_receives(run, found)
+            _split_pairs(run, found)
         run.facts.add(_Arrivals(found))
     return run.facts.of(_Arrivals)[0].of_rank
 
@@ -115,37 +115,38 @@ def _errors(clock: Clock, times: Rows) -> Rows:
     return found
 
 
-def _split_receives(run: Run, found: dict[int, Rows]) -> None:
-    """A receive waits for its send. In a pipeline that is by design, so nobody has caused it."""
+def _split_pairs(run: Run, found: dict[int, Rows]) -> None:
+    """A send and its receive wait for each other. Pipelines do so by design: no blame."""
     for rank in run:
         rows = rank.collectives
-        receives = np.flatnonzero((rows["op"] == Op.RECV) & (lengths(rows) > 0))
-        for own in grouped(*(rows[column][receives] for column in ("group", "peer", "tag"))):
-            first = rows[receives[own[0]]]
-            sender = run.ranks.get(int(first["peer"]))
-            if sender and run.groups[first["group"]].comparable_from is not None:
-                _pair(run, rank, receives[own], sender, found[rank.number])
+        paired = np.flatnonzero(np.isin(rows["op"], POINT_TO_POINT) & (lengths(rows) > 0))
+        for own in grouped(*(rows[column][paired] for column in ("op", "group", "peer", "tag"))):
+            first = rows[paired[own[0]]]
+            peer = run.ranks.get(int(first["peer"]))
+            if peer and run.groups[first["group"]].comparable_from is not None:
+                _pair(run, rank, paired[own], peer, found[rank.number])
 
 
-def _pair(run: Run, rank: Rank, receives: Rows, sender: Rank, found: Rows) -> None:
-    rows, theirs = rank.collectives, sender.collectives
-    matches = (theirs["op"] == Op.SEND) & (theirs["peer"] == rank.number) & (theirs["start"] > 0)
-    for column in ("group", "tag"):
-        matches &= theirs[column] == rows[column][receives[0]]
-    sends = np.flatnonzero(matches)
-    _, mine, its = np.intersect1d(rows["seq"][receives], theirs["seq"][sends], return_indices=True)
-    receives, sends = receives[mine], sends[its]
-    posted, sent = rows["start"][receives], theirs["start"][sends]
-    errors = np.zeros(len(sends))
-    if _clock_ids([rank, sender]).any():
-        own, other = alignment(run)[rank.number], alignment(run)[sender.number]
-        errors = _errors(own, posted) + _errors(other, sent)
-        posted, sent = own.to_common(posted), other.to_common(sent)
-    times = lengths(rows)[receives]
-    fits = (errors < _NO_BOUND) & (sent - posted <= times + errors)
-    waiting = np.clip(sent - posted, 0, times)
-    found["waiting"][receives[fits]] = waiting[fits]
-    found["error"][receives[fits]] = np.minimum(np.ceil(errors), times)[fits]
+def _pair(run: Run, rank: Rank, own: Rows, peer: Rank, found: Rows) -> None:
+    rows, theirs = rank.collectives, peer.collectives
+    first = rows[own[0]]
+    matches = theirs["op"] == (Op.SEND if first["op"] == Op.RECV else Op.RECV)
+    matches &= (theirs["peer"] == rank.number) & (theirs["start"] > 0)
+    matches &= (theirs["group"] == first["group"]) & (theirs["tag"] == first["tag"])
+    other = np.flatnonzero(matches)
+    _, mine, its = np.intersect1d(rows["seq"][own], theirs["seq"][other], return_indices=True)
+    own, other = own[mine], other[its]
+    posted, answered = rows["start"][own], theirs["start"][other]
+    errors = np.zeros(len(own))
+    if _clock_ids([rank, peer]).any():
+        clock, peers_clock = alignment(run)[rank.number], alignment(run)[peer.number]
+        errors = _errors(clock, posted) + _errors(peers_clock, answered)
+        posted, answered = clock.to_common(posted), peers_clock.to_common(answered)
+    times = lengths(rows)[own]
+    fits = (errors < _NO_BOUND) & (answered - posted <= times + errors)
+    waiting = np.clip(answered - posted, 0, times)
+    found["waiting"][own[fits]] = waiting[fits]
+    found["error"][own[fits]] = np.minimum(np.ceil(errors), times)[fits]
     waited = fits & (waiting > errors)
-    found["last"][receives[waited]] = sender.number
-    found["last_row"][receives[waited]] = sends[waited]
+    found["last"][own[waited]] = peer.number
+    found["last_row"][own[waited]] = other[waited]

@@ -8,6 +8,22 @@ from rankscope.profiler.summary.columns import grouped
 
 
 @dataclass(frozen=True)
+class MemoryLine:
+    name: str
+    device: int | None
+    bytes: int
+    blocks: int
+    growth_bytes_per_step: int
+
+
+@dataclass(frozen=True)
+class Holders:
+    moment: str
+    """Such as "at the peak"."""
+    lines: list[MemoryLine]
+
+
+@dataclass(frozen=True)
 class Memory:
     """Summed over the accelerators; the host's tensors if there is no accelerator."""
 
@@ -15,6 +31,7 @@ class Memory:
     reserved_bytes: int | None
     peak_allocated_bytes: int
     on_host: bool
+    holders: Holders | None = None
 
 
 def memory_figures(rank: Rank) -> Memory | None:

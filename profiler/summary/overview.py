@@ -1,6 +1,7 @@
 """All the figures of a run together. The names of the fields are the keys of the JSON."""
 
-from dataclasses import dataclass, is_dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass, replace
 from typing import Any
 
 from rankscope.core.run import Rank, Run
@@ -11,12 +12,14 @@ from rankscope.profiler.summary.costs import host_tallies, kernel_tally, sample_
 from rankscope.profiler.summary.critical_path import CriticalPath, critical_path
 from rankscope.profiler.summary.gpu import Gpu, gpu_figures
 from rankscope.profiler.summary.hints import Hint, losses_of, merged
-from rankscope.profiler.summary.memory import Memory, memory_figures
+from rankscope.profiler.summary.memory import Holders, Memory, memory_figures
 from rankscope.profiler.summary.steps import Steps, step_figures
 from rankscope.profiler.summary.tally import Cost
 from rankscope.profiler.summary.waiting import WaitedFor, Waiting, waited_for, waiting_figures
 
 SCHEMA = 1
+
+FindHolders = Callable[[Run, Rank], Holders | None]
 
 
 @dataclass(frozen=True)
@@ -49,14 +52,14 @@ def summarize_rank(run: Run, rank: Rank) -> RankSummary:
     return _summarize_rank(Activity(run, rank))
 
 
-def _summarize_rank(activity: Activity) -> RankSummary:
+def _summarize_rank(activity: Activity, holders: FindHolders | None = None) -> RankSummary:
     run, rank = activity.run, activity.rank
-    host = host_tallies(activity)
+    host, memory = host_tallies(activity), memory_figures(rank)
     return RankSummary(
         rank=rank.number,
         steps=step_figures(activity),
         gpu=gpu_figures(activity),
-        memory=memory_figures(rank),
+        memory=replace(memory, holders=holders(run, rank)) if memory and holders else memory,
         waiting=waiting_figures(activity),
         collectives=collective_costs(run, rank) or None,
         operators=host.operators.costs() or None,
@@ -67,12 +70,12 @@ def _summarize_rank(activity: Activity) -> RankSummary:
     )
 
 
-def summarize(run: Run, path_of: int | None = None) -> Summary:
+def summarize(run: Run, path_of: int | None = None, holders: FindHolders | None = None) -> Summary:
     """The critical path ends on the rank `path_of`, or on the first that has one."""
     ranks, losses, path = [], {}, None
     for rank in run:
         activity = Activity(run, rank)
-        ranks.append(_summarize_rank(activity))
+        ranks.append(_summarize_rank(activity, holders))
         losses[rank.number] = losses_of(activity)
         if path is None and path_of in (None, rank.number):
             path = critical_path(activity)
@@ -91,9 +94,8 @@ def _gaps(run: Run) -> list[str]:
     return [f"no record of {name_ranks(missing)}", *gaps] if missing else gaps
 
 
-def summary_json(run: Run) -> dict[str, Any]:
-    """What `rankscope summary --json` prints."""
-    return as_json(summarize(run))
+def summary_json(run: Run, holders: FindHolders | None = None) -> dict[str, Any]:
+    return as_json(summarize(run, holders=holders))
 
 
 def as_json(report: object) -> dict[str, Any]:

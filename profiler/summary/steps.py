@@ -62,6 +62,9 @@ class Steps:
     outlier_count: int
     outliers: list[Outlier]
     breakdown: Breakdown
+    gc_ns: int
+    """Like `compile_ns`, a mean per step that is part of the breakdown's `other_ns`."""
+    compile_ns: int
     gpu_breakdown: Breakdown | None
     """The GPU's busy time, by the phase that launched the work."""
 
@@ -101,6 +104,10 @@ def step_figures(activity: Activity) -> Steps | None:
     outliers = _outliers(activity, parts)
     # Recording operators slows a step down, and the first steps are all recorded.
     plain = steps.lengths[steps.steady & ~steps.detailed]
+    with_spans = np.flatnonzero(steps.steady)[parts["data"] != UNKNOWN]
+    paused = steps.covered(activity.pauses)[with_spans]
+    compiling = Intervals.of(activity.spans(SpanKind.COMPILE))
+    collecting = int(steps.covered(activity.pauses - compiling)[with_spans].mean())
     return Steps(
         count=len(times),
         first=int(parts["step"][0]),
@@ -113,7 +120,9 @@ def step_figures(activity: Activity) -> Steps | None:
         trend=_trend(plain if len(plain) >= _FEWEST_FOR_TREND else times),
         outlier_count=len(outliers),
         outliers=outliers[:_MOST_OUTLIERS],
-        breakdown=_breakdown(parts, steps.covered(activity.pauses)[steps.steady]),
+        breakdown=_breakdown(parts[parts["data"] != UNKNOWN], paused),
+        gc_ns=collecting,
+        compile_ns=int(paused.mean()) - collecting,
         gpu_breakdown=_gpu_breakdown(activity),
     )
 
@@ -154,7 +163,6 @@ def _outliers(activity: Activity, parts: Rows) -> list[Outlier]:
 
 def _breakdown(parts: Rows, pauses: Rows) -> Breakdown:
     """What every step tells comes from every step. The sampled ones only divide up the rest."""
-    parts, pauses = parts[parts["data"] != UNKNOWN], pauses[parts["data"] != UNKNOWN]
     total, data, optimizer = (int(parts[name].mean()) for name in ("total", "data", "optimizer"))
     waits = parts["waiting"][parts["waiting"] != UNKNOWN]
     waiting = min(int(waits.mean()), total - data - optimizer) if len(waits) else None

@@ -23,6 +23,8 @@ class Waiting:
     span_ns: int
     waited_ns: int
     """In how much of the span the rank was in a collective that another had not reached."""
+    unsplit_ns: int
+    """Its time in collectives that cannot be split, because their other ranks are not known."""
     caused_ns: int
     """How long the others waited, on average, where the clocks prove that this rank came last."""
     last_in: int
@@ -53,9 +55,9 @@ def lost_to_waiting(activity: Activity) -> Intervals:
 
 def waiting_figures(activity: Activity) -> Waiting | None:
     rows, split = activity.rank.collectives, arrivals(activity.run)[activity.rank.number]
-    chosen = split["waiting"] != UNKNOWN
-    if not activity.steps.steady.all():
-        chosen &= rows["start"] >= activity.steps.rows["end"][0]
+    begins = 0 if activity.steps.steady.all() else activity.steps.rows["end"][0]
+    is_steady, is_split = rows["start"] >= begins, split["waiting"] != UNKNOWN
+    chosen, unsplit = is_steady & is_split, Intervals.of(rows, is_steady & ~is_split)
     if not chosen.any():
         return None
     rows, split = rows[chosen], split[chosen]
@@ -65,6 +67,7 @@ def waiting_figures(activity: Activity) -> Waiting | None:
         collectives=len(rows),
         span_ns=max(span, int(activity.steps.lengths[activity.steps.steady].sum())),
         waited_ns=Intervals.union(rows["start"], rows["start"] + split["waiting"]).total,
+        unsplit_ns=unsplit.total,
         # The waits for collectives that are in flight together are one and the same.
         caused_ns=Intervals.union(rows["start"] - split["caused"], rows["start"]).total,
         last_in=int(np.count_nonzero(split["caused"])),
@@ -76,12 +79,17 @@ def waited_for(ranks: dict[int, Waiting]) -> WaitedFor | None:
     """Nobody, unless one rank stands out. One that is late because it waited itself does not."""
     if len(ranks) < 2:
         return None
-    net = {number: own.caused_ns - own.waited_ns for number, own in ranks.items()}
+    # What every rank waits, as in the bubbles of a pipeline, was passed on by nobody.
+    least = min(own.waited_ns for own in ranks.values())
+    least += min(own.unsplit_ns for own in ranks.values())
+    net = {
+        number: own.caused_ns - (own.waited_ns + own.unsplit_ns - least)
+        for number, own in ranks.items()
+    }
     number, runner_up = sorted(net, key=lambda number: -net[number])[:2]
     own = ranks[number]
-    if net[number] < max(
-        _WORTH_NAMING * own.span_ns, _LEAD_OVER_THE_NEXT * net[runner_up], own.waited_ns, 1
-    ):
+    bars = (_WORTH_NAMING * own.span_ns, _LEAD_OVER_THE_NEXT * net[runner_up], own.caused_ns / 2)
+    if net[number] <= max(bars):
         return None
     error = max(other.clock_error_ns for other in ranks.values())
     return WaitedFor(number, own.caused_ns, own.last_in, own.collectives, error)

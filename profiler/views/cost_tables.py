@@ -36,7 +36,7 @@ def draw(page: Page, rank: RankSummary, whose: str, top: int) -> None:
         page.heading(f"Top lines{whose} by stack samples", "wall time, waits included")
         _costs(page, rank.stack_samples[:top], "samples")
     if rank.memory:
-        _memory(page, rank.memory, whose)
+        _memory(page, rank.memory, whose, top)
 
 
 def _gpu(page: Page, gpu: Gpu, title: str, remark: str, top: int) -> None:
@@ -145,10 +145,23 @@ def _costs(page: Page, costs: list[Cost], counts: str) -> None:
     page.table(("self/step", "self", "total", "GPU", counts, ""), rows)
 
 
-def _memory(page: Page, memory: Memory, whose: str) -> None:
+def _memory(page: Page, memory: Memory, whose: str, top: int) -> None:
     page.heading(f"Memory{whose}", "tensors on the host" if memory.on_host else "")
     reserved = f" of {byte_size(memory.reserved_bytes)} reserved" if memory.reserved_bytes else ""
     page.say(
         f"{byte_size(memory.allocated_bytes)} allocated{reserved} at the end; "
         f"the peak was {byte_size(memory.peak_allocated_bytes)}."
     )
+    if holders := memory.holders:
+        several = len({line.device for line in holders.lines}) > 1
+        rows = (
+            (
+                byte_size(line.bytes),
+                f"{line.blocks:,}",
+                byte_size(line.growth_bytes_per_step) if line.growth_bytes_per_step else "",
+                ("host" if line.device is None else str(line.device)) if several else "",
+                line.name,
+            )
+            for line in holders.lines[:top]
+        )
+        page.table(("size", "blocks", "growth/step", "device", f"held {holders.moment} by"), rows)

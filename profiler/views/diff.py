@@ -31,7 +31,7 @@ def print_comparison(
             page.heading(
                 f"Passed: nothing clearly grew by more than {threshold:g}%", style="bold green"
             )
-        if time and (time.noise_ns or 0) * 100 > threshold * time.before_ns:
+        if time and not grew and (time.noise_ns or 0) * 100 > threshold * time.before_ns:
             page.say(
                 "The noise is above the threshold. Record more steps, or on a quieter machine."
             )

@@ -127,11 +127,22 @@ def _steps(page: Page, steps: Steps, whose: str) -> None:
         label = {"waiting": "waiting for other ranks"}.get(name, name)
         if name in ("forward", "backward") and is_sampled:
             label += f" (from {counted(steps.sampled, 'sampled step')})"
-        if name == "other" and steps.breakdown.forward_ns is None:
-            label = "forward, backward and other (no operators were recorded)"
+        if name == "other":
+            label = _other(steps)
         if host or gpu:
             rows.append((time_cell(host), share_cell(host, whole), time_cell(gpu), label))
     page.table(("host", "", "GPU (sampled)" if is_sampled else "GPU", "mean of a step"), rows)
+
+
+def _other(steps: Steps) -> str:
+    pauses = {"collecting garbage": steps.gc_ns, "compiling": steps.compile_ns}
+    large = [
+        f"{duration(time)} {what}" for what, time in pauses.items() if time * 100 > steps.mean_ns
+    ]
+    label = "other"
+    if steps.breakdown.forward_ns is None:
+        label = "forward, backward and other (no operators were recorded)"
+    return f"{label}, with {' and '.join(large)}" if large else label
 
 
 def _trend(trend: float | None) -> str:

@@ -32,12 +32,13 @@ def add_top_argument(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     from rankscope.profiler.summary.overview import as_json, summarize
+    from rankscope.summaries import memory_holders
 
     run = load_with_progress(arguments.paths, arguments.attempt)
     if arguments.rank is not None and arguments.rank not in run.ranks:
         there = name_ranks(run.ranks) if run.ranks else "no rank"
         raise UsageError(f"there is no rank {arguments.rank}: the input holds {there}")
-    summary = summarize(run, arguments.rank)
+    summary = summarize(run, arguments.rank, memory_holders)
     if arguments.json:
         print(json.dumps(as_json(summary), indent=2))
     else:

@@ -2,7 +2,9 @@
 
 import pytest
 from support.profiles import US, build_run, each_step
+from support.simulation import Fault, Simulation
 
+import rankscope
 from rankscope.core.collectives import Group, Op
 from rankscope.core.tables import SpanKind
 from rankscope.profiler.summary.overview import summarize
@@ -79,6 +81,19 @@ def test_a_rank_that_only_passes_a_wait_on_is_not_named():
         member((*second, 100, 720)),
     )
     assert summarize(build_run(*ranks)).waited_for.rank == 0
+    without_the_cause = build_run(*ranks)
+    del without_the_cause.ranks[0]
+    assert summarize(without_the_cause).waited_for is None
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 8), (2, 1, 4), (2, 2, 2)])
+@pytest.mark.parametrize("slow", [None, 1, 6])
+def test_in_a_parallel_job_on_several_hosts_only_the_slow_rank_is_named(tmp_path, shape, slow):
+    faults = () if slow is None else (Fault("slow", slow, 1),)
+    clocks = {1: (3_000_000_000, 20e-6), 3: (-40_000_000, -30e-6)}
+    job = Simulation(*shape, faults=faults, ranks_per_host=2, clock_errors=clocks)
+    named = summarize(rankscope.load(job.write(tmp_path))).waited_for
+    assert (named and named.rank) == slow
 
 
 def test_the_root_of_a_broadcast_that_left_early_did_not_wait():

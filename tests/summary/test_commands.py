@@ -9,9 +9,10 @@ from support.profiles import build_run, each_step
 from support.samples import shared
 
 from rankscope.profiler.diff.comparison import compare
-from rankscope.profiler.summary.overview import summarize, summary_json
+from rankscope.profiler.summary.overview import summarize
 from rankscope.profiler.views.diff import print_comparison
 from rankscope.profiler.views.summary import print_summary
+from rankscope.summaries import summary_figures
 
 JOB = """
 import time, torch
@@ -43,7 +44,7 @@ def job(tmp_path_factory):
 
 def test_a_recorded_job_is_summarized(job):
     summary = rankscope_cli("summary", job.dumps, "--json").json()
-    assert summary == summary_json(job.load())
+    assert summary == summary_figures(job.load())
     assert summary["waited_for"]["rank"] == 1
     first = summary["ranks"][0]
     assert (first["steps"]["count"], first["steps"]["sampled"], first["gpu"]) == (15, 9, None)

@@ -53,6 +53,14 @@ def test_a_change_is_traced_to_its_operator_kernel_and_collective():
     assert (comparison.regressions(5), comparison.regressions(20)) == (["time"], [])
 
 
+def test_a_new_operator_is_a_change_however_noisy_its_time():
+    def sorting(rank, start, step):
+        rank.host("aten::sort", start, start + (4000 if step % 2 else 50))
+
+    after = build_run(each_step(sorting, [5000] * 4))
+    assert changed(compare(job(1), after).operators)["aten::sort"] == "slower"
+
+
 def test_a_stall_in_every_tenth_step_is_a_change():
     assert compare(job(1, steps=200), job(2, steps=200, stall=9000)).regressions(5) == ["time"]
 

@@ -78,7 +78,7 @@ def memory_of(*samples):
     rows["device"], rows["allocated"], rows["reserved"] = zip(*samples, strict=True)
     rank = Run().rank(0)
     rank.provide(tables.MEMORY.name, rows)
-    return tuple(vars(memory_figures(rank)).values())
+    return tuple(vars(memory_figures(rank)).values())[:4]
 
 
 def test_memory_is_that_of_the_accelerators_at_the_end():

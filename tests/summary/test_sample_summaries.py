@@ -47,3 +47,13 @@ def test_the_others_wait_for_rank_7_of_dlrm():
 
 def test_a_gpu_that_never_idles_gets_no_hint():
     assert summary_of("kineto/v100_ns_resolution.json.gz")["hints"] == []
+
+
+def test_a_snapshot_says_which_lines_hold_the_peak():
+    memory = summary_of("memory/windows.pickle")["ranks"][0]["memory"]
+    held = sum(line["bytes"] for line in memory["holders"]["lines"])
+    assert held == pytest.approx(memory["peak_allocated_bytes"], rel=0.01)
+    assert (
+        "held at the peak by"
+        in rankscope_cli("summary", shared("data/memory/windows.pickle")).stdout
+    )

@@ -45,7 +45,7 @@ def test_sampled_steps_divide_up_the_others():
             rank.host("gc generation 2", start + 1000, start + 5000, SpanKind.GARBAGE_COLLECTION)
 
     steps = steps_of(each_step(fill, [1000, 1000, 1000, 5000], lambda step: step == 2))
-    assert (steps.count, steps.sampled) == (4, 1)
+    assert (steps.count, steps.sampled, steps.gc_ns, steps.compile_ns) == (4, 1, 1000 * US, 0)
     assert microseconds(steps.breakdown) == [100, 200, 400, 150, None, 1150]
 
 

@@ -1,0 +1,32 @@
+"""Joins the profiler's figures with the lines that hold memory, which the sanitizer knows."""
+
+from typing import Any
+
+from rankscope.core.run import Rank, Run
+from rankscope.core.tables import HOST_DEVICE
+from rankscope.profiler.summary.memory import Holders, MemoryLine
+from rankscope.profiler.summary.overview import summary_json
+
+_MOST_LINES = 50
+
+
+def summary_figures(run: Run) -> dict[str, Any]:
+    """What `rankscope summary --json` prints."""
+    return summary_json(run, memory_holders)
+
+
+def memory_holders(run: Run, rank: Rank) -> Holders | None:
+    from rankscope.sanitizer.memory.overview import memory_overview
+
+    overview = memory_overview(run, rank)
+    lines = [
+        MemoryLine(
+            name=str(line.frame or "(no stack was recorded)"),
+            device=None if line.device == HOST_DEVICE else line.device,
+            bytes=line.bytes,
+            blocks=line.blocks,
+            growth_bytes_per_step=round(line.bytes_per_step),
+        )
+        for line in overview.lines[:_MOST_LINES]
+    ]
+    return Holders(overview.moment, lines) if lines else None
