@@ -1,0 +1,79 @@
+"""Explore a finished or a running job in the terminal.
+
+examples:
+  rankscope tui dumps
+  rankscope tui node0/dumps node1/dumps
+
+Press ? for the keys, and q to leave.
+"""
+
+import argparse
+import itertools
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+
+from rankscope.core.errors import UsageError
+from rankscope.core.finding import Finding
+from rankscope.core.reading import ReadOptions
+from rankscope.core.run import Run
+from rankscope.input_arguments import add_input_arguments
+from rankscope.loading import load_run
+from rankscope.tui.reading import Excerpt, Loader, Progress
+from rankscope.verdict import find_all
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_input_arguments(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    paths: list[str] = arguments.paths
+    if not _take_terminal():
+        shown = shlex.join(paths) if len(paths) <= 4 else "PATH..."
+        raise UsageError(f"tui needs a terminal (ssh -t gives one); try: rankscope analyze {shown}")
+    from rankscope.tui.app import RankscopeApp  # Textual takes a while to import
+
+    source = paths[0] + (f" and {len(paths) - 1} more" if paths[1:] else "")
+    # A pipe can be read only once.
+    can_reload = all(one != "-" and (os.path.isdir(one) or os.path.isfile(one)) for one in paths)
+    app = RankscopeApp(loader(paths, arguments.attempt), export_here, source, can_reload=can_reload)
+    if error := app.run():
+        raise error
+    return app.return_code or 0
+
+
+def loader(paths: Sequence[str], attempt: str | None = None) -> Loader:
+    def load(progress: Progress) -> tuple[Run, list[Finding]]:
+        run = load_run(paths, ReadOptions(attempt, progress))
+        progress("Looking for the cause", 1, 1)
+        return run, find_all(run)
+
+    return load
+
+
+def export_here(run: Run, findings: Sequence[Finding], excerpt: Excerpt) -> str:
+    """Writes into the current folder, under a name that is not taken."""
+    from rankscope.profiler.export import export
+
+    names = (f"rankscope-{number}.pftrace" for number in itertools.count(1))
+    path = next(name for name in names if not os.path.lexists(name))
+    ranks, steps, window = excerpt
+    export(run, path, ranks=ranks, steps=steps, window=window, findings=findings)
+    return path
+
+
+def _take_terminal() -> bool:
+    """Where stdin carries the input, keys come from the terminal that we draw on."""
+    if not (sys.stdout.isatty() and sys.stderr.isatty()) or os.environ.get("TERM") == "dumb":
+        return False
+    if not os.isatty(0):
+        try:
+            terminal = os.open(os.ttyname(1), os.O_RDONLY)
+            sys.stdin = os.fdopen(os.dup(0))
+        except OSError:
+            return False
+        os.dup2(terminal, 0)
+        os.close(terminal)
+    return True

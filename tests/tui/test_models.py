@@ -1,0 +1,81 @@
+"""Folding ranks, and turning events into columns."""
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+from support.tui_runs import Job
+
+from rankscope.core.collectives import Call, Op, Progress, TensorSpec
+from rankscope.core.finding import Finding, Focus
+from rankscope.core.matching import ABSENT
+from rankscope.profiler.export.model import Track, slices_between
+from rankscope.sanitizer.memory.overview import Curve
+from rankscope.tui.models.groups import OWN_ORDER, collectives, stop_for
+from rankscope.tui.models.lanes import lanes_of
+from rankscope.tui.models.sheets import NO_RECORD
+from rankscope.tui.plots import profile_of
+from rankscope.tui.reading import Reading
+
+
+def sheet_of(job, page=None):
+    return collectives(Reading(job.run, job.findings), page).sheet
+
+
+def test_a_thousand_equal_ranks_are_one_column(tmp_path):
+    sheet = sheet_of(Job(tmp_path, ranks=1024, steps=2))
+    assert [fold.name for fold in sheet.folds] == ["1022", "0-1021,1023"]
+    assert sheet.labels[sheet.marked] == 5
+
+
+def test_rings_that_wrapped_apart_and_legal_differences_still_fold(job):
+    for rank in job.run:
+        rows = rank.collectives[3 * (3 - rank.number) :]
+        rows["op"][-2] = Op.ALL_TO_ALL
+        rows["call"][-2] = job.run.calls.intern(Call((TensorSpec("float32", (rank.number + 1,)),)))
+        rank.provide("collectives", rows)
+    _, others = sheet_of(job).folds
+    assert (others.name, others.rank.number) == ("0-1,3", 3)
+    assert np.flatnonzero(others.varies).tolist() == [79]
+
+
+def test_a_rank_that_is_behind_differs_from_one_without_a_dump(tmp_path):
+    job = Job(tmp_path, ranks=6)
+    del job.run.ranks[0]
+    behind = job.run.ranks[1]
+    behind.provide("collectives", behind.collectives[:-1])
+    behind.progress[job.group] = Progress(80, 80)
+    last = {fold.name: fold.rows[-1] for fold in sheet_of(job).folds}
+    assert last == {"4": 80, "2-3,5": 80, "1": ABSENT, "0": NO_RECORD}
+
+
+def test_a_message_is_shown_in_the_own_order_of_its_rank(job):
+    rows = job.run.ranks[0].collectives
+    rows["op"][-1], rows["peer"][-1], rows["seq"][-1] = Op.RECV, 1, 3
+    stall = Finding("stall", "", _focus=Focus(int(rows["issued"][-1]), 0, job.group, 3))
+    assert stop_for(job.run, stall).page == OWN_ORDER
+    sheet = sheet_of(job, OWN_ORDER)
+    assert sheet.folds[sheet.fold_of[0]].rows[sheet.marked] == 80
+
+
+@given(st.lists(st.tuples(st.integers(0, 99), st.integers(1, 40)), min_size=1, max_size=30))
+def test_lanes_keep_every_event_and_columns_measure_their_cover(events):
+    start, length = np.array(events).T
+    lanes = list(lanes_of(Track("", slices_between(start, start + length), []), 0))
+    kept = [pair for one in lanes for pair in zip(one.start, one.end - one.start, strict=True)]
+    assert sorted(kept) == sorted(events)
+    for lane in lanes:
+        covered = np.zeros(140, bool)
+        for first, last in zip(lane.start, lane.end, strict=True):
+            covered[first:last] = True
+        shown, shares = lane.columns(np.arange(0, 141, 10))
+        assert np.allclose(shares, covered.reshape(14, 10).mean(1))
+        assert ((shown >= 0) == (shares > 0)).all()
+
+
+@given(st.integers(0, 49_999), st.integers(1, 300))
+def test_a_plot_never_loses_a_peak(position, width):
+    times = np.arange(50_000)
+    values = np.where(times == position, 9, 1)
+    columns = profile_of(Curve("", True, times, times, values)).columns(width)
+    assert len(columns) == width and columns.max() == 9
+    assert abs(int(columns.argmax()) - position * width / 50_000) <= 2

@@ -1,0 +1,83 @@
+"""A stack, and the source of the frame under the cursor."""
+
+import functools
+
+from rich.syntax import Syntax
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.containers import Vertical
+
+from rankscope.core.frames import Frame, Stack, user_frame
+from rankscope.core.source_lines import source_file
+from rankscope.core.text import printable
+from rankscope.tui import code
+from rankscope.tui.dialogs.base import Dialog
+from rankscope.tui.looks import fit, plain, rule
+from rankscope.tui.widgets.lines import Lines
+from rankscope.tui.widgets.panel import Panel
+from rankscope.tui.widgets.rows import Rows
+
+_LONGEST_HIGHLIGHTED = 1500  # lines; the highlighter takes about a second for ten thousand
+
+
+class SourceDialog(Dialog[None]):
+    DEFAULT_CSS = """
+    SourceDialog > Vertical { width: 100%; max-width: 140; height: 100%; }
+    SourceDialog Rows { height: auto; max-height: 30%; }
+    """
+
+    def __init__(self, title: str, stack: Stack, frame: Frame | None, recorded_at: int) -> None:
+        super().__init__()
+        self._heading, self._recorded_at = title, recorded_at
+        self._frames = stack[::-1]
+        self._list, self._source = Rows(), Lines("source")
+        self._path = Panel(self._draw_path)
+        first = frame if frame in stack else user_frame(stack)
+        self._list.cursor = len(stack) - 1 - stack.index(first or stack[0])
+
+    @property
+    def frame(self) -> Frame:
+        return self._frames[self._list.cursor]
+
+    def compose(self) -> ComposeResult:
+        with Vertical() as box:
+            box.border_title = plain(f"Stack of {self._heading}, outermost first")
+            box.border_subtitle = "↑↓ frame · tab scroll the source · esc close"
+            yield from (self._list, self._path, self._source)
+
+    def on_mount(self) -> None:
+        self._list.show(
+            len(self._frames), lambda at, width: fit(code.frame_label(self._frames[at]), width)
+        )
+        self.on_rows_moved()
+
+    def on_rows_moved(self) -> None:
+        frame = self.frame
+        lines = source_file(frame.file, self._recorded_at)
+        if 0 < frame.line <= len(lines):
+            texts = _highlighted(lines) if len(lines) <= _LONGEST_HIGHLIGHTED else None
+
+            def draw(at: int, width: int) -> Text:
+                text = texts[at] if texts else plain(lines[at].expandtabs(4))
+                return fit(code.numbered(at + 1, text, marked=at + 1 == frame.line), width)
+
+            self._source.show(len(lines), draw)
+        else:
+            self._source.show_texts([code.why_no_source(frame)])
+        self._path.redraw()
+        self.call_after_refresh(self._centre)
+
+    def _centre(self) -> None:
+        self._source.scroll_to_line(self.frame.line - 1 - self._source.page // 2)
+
+    def _draw_path(self, width: int, height: int) -> list[Text]:
+        path = f"{self.frame.file}:{self.frame.line}"
+        room = max(width - 6, 2)
+        return [rule(path if len(path) <= room else f"…{path[1 - room :]}", width)]
+
+
+@functools.lru_cache(maxsize=8)
+def _highlighted(lines: tuple[str, ...]) -> list[Text]:
+    source = "\n".join(printable(line.expandtabs(4)) for line in lines)
+    text = Syntax("", "python", theme="ansi_dark").highlight(source + "\n")
+    return list(text.split("\n", allow_blank=True))

@@ -1,0 +1,88 @@
+"""Styles and small pieces of text. Each meaning has a word or a sign as well as a colour."""
+
+import zlib
+
+from rich.terminal_theme import TerminalTheme
+from rich.text import Text
+
+from rankscope.core.text import printable
+
+BAD = "bold red"
+WARNING = "bold yellow"
+GOOD = "green"
+ACCENT = "cyan"
+MUTED = "bright_black"
+HEADING = "bold"
+_HUES = ("blue", "green", "cyan", "magenta", "yellow")
+
+SEVERITIES = {"error": ("✗", BAD), "warning": ("!", WARNING), "info": ("i", ACCENT)}
+ROLES = {"culprit": BAD, "suspect": WARNING}
+STATES = {
+    "running": ("●", GOOD),
+    "waiting": ("○", "yellow"),
+    "stuck": ("■", BAD),
+    "dead": ("✗", "bold magenta"),
+    "finished": ("✓", GOOD),
+    "missing": ("?", WARNING),
+    "unknown": ("·", MUTED),
+}
+
+
+def _palette(background: str, foreground: str, muted: str, colours: str) -> TerminalTheme:
+    def rgb(code: str) -> tuple[int, int, int]:
+        return int(code[:2], 16), int(code[2:4], 16), int(code[4:], 16)
+
+    hues = [*map(rgb, colours.split()), rgb(foreground)]
+    return TerminalTheme(
+        rgb(background), rgb(foreground), [rgb(background), *hues], [rgb(muted), *hues]
+    )
+
+
+# Textual turns the colour names above into these, so one style suits both themes.
+DARK = _palette("121212", "e0e0e0", "8f969e", "ff7b72 7ec980 e3b341 79aaf7 d2a8ff 62c6d4")
+LIGHT = _palette("e0e0e0", "1f2328", "565e67", "b3121f 116329 7d4e00 0550ae 7436c4 0a626e")
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Whatever comes from an input goes through here, and so is never markup or a control code."""
+    return Text(printable(text), style)
+
+
+def fit(text: Text | str, width: int, *, right: bool = False) -> Text:
+    """Exactly that wide."""
+    fitted = plain(text) if isinstance(text, str) else text.copy()
+    if width <= 0:
+        return Text()
+    fitted.truncate(width, overflow="ellipsis")
+    padding = " " * (width - fitted.cell_len)
+    return Text.assemble(padding, fitted) if right else Text.assemble(fitted, padding)
+
+
+def rule(title: Text | str, width: int) -> Text:
+    heading = plain(title, HEADING) if isinstance(title, str) else title
+    line = Text.assemble(("─ ", MUTED), heading, " ") if heading else Text()
+    return fit(line.append("─" * (width - line.cell_len), MUTED), width)
+
+
+def joined(*parts: Text | str | None) -> Text:
+    """Those that are not empty, with a dot between them."""
+    texts = [plain(part) if isinstance(part, str) else part for part in parts if part]
+    return Text.assemble((" · ", MUTED)).join(texts)
+
+
+def state_label(state: str) -> Text:
+    sign, style = STATES[state]
+    return Text(f"{sign} {state}", style)
+
+
+def bar(label: str, width: int, *, selected: bool = False, muted: bool = False) -> Text:
+    """A slice of a flame graph or a timeline. Its edge shows without colour too."""
+    if width <= 0:
+        return Text()
+    text = fit(f"{'▶' if selected else '▏'}{label[:width] if width > 2 else ''}", width)
+    return Text(text.plain, "bold reverse" if selected else f"reverse {hue(label, muted)}")
+
+
+def hue(name: str, muted: bool = False) -> str:
+    """The same for a name wherever it appears. Red is kept for what went wrong."""
+    return MUTED if muted else _HUES[zlib.crc32(name.encode(errors="replace")) % len(_HUES)]

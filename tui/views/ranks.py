@@ -1,0 +1,166 @@
+"""A map of all ranks by host, and a table of where each one stands."""
+
+import collections
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+
+from rankscope.core.finding import Finding
+from rankscope.core.frames import user_frame
+from rankscope.core.text import byte_size, counted
+from rankscope.tui.code import frame_label
+from rankscope.tui.looks import ACCENT, ROLES, STATES, fit, joined, rule, state_label
+from rankscope.tui.models.rank_rows import RankRow, rank_rows
+from rankscope.tui.reading import Excerpt, Reading
+from rankscope.tui.views.base import NothingToShow, View
+from rankscope.tui.widgets.lines import Lines
+from rankscope.tui.widgets.panel import Panel
+from rankscope.tui.widgets.rank_map import RankMap
+from rankscope.tui.widgets.table import Column, Table
+
+_TROUBLED = ("stuck", "dead", "missing")
+
+
+class RanksView(View[list[RankRow]]):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "choose", "Source", tooltip="Open the rank's stack and source"),
+        Binding("d", "next_trouble", "Trouble", tooltip="Next blamed, stuck, dead or missing rank"),
+        Binding("space", "mark", "Choose", tooltip="Choose the rank for the timeline and export"),
+    ]
+
+    def parts(self) -> ComposeResult:
+        self._legend, self._map = Panel(self._draw_legend), RankMap()
+        self._table = Table[RankRow]()
+        self._followed: int | None = None
+        yield from (self._legend, self._map, Panel(lambda width, _: [rule("", width)]), self._table)
+
+    def prepare(self, reading: Reading, wanted: Any) -> list[RankRow]:
+        if rows := rank_rows(reading):
+            return rows
+        raise NothingToShow("The input names no rank.\n\nRecord the job: rankscope run -- COMMAND")
+
+    def present(self) -> None:
+        self._map.fill(self.model)
+        self._table.fill(self._columns(), self.model, lambda row: row.number)
+        self._legend.redraw()
+        self.follow_place()
+
+    def follow_place(self) -> None:
+        if self.place.rank != self._followed:
+            self._go_to(self.place.rank)
+        self._table.redraw()
+
+    def prove(self, finding: Finding) -> None:
+        missing = self.reading.run.missing_ranks
+        self._go_to([*finding.culprits, *finding.suspects, *missing, self.place.rank][0])
+
+    def search(self, needle: str, direction: int) -> bool:
+        if needle.isdecimal() and len(needle) < 10 and self._go_to(int(needle)):
+            return True
+        return self._table.search(needle, direction)
+
+    def excerpt(self) -> Excerpt:
+        return Excerpt(self.place.chosen or (self.place.rank,))
+
+    def action_choose(self) -> None:
+        if row := self._table.current:
+            self.open_source(row.stack, row.number, f"rank {row.number}")
+
+    def action_next_trouble(self) -> None:
+        roles, rows = self.reading.roles, enumerate(self._table.items)
+        troubled = [at for at, row in rows if row.state in _TROUBLED or row.number in roles]
+        if not self._table.move_to_match(troubled, 1):
+            self.notify("No rank is blamed, stuck, dead or missing.")
+
+    def action_mark(self) -> None:
+        if (row := self._table.current) and row.number in self.reading.run.ranks:
+            self.place.chosen = tuple(sorted({*self.place.chosen} ^ {row.number}))
+            self._table.redraw_line(self._table.cursor)
+        self._table.action_move(1)
+
+    def on_rows_moved(self) -> None:
+        if row := self._table.current:
+            self._map.point_at(row.number)
+            if row.number in self.reading.run.ranks:
+                self.place.rank = row.number
+            self._followed = self.place.rank
+
+    def clicked(self, event: Lines.Clicked) -> None:
+        if event.lines is self._map:
+            self._go_to(self._map.rank_at(event.index, event.x))
+
+    def _go_to(self, number: int | None) -> bool:
+        if (index := self._table.index_of(number)) is not None:
+            self._table.move_to(index)
+            self.on_rows_moved()
+        return index is not None
+
+    def _draw_legend(self, width: int, height: int) -> list[Text]:
+        states = collections.Counter(row.state for row in self.model)
+        hosts = {row.host for row in self.model if row.host}
+        scope = counted(len(self.model), "rank") + (
+            f" on {counted(len(hosts), 'host')}" if hosts else ""
+        )
+        counts = [
+            Text(f"{sign} {states[state]:,} {state}", style)
+            for state, (sign, style) in STATES.items()
+            if state in states
+        ]
+        return [fit(joined(Text(scope, "bold"), *counts), width)]
+
+    def _columns(self) -> list[Column[RankRow]]:
+        rows, roles = self.model, self.reading.roles
+
+        def rank(row: RankRow) -> Text:
+            return Text.assemble(("+" * (row.number in self.place.chosen), ACCENT), str(row.number))
+
+        def role(row: RankRow) -> Text:
+            word = roles.get(row.number, "")
+            return Text(word, ROLES.get(word, ""))
+
+        def line(row: RankRow) -> Text | str:
+            frame = user_frame(row.stack)
+            return frame_label(frame) if frame else ""
+
+        def widest(title: str, field: str, most: int) -> int:
+            longest = max(len(getattr(row, field)) for row in rows)
+            return min(max(longest, len(title) + 1), most)
+
+        columns: list[tuple[object, Column[RankRow]]] = [
+            (True, Column("Rank", 5, rank, lambda row: row.number, smallest_first=True)),
+            (True, Column("State", 10, lambda row: state_label(row.state))),
+            (roles, Column("Blame", 7, role)),
+            (
+                any(row.host for row in rows),
+                Column("Host", widest("Host", "host", 24), lambda row: row.host, optional=2),
+            ),
+            (
+                any(row.step >= 0 for row in rows),
+                Column("Step", 6, lambda row: _known(row.step, str), lambda row: row.step),
+            ),
+            (
+                any(row.collective for row in rows),
+                Column(
+                    "Last collective",
+                    widest("Last collective", "collective", 26),
+                    lambda row: row.collective,
+                ),
+            ),
+            (
+                any(row.group for row in rows),
+                Column("Group", widest("Group", "group", 40), lambda row: row.group, optional=3),
+            ),
+            (
+                any(row.memory >= 0 for row in rows),
+                Column("Memory", 8, lambda row: _known(row.memory, byte_size), lambda r: r.memory),
+            ),
+            (any(row.stack for row in rows), Column("Line", 11, line, grows=True, optional=1)),
+        ]
+        return [column for has_data, column in columns if has_data]
+
+
+def _known(value: int, write: Callable[[int], str]) -> str:
+    return write(value) if value >= 0 else ""

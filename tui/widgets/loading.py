@@ -1,0 +1,39 @@
+"""What is on screen until the input has been read."""
+
+from rich.text import Text
+
+from rankscope.tui.looks import ACCENT, MUTED, fit, plain
+from rankscope.tui.widgets.panel import Panel
+
+_REDRAW_S = 0.2
+_WIDEST = 60
+
+
+class Loading(Panel):
+    DEFAULT_CSS = "Loading { height: 1fr; }"
+
+    def __init__(self, source: str) -> None:
+        super().__init__(self._draw_progress)
+        self._source = source
+        self._progress = ("", 0.0)
+
+    def report(self, what: str, done: int, total: int) -> None:
+        """Any thread may call it."""
+        self._progress = what, min(done / max(total, 1), 1)
+
+    def on_mount(self) -> None:
+        self.set_interval(_REDRAW_S, self.redraw)
+
+    def _draw_progress(self, width: int, height: int) -> list[Text]:
+        what, share = self._progress
+        room = min(width, _WIDEST)
+        filled = round(share * (room - 5))
+        lines = [
+            plain(f"Reading {self._source}", "bold"),
+            Text.assemble(
+                ("━" * filled, ACCENT), ("┄" * (room - 5 - filled), MUTED), f"{share:5.0%}"
+            ),
+            plain(what[-room:], MUTED),
+        ]
+        margin = " " * ((width - room) // 2)
+        return [Text()] * (height // 3) + [Text.assemble(margin, fit(one, room)) for one in lines]
