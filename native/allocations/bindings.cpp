@@ -14,6 +14,7 @@ void bind(nb::module_& module) {
       .def_static(
           "create", [](Recorder& owner) { return new Ledger(owner); }, nb::rv_policy::reference)
       .def_prop_ro("live_bytes", &Ledger::live_bytes)
+      .def("want_scalars", &Ledger::want_scalars)
       .def("log_level", &Ledger::log_level)
       .def("sample", &Ledger::sample)
       .def("stack_of", [](const Ledger& self, uintptr_t address) {

@@ -31,7 +31,8 @@ void forget_and_free(void* block) {
 struct TrackingAllocator final : Allocator {
   DataPtr allocate(size_t bytes) override {
     Ledger* ledger = current_ledger.load(std::memory_order_acquire);
-    if (!ledger || &ledger->recorder != Recorder::active()) return inner->allocate(bytes);
+    const bool wanted = ledger && ledger->wants(bytes) && &ledger->recorder == Recorder::active();
+    if (!wanted) return inner->allocate(bytes);
     DataPtr block = allocate_or_note_failure(*ledger, bytes);
     Deleter& deleter = block.context.get_deleter();
     if (block.data && block.data == block.context.get() && deleter == inner_deleter) {

@@ -14,6 +14,10 @@ class Ledger {
  public:
   explicit Ledger(Recorder& recorder);
 
+  // Most allocations are scalars, which weigh far less than the tensor objects around them.
+  bool wants(size_t bytes) const { return bytes > kScalarBytes || load_relaxed(wants_scalars_); }
+  void want_scalars(bool wanted) { store_relaxed(wants_scalars_, wanted); }
+
   // These three neither block nor allocate, on any thread.
   void add(const void* block, size_t bytes);
   // Whether the block was one of ours.
@@ -31,6 +35,8 @@ class Ledger {
   Recorder& recorder;
 
  private:
+  static constexpr size_t kScalarBytes = 64;
+
   struct Site;
   // Its id in `sites_`.
   RecordId site_of(StackId stack);
@@ -43,6 +49,7 @@ class Ledger {
   IdCache site_ids_;
   BlockTable blocks_;
   int64_t live_bytes_ = 0;
+  bool wants_scalars_ = false;
 };
 
 }  // namespace rankscope

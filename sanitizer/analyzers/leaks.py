@@ -119,8 +119,8 @@ def _outlook(leaks: Sequence[Leak], worst: Leak) -> list[str]:
     else:
         rivals, limit = [worst], f"GPU {worst.device}'s memory"
     room = worst.room * worst.bytes_per_ns / sum(leak.bytes_per_ns for leak in rivals)
-    left = wording.time_left(worst.history, worst.growth, room / worst.growth.amount)
-    return [f"At this rate the remaining {byte_size(worst.room)} of {limit} last {left}."]
+    left = wording.time_left(worst.history, room / worst.growth.per_turn)
+    return [f"At this rate the remaining {byte_size(worst.room)} of {limit} will last {left}."]
 
 
 def _advice(leak: Leak, keepers: Sequence[Keeper]) -> str:

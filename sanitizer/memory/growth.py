@@ -63,7 +63,7 @@ def _could_start(turns: Floats, floor: Floats, least: float) -> NDArray[np.bool_
     first_rise = np.append(np.diff(floor), 0)
     rises = np.cumsum(first_rise[::-1] > 0)[::-1]
     even = np.min(quarters, axis=0) >= 0.3 * gains / 4
-    keeps_pace = quarters[2] + quarters[3] >= 0.6 * (quarters[0] + quarters[1])
+    keeps_pace = quarters[2] + quarters[3] >= 0.7 * (quarters[0] + quarters[1])
     # The tail of any curve that levels off looks straight, so a late start must be a real onset.
     onset = (spans >= _MOST_OF_THE_RUN * spans[0]) | (before <= 0.5 * gains / 4)
     is_jump = (first_rise > 4 * gains / np.maximum(rises, 1)) & (

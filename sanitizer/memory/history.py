@@ -39,9 +39,16 @@ class History:
                 yield int(track[key][0]), track["turn"].astype(float), track["amount"].astype(float)
 
     def growing(self, table: Table, key: str, least: float = 1) -> dict[int, Growth]:
-        tracks = self.tracks(table, key) if len(self.rows) else ()
+        tracks = self.tracks(table, key) if len(self.rows) > 1 else ()
         found = {key: steady_growth(turns, amounts, least) for key, turns, amounts in tracks}
         return {key: growth for key, growth in found.items() if growth}
+
+    def drain_per_turn(self, table: Table) -> float:
+        """By how much the stacks that shrink steadily shrink together."""
+        falls = [
+            steady_growth(turns, -amounts) for _, turns, amounts in self.tracks(table, "stack")
+        ]
+        return sum(fall.per_turn for fall in falls if fall)
 
     def step_at(self, turn: int) -> int | None:
         if not self.has_steps:
@@ -53,6 +60,11 @@ class History:
     def time_at(self, turn: int) -> int:
         start = int(self.rows["time"][0])
         return start + int(np.interp(turn, self.rows["turn"], self.rows["time"] - start))
+
+    def turn_ns(self) -> float:
+        """How long a turn has lately taken. A median, so that one checkpoint does not count."""
+        rows = self.rows[-32:]
+        return max(float(np.median(np.diff(rows["time"]) / np.diff(rows["turn"]))), 1)
 
     def latest(self, column: str) -> int:
         return int(self.rows[column][-1])

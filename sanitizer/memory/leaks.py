@@ -47,8 +47,7 @@ class Leak:
 
     @property
     def bytes_per_ns(self) -> float:
-        began, now = map(self.history.time_at, (self.growth.first_turn, self.growth.last_turn))
-        return self.growth.amount / max(now - began, 1)
+        return self.growth.per_turn / self.history.turn_ns()
 
 
 def leaks_of(run: Run, rank: Rank) -> Iterator[Leak]:
@@ -83,13 +82,11 @@ def _host_leaks(run: Run, history: History) -> Iterator[Leak]:
 def _tensor_growth(history: History, stacks: Mapping[Stack, Growth]) -> Growth | None:
     if stacks:
         most = max(stacks.values(), key=lambda one: one.amount)
-        growth = Growth(
-            most.first_turn,
-            most.last_turn,
-            most.turns * sum(one.per_turn for one in stacks.values()),
-        )
         # A buffer whose entries are replaced one by one only moves bytes between lines.
-        is_net = history.gain("tensors", growth) >= most.amount / 2
+        rate = sum(one.per_turn for one in stacks.values())
+        net_rate = rate - history.drain_per_turn(tables.HOST_TRACKS)
+        growth = Growth(most.first_turn, most.last_turn, most.turns * net_rate)
+        is_net = net_rate >= rate / 4 and history.gain("tensors", growth) >= most.amount / 4
         if is_net and _matters(growth, _LEAST_IN_TENSORS):
             return growth
     total = history.growth("tensors", _LEAST_IN_PROCESS)

@@ -1,4 +1,4 @@
-"""Keeps the whole run's history of those among many amounts that keep rising."""
+"""Keeps the whole run's history of those among many amounts that keep rising or falling."""
 
 import collections
 from collections.abc import Iterable, Mapping
@@ -11,13 +11,14 @@ if TYPE_CHECKING:
     from rankscope._native.capture import Recorder
 
 _TRACK_ROWS = 128
-_RISES_TO_EARN_A_TRACK = 3
-_LEAD_IN_ROWS = 2 * _RISES_TO_EARN_A_TRACK + 1
+_MOVES_TO_EARN_A_TRACK = 3
+_LEAD_IN_ROWS = 2 * _MOVES_TO_EARN_A_TRACK + 1
 
 
 class Amount:
     def __init__(self, first_turn: int) -> None:
-        self.now = self.highest = self.rises = 0
+        self.now = self.highest = self.rises = self.falls_in_a_row = 0
+        self.has_earned_track = False
         self.lead_in = collections.deque([(first_turn, 0)], _LEAD_IN_ROWS)
         """Its latest changes, with which its track will begin."""
 
@@ -60,8 +61,11 @@ class Tracks:
         if amount.now > amount.highest:
             amount.highest = amount.now
             amount.rises += 1
-            if amount.rises == _RISES_TO_EARN_A_TRACK:
-                self._begin_track(key, amount)
+        amount.falls_in_a_row = amount.falls_in_a_row + 1 if change < 0 else 0
+        moves = max(amount.rises, amount.falls_in_a_row)
+        if moves >= _MOVES_TO_EARN_A_TRACK and not amount.has_earned_track:
+            amount.has_earned_track = True
+            self._begin_track(key, amount)
 
     def _begin_track(self, key: int, amount: Amount) -> None:
         # Of several points at one turn, the last holds.

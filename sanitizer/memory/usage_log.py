@@ -8,6 +8,7 @@ from rankscope.core.capture.events import Signal
 from rankscope.core.capture.rings import RecordRing
 from rankscope.sanitizer.memory import process_usage
 from rankscope.sanitizer.memory.pace import Pace
+from rankscope.sanitizer.memory.rising import Rising
 from rankscope.sanitizer.memory.thinning import Thinning
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ BEFORE_STEPS = -(1 << 30)
 """A turn is a step that was seen, from 1. Until the first, it is a collective, from here."""
 
 _SHARE_OF_TIME = 0.001
+_OUTSIDE_RISE_BYTES = 3 << 20
 _LIMITS_HOLD_FOR_S = 10.0
 _COLUMNS = (
     "time:tick,turn:i4,step:i4,tensors:i8,resident:i8,anonymous:i8,shared:i8,descriptors:i8,"
@@ -33,8 +35,10 @@ class UsageLog:
 
         self.sampling: Signal[int] = Signal()
         """With the turn, for those who add to a sample."""
-        self.sampled: Signal[process_usage.Usage] = Signal()
+        self.sampled: Signal[None] = Signal()
         self.tensor_bytes = -1
+        self.outside = Rising(_OUTSIDE_RISE_BYTES)
+        """Of memory outside tensors."""
         self.steps = 0
         self._now = capture.now
         self._recorder = session.recorder
@@ -53,6 +57,7 @@ class UsageLog:
             return
         self._last_step = finished
         if not self.steps:
+            self.outside = Rising(_OUTSIDE_RISE_BYTES)  # building the model is no growth
             self._thinning, self._pace = Thinning(self._ring.capacity), Pace(_SHARE_OF_TIME)
         self.steps += 1
         if self._pace.is_due(self.steps):
@@ -84,6 +89,7 @@ class UsageLog:
             else:
                 self._rows = self._ring.push(*row)
             self._pace.taken(count)
-            self.sampled.emit(usage)
+            self.outside.see(usage.anonymous - max(self.tensor_bytes, 0))
+            self.sampled.emit(None)
         finally:
             self._lock.release()

@@ -42,11 +42,10 @@ def span_of(history: History, growth: Growth) -> str:
     return f"from step {first:,} to step {last:,}"
 
 
-def time_left(history: History, growth: Growth, share_of_room: float) -> str:
-    """`about 3 min (1,200 steps)`, if the room is that many times the growth so far."""
-    took = history.time_at(growth.last_turn) - history.time_at(growth.first_turn)
-    turns = int(float(f"{growth.turns * share_of_room:.2g}"))
-    return f"about {duration(took * share_of_room)} ({counted(turns, history.unit)})"
+def time_left(history: History, turns: float) -> str:
+    """`about 3.02 min (1,200 steps)`"""
+    rounded = int(float(f"{turns:.2g}"))
+    return f"about {duration(rounded * history.turn_ns())} ({counted(rounded, history.unit)})"
 
 
 def holder_table(state: MemoryState, rank: Rank) -> list[str]:

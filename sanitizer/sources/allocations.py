@@ -7,6 +7,8 @@ from rankscope.sanitizer.memory.usage_log import UsageLog
 if TYPE_CHECKING:
     from rankscope.core.capture.session import Session
 
+_RISES_TO_WANT_SCALARS = 3
+
 
 class HostTensors:
     """One for each dump."""
@@ -44,6 +46,8 @@ class Allocations(Source):
         ledger = self.tensors.ledger
         self.tensors.tracks.record_changes(turn, ledger.sample())
         self._log.tensor_bytes = ledger.live_bytes
+        # A scalar that is kept, such as a loss, can hold a whole graph outside tensors.
+        ledger.want_scalars(self._log.outside.rises >= _RISES_TO_WANT_SCALARS)
         if turn < 0:
             ledger.log_level()
 

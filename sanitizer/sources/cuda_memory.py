@@ -6,10 +6,11 @@ from typing import Any
 from rankscope.core.capture.source import Source, Unavailable, forwarding
 from rankscope.sanitizer.memory.device_memory import DeviceMemory
 from rankscope.sanitizer.memory.pace import Pace
+from rankscope.sanitizer.memory.rising import Rising
 from rankscope.sanitizer.memory.usage_log import UsageLog
 
-_RISES_TO_WANT_STACKS = 8
-_CALM_SAMPLES_TO_STOP = 200
+_RISES_TO_WANT_STACKS = 6
+_LEAST_RISE_BYTES = 64 << 10
 
 
 class CudaMemory(Source):
@@ -24,7 +25,7 @@ class CudaMemory(Source):
         self.memory: DeviceMemory | None = None
         self._log = self.session.kept(UsageLog)
         self._level_pace, self._search_pace, self._stack_pace = Pace(2e-3), Pace(2e-4), Pace(2e-3)
-        self._rises = self._rises_when_calm = self._calm_samples = 0
+        self._allocated = Rising(_LEAST_RISE_BYTES)
         self._steps = self._samples = self._sampled_step = 0
         self._owns_history = self._job_has_history = False
         self._set_history = cuda.memory._record_memory_history
@@ -55,25 +56,16 @@ class CudaMemory(Source):
         if self._search_pace.is_due(self._samples):
             memory.find_devices_in_use()
             self._search_pace.taken(self._samples)
-        memory.totals.record_levels(turn, memory.log_levels())
-        if self._wants_stacks(memory):
+        levels = memory.log_levels()
+        memory.totals.record_levels(turn, levels)
+        self._allocated.see(sum(levels.values()))
+        if self._allocated.rises >= _RISES_TO_WANT_STACKS or "leaks" in self.session.sources:
             self._start_history()
             if self._stack_pace.is_due(self._samples):
                 memory.sample_stacks(turn)
                 self._stack_pace.taken(self._samples)
         else:
             self._stop_history()
-
-    def _wants_stacks(self, memory: DeviceMemory) -> bool:
-        rises = max((amount.rises for amount in memory.totals.amounts.values()), default=0)
-        self._calm_samples = 0 if rises > self._rises else self._calm_samples + 1
-        self._rises = rises
-        if self._calm_samples >= _CALM_SAMPLES_TO_STOP:
-            self._rises_when_calm = rises
-        return (
-            rises - self._rises_when_calm >= _RISES_TO_WANT_STACKS
-            or "leaks" in self.session.sources
-        )
 
     def _start_history(self) -> None:
         is_on = getattr(self._torch._C, "_cuda_isHistoryEnabled", lambda: False)

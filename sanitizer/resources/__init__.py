@@ -1,0 +1,1 @@
+"""Files, sockets, threads and other resources that a job leaves open."""

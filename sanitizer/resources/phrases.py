@@ -1,0 +1,69 @@
+"""How resources and their growth are written for people."""
+
+from typing import NamedTuple
+
+from rankscope.sanitizer.memory.growth import Growth
+from rankscope.sanitizer.memory.history import History
+from rankscope.sanitizer.memory.wording import span_of, time_left
+from rankscope.sanitizer.resources.kinds import Kind
+
+
+class _Words(NamedTuple):
+    one: str
+    many: str
+    left: str
+    advice: str
+
+
+WORDS = {
+    Kind.FILE: _Words("file", "files", "open", "Close it, or open it in a `with` block."),
+    Kind.SOCKET: _Words("socket", "sockets", "open", "Close it, or reuse one connection."),
+    Kind.TEMPORARY_DIRECTORY: _Words(
+        "temporary directory",
+        "temporary directories",
+        "behind",
+        "Remove it, or use a `with` block.",
+    ),
+    Kind.SHARED_MEMORY: _Words(
+        "block of shared memory",
+        "blocks of shared memory",
+        "behind",
+        "Close and unlink a SharedMemory. Of a DataLoader's batch, keep only a `.clone()`.",
+    ),
+    Kind.THREAD: _Words("thread", "threads", "running", "Stop and join it, or reuse one."),
+    Kind.PROCESS_GROUP: _Words(
+        "process group",
+        "process groups",
+        "undestroyed",
+        "Make each group once, and end with `destroy_process_group()`.",
+    ),
+    Kind.WORK: _Words(
+        "async collective",
+        "async collectives",
+        "without a wait",
+        "Call `wait()` on its Work: until then its result is not ready and its errors are lost.",
+    ),
+}
+
+
+def count_of(count: int, kind: Kind) -> str:
+    return f"{count:,} {WORDS[kind].one if count == 1 else WORDS[kind].many}"
+
+
+def rate_of(per_turn: float, one: str, many: str, history: History) -> str:
+    if per_turn < 0.67:
+        return f"1 {one} every {1 / per_turn:,.0f} {history.unit}s"
+    return f"{per_turn:,.0f} {one if round(per_turn) == 1 else many} a {history.unit}"
+
+
+def trend(history: History, growth: Growth, many: str) -> list[str]:
+    span = span_of(history, growth)
+    return [f"On rank {history.rank.number}, {growth.amount:,.0f} {many} piled up {span}."]
+
+
+def outlook(history: History, what: str) -> list[str]:
+    growth = history.growth(what, 1)
+    if not growth or (limit := history.latest(f"{what}_limit")) <= 0:
+        return []
+    left = time_left(history, max(limit - history.latest(what), 0) / growth.per_turn)
+    return [f"At this rate it reaches its limit of {limit:,} {what} in {left}."]

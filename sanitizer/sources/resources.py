@@ -1,0 +1,30 @@
+from rankscope.core.capture.import_hook import when_imported
+from rankscope.core.capture.source import Source
+
+
+class Resources(Source):
+    name = "resources"
+    description = "files, sockets, directories, threads, groups and Work that are left open"
+    is_sanitizer = True
+    needs_torch = False  # much is opened while modules are imported
+
+    def start(self) -> None:
+        from rankscope.sanitizer.memory.usage_log import UsageLog
+        from rankscope.sanitizer.resources.python_hooks import PythonHooks
+        from rankscope.sanitizer.resources.registry import Registry
+
+        self._registry = self.session.kept(Registry)
+        self.subscribe(self.session.kept(UsageLog).sampling, self._registry.sweep)
+        PythonHooks(self, self._registry).install()
+        self.on_stop(when_imported("torch", self.guard(self._hook_torch)))
+
+    def finish(self) -> None:
+        self._registry.sweep()
+
+    def _hook_torch(self) -> None:
+        from rankscope.sanitizer.resources.torch_hooks import TorchHooks
+
+        TorchHooks(self, self._registry).install()
+
+
+SOURCE = Resources
