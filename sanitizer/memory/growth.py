@@ -9,6 +9,7 @@ Floats = NDArray[np.float64]
 
 FEWEST_TURNS = 16
 _FEWEST_RISES = 4
+_MANY_RISES = 16
 _START_UP = 0.1
 """The part of a run in which memory that is given back says nothing about the rest."""
 _MOST_OF_THE_RUN = 0.6
@@ -65,7 +66,10 @@ def _could_start(turns: Floats, floor: Floats, least: float) -> NDArray[np.bool_
     even = np.min(quarters, axis=0) >= 0.3 * gains / 4
     keeps_pace = quarters[2] + quarters[3] >= 0.7 * (quarters[0] + quarters[1])
     # The tail of any curve that levels off looks straight, so a late start must be a real onset.
-    onset = (spans >= _MOST_OF_THE_RUN * spans[0]) | (before <= 0.5 * gains / 4)
+    most_before = np.where(spans >= _MOST_OF_THE_RUN * spans[0], 1.3, 0.5) * gains / 4
+    onset = (spans >= (1 - _START_UP) * spans[0]) | (before <= most_before)
+    # A cache of random keys ends in a few lucky rises, after many more.
+    onset &= (rises >= _MANY_RISES) | (2 * rises >= rises[0])
     is_jump = (first_rise > 4 * gains / np.maximum(rises, 1)) & (
         first_rise * spans > 4 * gains * np.append(np.diff(turns), 1)
     )

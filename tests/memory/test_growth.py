@@ -78,3 +78,12 @@ def test_thinning_keeps_the_start_and_leaves_no_large_hole():
     turns = kept_turns(200_000)
     assert (len(turns), turns[0]) == (121, 1)
     assert np.diff(turns).max() < 200_000 / 15
+
+
+def test_a_cache_of_random_keys_is_hardly_ever_taken_for_a_leak():
+    turns, alarms = kept_turns(120), 0
+    for seed in range(200):
+        keys = random.Random(seed).choices(range(40), k=120)
+        sizes = np.array([len(set(keys[: int(turn)])) for turn in turns], float)
+        alarms += steady_growth(turns, sizes, least=5) is not None
+    assert alarms <= 2

@@ -114,12 +114,12 @@ def wrapped():
 
 def healthy():
     queue, epoch, metrics, cache = collections.deque(maxlen=90), [], [], {}
-    replay = [torch.ones(50 * KIB) for _ in range(200)]
     chooser = random.Random(0)
     for step, model in train("healthy", 120):
         queue.append(torch.ones(100 * KIB))
         epoch = [*epoch, torch.ones(100 * KIB)] if step % 45 else []
         metrics.append(model(torch.ones(1, 32)).detach())
+        replay = replay if step else [torch.ones(50 * KIB) for _ in range(200)]
         replay[step] = torch.ones(50 * KIB)
         cache.setdefault(chooser.randrange(40), torch.ones(100 * KIB))
         batch = torch.ones(chooser.randrange(1, 2000) * KIB)
