@@ -94,6 +94,12 @@ def test_sends_count_by_global_peer_where_the_history_is_whole(load, first_id, n
     assert groups(run)["3"].comparable_from == 0
 
 
+def test_a_send_to_oneself_is_compared_with_nothing(load):
+    names = {"send 0->0": (8,), "recv 0<-0": (4,)}
+    entries = [entry(name, 0, p2p_seq_id=1, sizes=sizes) for name, sizes in names.items()]
+    assert rankscope.analyze(load({0: dump(entries, {"0": [0]})})) == []
+
+
 def batch(seq, state, collective_seq=0):
     parts = [
         entry(name, collective_seq, p2p_seq_id=seq, state="scheduled")

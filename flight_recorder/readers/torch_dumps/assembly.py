@@ -90,6 +90,8 @@ def _add(dumps: list[Dump], run: Run) -> None:
     for dump, draft in drafts.items():
         keys = groups.keys[dump]
         place_rows(draft.rows, [ids[key] for key in keys], [ordered[key] for key in keys])
+        # What a rank sends to itself has no other side to be compared with.
+        draft.rows["seq"][draft.rows["peer"] == dump.rank] = UNKNOWN
         run.ranks[dump.rank].provide(COLLECTIVES.name, draft.rows)
     run.world_size = max(run.world_size or 0, groups.world_size)
     run.follows_failure = True
