@@ -15,6 +15,9 @@ from rankscope.profiler.summary.intervals import NEVER, Intervals, between
 from rankscope.profiler.summary.phases import Phases, host_phases
 from rankscope.profiler.summary.step_index import StepIndex, index_steps
 
+LAUNCH_LATENCY_NS = 30_000
+"""Work that nothing holds back starts within this of its launch, or of the work before it."""
+
 _COMMUNICATION = re.compile(r"(void )?(\(anonymous namespace\)::|_ZN?\d+)?([nr]ccl|msccl)")
 _BLOCKING_CALL = re.compile(
     r"(cuda|cu|hip)((Stream|Device|Event|Ctx|Thread)Synchronize|Memcpy(DtoH|WithStream)?|Free)(_|$)"
@@ -143,6 +146,17 @@ class Activity:
             return NEVER
         silences = (Intervals.of(self.operators) | self.busy).gaps
         return silences.where(silences.lengths > _LONGEST_SILENCE_NS)
+
+    @cached_property
+    def backlog(self) -> Intervals:
+        """When a sampled step had begun, and the GPU was still on the unrecorded step before it."""
+        resumed = self.unrecorded.ends
+        order = np.argsort(self.launched, kind="stable")
+        following = np.searchsorted(self.launched[order], resumed)
+        resumed, first = resumed[following < len(order)], order[following[following < len(order)]]
+        start = self.work["start"][first]
+        was_held = start - self.queued[first] > LAUNCH_LATENCY_NS
+        return Intervals.union(resumed[was_held], start[was_held])
 
     @cached_property
     def syncs(self) -> Rows:

@@ -12,13 +12,12 @@ import numpy as np
 
 from rankscope.core.run import Run
 from rankscope.core.tables import UNKNOWN, DeviceKind
-from rankscope.profiler.summary.activity import Activity
+from rankscope.profiler.summary.activity import LAUNCH_LATENCY_NS, Activity
 from rankscope.profiler.summary.arrivals import arrivals
 from rankscope.profiler.summary.collectives import op_name
 from rankscope.profiler.summary.dependencies import Dependencies
 from rankscope.profiler.summary.intervals import Intervals, between
 from rankscope.profiler.summary.kernel_names import readable
-from rankscope.profiler.summary.streams import LAUNCH_LATENCY_NS
 
 _HOST = "host"
 _RANKS_KEPT = 16

@@ -6,9 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rankscope.core.tables import UNKNOWN, Rows, SpanKind
-from rankscope.profiler.summary.activity import Activity
+from rankscope.profiler.summary.activity import LAUNCH_LATENCY_NS, Activity
 from rankscope.profiler.summary.columns import grouped
-from rankscope.profiler.summary.streams import LAUNCH_LATENCY_NS
 
 
 class Causes(NamedTuple):

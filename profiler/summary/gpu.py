@@ -39,7 +39,7 @@ def gpu_figures(activity: Activity) -> Gpu | None:
         kernels_with_launch=int(np.count_nonzero(is_kernel & (work["launch"] != UNKNOWN))),
         kernels_in_graphs=int(np.count_nonzero(is_kernel & (work["graph"] != 0))),
         span_ns=int(work["end"].max() - work["start"].min()),
-        unrecorded_ns=(activity.busy.gaps & activity.unrecorded).total,
+        unrecorded_ns=(activity.busy.gaps & (activity.unrecorded | activity.backlog)).total,
         busy_ns=activity.busy.total,
         comm_ns=activity.comm.total,
         compute_ns=activity.compute.total,

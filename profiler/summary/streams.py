@@ -5,12 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from rankscope.core.tables import UNKNOWN, Rows
-from rankscope.profiler.summary.activity import Activity
+from rankscope.profiler.summary.activity import LAUNCH_LATENCY_NS, Activity
 from rankscope.profiler.summary.columns import grouped, latest_before, median, percentile
 from rankscope.profiler.summary.intervals import Intervals
-
-LAUNCH_LATENCY_NS = 30_000
-"""Work that nothing holds back starts within this of its launch, or of the work before it."""
 
 
 @dataclass(frozen=True)

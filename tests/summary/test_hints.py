@@ -39,6 +39,17 @@ def test_a_short_hidden_or_first_wait_for_data_is_no_hint(fill):
     assert savings(fill) == {}
 
 
+@pytest.mark.parametrize(("first_kernel", "wanted"), [(4020, ["input"]), (8000, [])])
+def test_a_wait_for_data_may_be_hidden_by_a_step_that_was_not_sampled(first_kernel, wanted):
+    def fill(rank, start, step):
+        loading(4000)(rank, start, step)
+        if step % 3 == 0:
+            rank.kernel("gemm", start + first_kernel, start + 9000, launched=start + 4010)
+
+    run = build_run(each_step(fill, [STEP] * 10, lambda step: step % 3 == 0))
+    assert [hint.name for hint in summarize(run).hints] == wanted
+
+
 def test_a_hint_is_one_finding_for_all_the_ranks_that_it_hits():
     findings = rankscope.analyze(run_of(loading(4000), loading(100), loading(4000)))
     (hint,) = [one for one in findings if one.kind == "hint"]

@@ -6,12 +6,11 @@ import numpy as np
 
 from rankscope.core.tables import UNKNOWN, Rows
 from rankscope.core.text import duration
-from rankscope.profiler.summary.activity import Activity
+from rankscope.profiler.summary.activity import LAUNCH_LATENCY_NS, Activity
 from rankscope.profiler.summary.columns import lengths, median
 from rankscope.profiler.summary.hints.loss import Loss, Window, costliest_stack, sampled_steps
 from rankscope.profiler.summary.intervals import Intervals
 from rankscope.profiler.summary.kernel_names import readable
-from rankscope.profiler.summary.streams import LAUNCH_LATENCY_NS
 
 _WORTH_FOR_SYNCS = 0.05
 _WORTH_FOR_KERNELS = 0.15
@@ -40,7 +39,7 @@ def host_syncs(activity: Activity) -> Loss | None:
         callers[_caller(activity, int(indexes[at]))] += int(lost[at])
     evidence = (
         f"The host waits for the GPU {window.rate(len(syncs))}, mostly in "
-        f"{callers.most_common(1)[0][0]}. Each time, the GPU then runs out of work."
+        f"{callers.most_common(1)[0][0]}. The GPU then runs out of work."
     )
     advice = (
         "Keep values on the GPU: call .item(), .cpu() and print only every so many steps, avoid "
@@ -83,7 +82,7 @@ def tiny_kernels(activity: Activity) -> Loss | None:
 def _starved(activity: Activity, window: Window) -> Intervals:
     """When the GPU was idle for want of a launch, and no other hint accounts for it."""
     queued = activity.in_queue()
-    stuck = queued.where(queued.lengths > LAUNCH_LATENCY_NS)
+    stuck = queued.where(queued.lengths > LAUNCH_LATENCY_NS) | activity.backlog
     return (activity.busy.gaps & window.times) - (stuck | activity.data_loading | activity.pauses)
 
 

@@ -113,4 +113,4 @@ def _exposed(activity: Activity, spans: Rows, window: Window) -> float:
     seen = paused - activity.unrecorded
     if not seen.total:
         return paused.total
-    return paused.total * (seen - activity.busy).total / seen.total
+    return paused.total * (seen - (activity.busy | activity.backlog)).total / seen.total
