@@ -31,7 +31,7 @@ class Outcome(enum.Enum):
     WAITED = "waited"
     """A wait returned or raised, or `is_completed` said yes."""
     HANDED_OVER = "handed over"
-    """Its future was taken or it was boxed, so its waits can no longer be seen."""
+    """Its future was taken or C++ took it over, so its waits can no longer be seen."""
     DROPPED = "dropped"
     """Python let go of it with neither. This is reported from a weakref callback."""
 
@@ -103,7 +103,7 @@ class WorkWaits(Source):
         self._settle = self.guard(self._settle_work)
 
     def start(self) -> None:
-        from torch.distributed import ProcessGroup, Work
+        from torch.distributed import ProcessGroup, Reducer, Work
 
         self.running = True
         self.subscribe(self.session.collective_issued, self._collect)
@@ -112,6 +112,7 @@ class WorkWaits(Source):
             self._wrap(ProcessGroup, name, self._issuing)
         self._wrap(ProcessGroup, "_start_coalescing", self._starting_to_coalesce)
         self._wrap(ProcessGroup, "_end_coalescing", self._ending_to_coalesce)
+        self._wrap(Reducer, "_set_forward_pass_work_handle", self._taking_over)
         for name in _SETTLING_METHODS:
             self._wrap(Work, name, self._settling)
 
@@ -179,6 +180,13 @@ class WorkWaits(Source):
                     self._settle(id(work), outcome)
 
         return settle
+
+    def _taking_over(self, original: Any, name: str) -> Callable[..., Any]:
+        def take_over(reducer: Any, work: Any, *args: Any, **kwargs: Any) -> Any:
+            self._settle(id(work), Outcome.HANDED_OVER)
+            return original(reducer, work, *args, **kwargs)
+
+        return take_over
 
     def _follow_work(self, work: Any, calls: list[CollectiveCall]) -> None:
         if work is None:

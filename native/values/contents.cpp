@@ -1,0 +1,114 @@
+#include "values/contents.h"
+
+#include <algorithm>
+#include <limits>
+#include <memory>
+
+#include "python/memory.h"
+
+#if defined(__x86_64__) && defined(__GLIBC__)
+#define RANKSCOPE_WIDE_VECTORS __attribute__((target_clones("avx2", "default")))
+#else
+#define RANKSCOPE_WIDE_VECTORS
+#endif
+
+namespace rankscope::values {
+namespace {
+
+// Without its sign, a float orders like the integer of the same bits, and that loop vectorizes.
+template <class Bits>
+[[gnu::always_inline]] inline uint64_t largest_as(const char* data, size_t bytes) {
+  Bits largest = 0;
+  for (size_t index = 0; index < bytes / sizeof(Bits); ++index) {
+    const Bits bits = field_at<Bits>(data, index * sizeof(Bits)) & std::numeric_limits<Bits>::max();
+    largest = bits > largest ? bits : largest;
+  }
+  return largest;
+}
+
+RANKSCOPE_WIDE_VECTORS uint64_t largest_magnitude(const char* data, size_t bytes, size_t width) {
+  switch (width) {
+    case 1:
+      return largest_as<int8_t>(data, bytes);
+    case 2:
+      return largest_as<int16_t>(data, bytes);
+    case 4:
+      return largest_as<int32_t>(data, bytes);
+    default:
+      return largest_as<int64_t>(data, bytes);
+  }
+}
+
+template <class Memory>
+Finiteness scan(const Operand& operand, char* buffer, size_t chunk) {
+  const ElementType& type = *operand.type;
+  if (!type.float_bytes) return Finiteness::kFinite;
+  if (!operand.on_host) return Finiteness::kUnmeasured;
+  uint64_t largest = 0;
+  for_each_run(operand, operand.address, operand.axis_count, [&](uintptr_t run) {
+    for (size_t done = 0; done < operand.run_bytes && largest < type.first_nan; done += chunk) {
+      const size_t bytes = std::min(chunk, operand.run_bytes - done);
+      const char* data = Memory::view(run + done, bytes, buffer);
+      if (!data) return false;
+      largest = std::max(largest, largest_magnitude(data, bytes, type.float_bytes));
+    }
+    return largest < type.first_nan;
+  });
+  if (largest < type.first_non_finite) return Finiteness::kFinite;
+  return largest < type.first_nan ? Finiteness::kInfinite : Finiteness::kNan;
+}
+
+constexpr size_t kLanes = 32, kBlockBytes = kLanes * sizeof(uint32_t);
+using Lanes = std::array<uint32_t, kLanes>;
+
+// One to one in each argument, so a single changed word always changes the sum.
+[[gnu::always_inline]] inline uint32_t stir(uint32_t state, uint32_t word) {
+  const uint32_t sum = state + word;
+  return (sum << 13 | sum >> 19) * 0x9E3779B1u;
+}
+
+RANKSCOPE_WIDE_VECTORS void absorb(Lanes& state, const char* data, size_t bytes) {
+  Lanes lanes = state;
+  const char* const end = data + bytes;
+  for (; static_cast<size_t>(end - data) >= kBlockBytes; data += kBlockBytes) {
+#pragma GCC unroll 1  // unrolled, it is no longer vectorized
+    for (size_t lane = 0; lane < kLanes; ++lane) {
+      lanes[lane] = stir(lanes[lane], field_at<uint32_t>(data, lane * sizeof(uint32_t)));
+    }
+  }
+  for (; data < end; ++data) lanes[0] = stir(lanes[0], static_cast<uint8_t>(*data));
+  state = lanes;
+}
+
+}  // namespace
+
+Finiteness finiteness(const Operand& operand) {
+  return scan<DirectMemory>(operand, nullptr, size_t{1} << 20);
+}
+
+Finiteness guarded_finiteness(const Operand& operand) {
+  constexpr size_t kChunk = 1 << 16;
+  const std::unique_ptr<char[]> buffer(new char[kChunk]);
+  return scan<GuardedMemory>(operand, buffer.get(), kChunk);
+}
+
+uint32_t checksum(const Operand& operand, bool sampled) {
+  constexpr size_t kSamples = 16, kSampleBytes = 2 * kBlockBytes;
+  Lanes lanes{};
+  for_each_run(operand, operand.address, operand.axis_count, [&](uintptr_t run) {
+    const auto* data = reinterpret_cast<const char*>(run);
+    if (sampled && operand.run_bytes > kSamples * kSampleBytes) {
+      for (size_t sample = 0; sample < kSamples; ++sample) {
+        absorb(lanes, data + operand.run_bytes / kSamples * sample, kSampleBytes);
+      }
+    } else {
+      absorb(lanes, data, operand.run_bytes);
+    }
+    return true;
+  });
+  uint32_t sum = 0;
+  for (const uint32_t lane : lanes) sum = stir(sum, lane);
+  return sum;
+}
+
+}  // namespace rankscope::values

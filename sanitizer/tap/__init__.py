@@ -1,0 +1,1 @@
+"""What the `nan`, `drift` and `race` sanitizers share: operator calls, with their tensors."""
