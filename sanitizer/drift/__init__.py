@@ -1,0 +1,1 @@
+"""Replicas of a parameter that stop being equal, and the line that set them apart."""

@@ -1,0 +1,59 @@
+import pytest
+from support.value_cases import Cases
+
+
+@pytest.fixture(scope="module")
+def cases(tmp_path_factory):
+    return Cases(tmp_path_factory.mktemp("drift"), "drift_cases.py", "drift")
+
+
+@pytest.mark.parametrize(
+    ("case", "culprit", "step", "words"),
+    [
+        ("tie", 1, 5, "Sequential.2.weight"),
+        ("rebound", 0, 3, "Sequential.0.bias"),
+        ("clipped_gradient", 1, 4, "on its gradient"),
+        ("skipped_step", 1, 5, "rank 1 took 1 optimizer step and rank 0 2"),
+        ("left_out", 1, 5, "only rank 0"),
+        ("learning_rate", 2, 4, "was 0.05 on rank 2 and 0.1 on ranks 0-1"),
+        ("scheduler", 0, 4, "scheduler"),
+        ("other_seed", 2, 0, "already differed"),
+        ("loaded_on_one_rank", 0, 0, "copy_"),
+        ("buffer", 1, 4, "Sequential.scale"),
+        ("by_hand", 1, 5, "zero_"),
+        ("hybrid", 3, 4, "on rank 3 differs from its replicas on rank 1"),
+        ("long_ago", 1, 101, "Linear.bias"),
+    ],
+)
+def test_the_odd_rank_and_its_line_are_named(cases, case, culprit, step, words):
+    (finding,) = cases.findings(case)
+    assert (finding.kind, finding.culprits, finding.step) == ("drift", (culprit,), step)
+    assert words in "\n".join([finding.summary, *finding.evidence])
+    assert finding.locations[0].line == cases.line(case)
+
+
+def test_nobody_is_convicted_when_all_replicas_part_alike(cases):
+    (finding,) = cases.findings("unsynchronised")
+    assert (finding.culprits, finding.suspects, finding.step) == ((), (0, 1), 1)
+    assert "gradients differed" in "\n".join(finding.evidence)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "statistics",
+        "shards",
+        "local_sgd",
+        "zero",
+        "experts",
+        "idle_expert",
+        "scripted",
+        "uneven_inputs",
+    ],
+)
+def test_what_differs_on_purpose_is_no_drift(cases, case):
+    assert cases.findings(case, "drift") == []
+
+
+def test_a_sum_on_a_device_depends_on_the_values_and_not_on_their_layout(cases):
+    assert cases.result("sums_on_a_device") == [[True, False, False, False]] * 5
