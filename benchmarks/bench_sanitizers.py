@@ -1,0 +1,73 @@
+"""What the `nan`, `drift` and `race` sanitizers add to a 40 ms training step."""
+
+import contextlib
+import tempfile
+import warnings
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from measuring import interleave, paired_ratio, pin_to_one_core, report, timed
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from workloads import transformer_step
+
+import rankscope
+
+ROUNDS, STEPS_TIMED = 15, 4
+
+
+class PassThrough(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
+def main() -> None:
+    pin_to_one_core()
+    warnings.filterwarnings("ignore", "Anomaly Detection")
+    # A rank that has no peer takes no checksums, and a real peer would need the other core.
+    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    train, statistics = transformer_step(0.040), torch.zeros(16)
+
+    def step() -> None:
+        work = dist.all_reduce(statistics, async_op=True)  # in flight for the whole step
+        train()
+        work.wait()
+
+    with tempfile.TemporaryDirectory() as folder:
+
+        def measure(*sanitize: str, peer: Callable = contextlib.nullcontext) -> Callable[[], float]:
+            def seconds() -> float:
+                with rankscope.profile(folder, sanitize=sanitize, detail="off"), peer():
+                    step(), step()
+                    return min(timed(step) for _ in range(STEPS_TIMED))
+
+            return seconds
+
+        times = interleave(
+            ROUNDS,
+            plain=measure(),
+            nan=measure("nan"),
+            drift=measure("drift"),
+            race=measure("race"),
+            anomaly=measure(peer=torch.autograd.detect_anomaly),
+            mode=measure(peer=PassThrough),
+        )
+        rank = rankscope.load(folder).ranks[0]
+        broken = [note.data["text"] for note in rank.notes if note.kind == "gap"]
+        assert not broken, broken
+
+    report("a recorded step", f"{sorted(times['plain'])[ROUNDS // 2] * 1e3:.1f} ms")
+    for what, top, bottom, most in (
+        ("drift / a recorded step", "drift", "plain", 1.05),
+        ("nan / a recorded step", "nan", "plain", None),
+        ("nan / detect_anomaly", "nan", "anomaly", 1.0),
+        ("race / a recorded step", "race", "plain", None),
+        ("race / a pass-through TorchDispatchMode", "race", "mode", 1.5),
+    ):
+        ratio = paired_ratio(times[top], times[bottom])
+        report(what, ratio, *([f"<= {most}x", ratio.value <= most] if most else []))
+
+
+if __name__ == "__main__":
+    main()
