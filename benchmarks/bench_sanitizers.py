@@ -1,6 +1,7 @@
 """What the `nan`, `drift` and `race` sanitizers add to a 40 ms training step."""
 
 import contextlib
+import os
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -23,6 +24,7 @@ class PassThrough(TorchDispatchMode):
 
 
 def main() -> None:
+    os.environ["RANKSCOPE_DISABLE"] = "watcher"  # each round would start one
     pin_to_one_core()
     warnings.filterwarnings("ignore", "Anomaly Detection")
     # A rank that has no peer takes no checksums, and a real peer would need the other core.

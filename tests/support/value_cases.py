@@ -56,6 +56,7 @@ def main():
     import torch._dynamo  # noqa: F401  (once, and not in each rank)
     import torch.multiprocessing as mp
 
+    os.environ["RANKSCOPE_DISABLE"] = "watcher"  # one more process for each case
     gc.freeze()  # or each rank would copy the whole heap at its first collection
     wanted = os.environ.get("CASES", "").split()  # to debug a few
     for name, case in runpy.run_path(sys.argv[1]).items():
