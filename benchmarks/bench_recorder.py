@@ -100,7 +100,7 @@ def collective(scratch: Path, label: str, calls: int, *, has_target: bool) -> No
 
 def training_step(scratch: Path) -> None:
     """Steps outside the sampled ones; benchmarks/bench_operators.py adds those."""
-    step = transformer_step(0.040)
+    step = transformer_step(0.045)
 
     def plain() -> float:
         step()

@@ -3,12 +3,16 @@
 import itertools
 import json
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from rankscope.flight_recorder.c10d.operators import REDUCE_OPS, Operator
 
 if TYPE_CHECKING:
     from rankscope._native.capture import Ring
+
+
+_DTYPE_AND_SHAPE = attrgetter("dtype", "shape")
 
 
 class CallWriter:
@@ -20,11 +24,9 @@ class CallWriter:
     def id_of(
         self, operator: Operator, args: tuple[Any, ...], inputs: list[Any], outputs: list[Any]
     ) -> int:
-        read = tuple([(tensor.dtype, tensor.shape) for tensor in inputs])
-        in_place = operator.reads == operator.writes
         key = (
-            read,
-            read if in_place else tuple([(tensor.dtype, tensor.shape) for tensor in outputs]),
+            tuple(map(_DTYPE_AND_SHAPE, inputs)),
+            None if operator.in_place else tuple(map(_DTYPE_AND_SHAPE, outputs)),
             None if operator.reduce_op is None else _reduce_op_number(args[operator.reduce_op]),
             () if operator.input_splits is None else tuple(args[operator.input_splits]),
             () if operator.output_splits is None else tuple(args[operator.output_splits]),
@@ -33,6 +35,7 @@ class CallWriter:
 
     def _write(self, key: tuple[Any, ...]) -> int:
         inputs, outputs, number, *splits = key
+        outputs = inputs if outputs is None else outputs
         reduce_op = "" if number is None else dict(enumerate(REDUCE_OPS)).get(number, str(number))
         fields = [_run_lengths(inputs), _run_lengths(outputs), reduce_op, *splits]
         call = self._ring.push_text(json.dumps(fields, separators=(",", ":")))

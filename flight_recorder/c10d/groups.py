@@ -25,7 +25,7 @@ class KnownGroup:
     """0 if there are several."""
     members: tuple[int, ...]
     calls: int = 0
-    is_world: bool = False
+    awaits_attempt_id: bool = False
 
 
 class Groups:
@@ -62,13 +62,14 @@ class Groups:
         known = self.known[group] = self._register(group, tuple(sorted(ranks, key=ranks.get)))
         self._join(group, known)
         if group is _world().default_pg:
-            known.is_world = True
+            known.awaits_attempt_id = group.rank() != 0
             self._become_member(group)
         return known
 
     def count_call_in_world(self, known: KnownGroup) -> None:
         known.calls += 1
-        if known.calls in _READ_ATTEMPT_AT_CALLS and self._session.process["rank"] != 0:
+        if known.calls in _READ_ATTEMPT_AT_CALLS:
+            known.awaits_attempt_id = known.calls != _READ_ATTEMPT_AT_CALLS[-1]
             with contextlib.suppress(RuntimeError, ValueError):
                 store = _c10d()._get_default_store()
                 if "attempt" not in self._session.process and store.check([_ATTEMPT_KEY]):

@@ -39,6 +39,11 @@ class Operator:
 
     name: str
     op: Op
+    code: int
+    """`op` as a plain integer, which crosses into C++ faster."""
+    in_place: bool
+    blocks: bool
+    """It waits in the call itself, and returns no `Work`."""
     redispatch: Any
     reads: int | None
     writes: int | None
@@ -71,6 +76,9 @@ def find_operators() -> tuple[list[Operator], list[str]]:
             Operator(
                 name=name,
                 op=op,
+                code=int(op),
+                in_place=reads == writes,
+                blocks=op is Op.MONITORED_BARRIER,
                 # `redispatch` is a Python frame around this, which would show in every stack.
                 redispatch=getattr(overload._handle, "redispatch_boxed", overload.redispatch),
                 reads=reads,

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import weakref
 from typing import Any
 
 from rankscope.core.capture.events import CollectiveCall
@@ -21,16 +22,16 @@ class Collectives(Source):
         import torch
         import torch.distributed as dist
 
-        from rankscope._native import capture
-
         if not dist.is_available():
             raise Unavailable("this torch was built without torch.distributed", expected=True)
         self._torch = torch
         self._last_handled = 0
         self._unbox = dist.ProcessGroup.unbox
-        self._end_hand_over = capture.end_hand_over
+        self._last_group: tuple[Any, Any] = (lambda: None), None
+        self._begins, self._issued = self.session.collective_begins, self.session.collective_issued
         self._groups = self.session.kept(Groups)
         self._log = self._groups.log
+        self._issue, self._hand_over = self._log.issue, self._log.hand_over
         self._calls = CallWriter(self._log.calls)
         self._groups.rejoin()
         self.subscribe(self.session.group_created, lambda _: self._groups.discover())
@@ -39,57 +40,53 @@ class Collectives(Source):
             self.session.gap(f"the arguments of c10d::{', '.join(unknown)} are not recorded")
 
     def _observe(self, operator: Operator, args: tuple[Any, ...]) -> Finish | None:
-        # Not `guard`, which would shield a second time: this runs for every collective.
+        """This runs for every collective, with cold caches, so the usual call takes few turns."""
+        if not self.running:
+            return None
         try:
-            return self._begin(operator, args) if self.running else None
+            process_group = self._unbox(args[operator.process_group])
+            last, known = self._last_group
+            if last() is not process_group:
+                known = self._groups.known.get(process_group) or self._groups.add(process_group)
+                self._last_group = weakref.ref(process_group), known
+            if known.awaits_attempt_id:
+                self._groups.count_call_in_world(known)
+            inputs = tensors_at(args, operator.reads)
+            outputs = inputs if operator.in_place else tensors_at(args, operator.writes)
+            first = (inputs or outputs or tensors_at(args, 0))[0]
+            flags = 0 if first.is_cpu else self._device_flags(first)
+            group = known.only_id or known.ids.get(first.device.type, 0)
+            peer = -1 if operator.peer is None else _global_rank(known, args[operator.peer])
+            tag = 0 if operator.tag is None else args[operator.tag] & 0x7FFFFFFF
+            call = self._calls.id_of(operator, args, inputs, outputs)
+            number = self._issue(group, operator.code, call, peer, tag, flags)
+            if (error := sys.exc_info()[1]) is not None and id(error) != self._last_handled:
+                self._note_handling(error)
+            if operator.blocks or self._begins.listeners or self._issued.listeners:
+                event = CollectiveCall(
+                    number, operator.op, process_group, group, known.members, peer, inputs,
+                    outputs, _is_async(operator, args),
+                )  # fmt: skip
+                return self._begin_announced(event, operator, flags)
+            return self._hand_over(number, flags)
         except Exception as error:
             self.session.fail(self, error)
             return None
 
-    def _begin(self, operator: Operator, args: tuple[Any, ...]) -> Finish:
-        process_group = self._unbox(args[operator.process_group])
-        known = self._groups.known.get(process_group) or self._groups.add(process_group)
-        if known.is_world:
-            self._groups.count_call_in_world(known)
-        inputs, outputs = tensors_at(args, operator.reads), tensors_at(args, operator.writes)
-        first = (inputs or outputs or tensors_at(args, 0))[0]
-        flags = 0 if first.is_cpu else self._device_flags(first)
-        group = known.only_id or known.ids.get(first.device.type, 0)
-        peer = -1 if operator.peer is None else _global_rank(known, args[operator.peer])
-        tag = 0 if operator.tag is None else args[operator.tag] & 0x7FFFFFFF
-        call = self._calls.id_of(operator, args, inputs, outputs)
-        number = self._log.issue(group, operator.op, call, peer, tag, flags)
-        if (error := sys.exc_info()[1]) is not None and id(error) != self._last_handled:
-            self._note_handling(error)
-        event = None
-        if self.session.collective_begins.listeners or self.session.collective_issued.listeners:
-            event = CollectiveCall(
-                number, operator.op, process_group, group, known.members, peer, inputs, outputs,
-                _is_async(operator, args),
-            )  # fmt: skip
-            self.session.collective_begins.emit(event)
-        if operator.op is Op.MONITORED_BARRIER:  # it blocks in the call, and returns no Work
-            self._log.mark(number, State.STARTED)
-            return functools.partial(self._finish_blocking, number)
-        return functools.partial(
-            self._finish, number, self._log.hand_over(number, flags != 0), event
-        )
+    def _begin_announced(self, event: CollectiveCall, operator: Operator, flags: int) -> Finish:
+        self._begins.emit(event)
+        if operator.blocks:
+            self._log.mark(event.id, State.STARTED)
+            return functools.partial(self._finish_blocking, event.id)
+        return functools.partial(self._finish_announced, self._hand_over(event.id, flags), event)
 
-    def _finish(
-        self,
-        number: int,
-        handed_over: bool,
-        event: CollectiveCall | None,
-        result: Any,
-        raised: bool,
+    def _finish_announced(
+        self, finish: Finish, event: CollectiveCall, result: Any, raised: bool
     ) -> None:
-        if handed_over:
-            self._end_hand_over()
-        if raised:
-            self._log.withdraw(number)
-        elif event:
+        finish(result, raised)
+        if not raised:
             event.work = result[-1] if isinstance(result, tuple) else result
-            self.session.collective_issued.emit(event)
+            self._issued.emit(event)
 
     def _finish_blocking(self, number: int, result: Any, raised: bool) -> None:
         self._log.mark(number, State.FAILED if raised else State.DONE)

@@ -108,11 +108,13 @@ void bind_collective_log(nb::module_& module) {
              const StackId stack = attributed_stack(self.recorder);
              return self.issue({0, 0, 0, 0, group, call, stack, 0, 0, peer, tag, op, 0, flags});
            })
-      .def("withdraw", &CollectiveLog::withdraw)
       .def("mark", [](CollectiveLog& self, RecordId id,
                       uint8_t state) { self.mark(id, CollectiveState{state}); })
-      .def("hand_over", &begin_hand_over);
-  module.def("end_hand_over", &end_hand_over);
+      .def("hand_over", &HandOver::begin);
+  nb::class_<HandOver>(module, "HandOver")
+      .def(
+          "__call__", [](HandOver& self, nb::handle, bool raised) { self.end(raised); },
+          nb::arg().none(), nb::arg());
 }
 
 void bind(nb::module_& module) {

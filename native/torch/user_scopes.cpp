@@ -81,15 +81,19 @@ void stop_user_scopes() {
   callback_handle = 0;
 }
 
-bool begin_hand_over(CollectiveLog& log, RecordId id, bool on_device) {
-  if (!callback_handle) return false;
-  library().push_debug_info(library().our_debug_info, std::make_shared<Ticket>(log, id, on_device));
-  return true;
+HandOver HandOver::begin(CollectiveLog& log, RecordId id, uint16_t flags) {
+  if (callback_handle) {
+    const bool on_device = flags & CollectiveRecord::kOnDevice;
+    library().push_debug_info(library().our_debug_info,
+                              std::make_shared<Ticket>(log, id, on_device));
+  }
+  return {&log, id, callback_handle != 0};
 }
 
-void end_hand_over() {
+void HandOver::end(bool raised) const {
+  if (raised) log->withdraw(id);
   try {
-    library().pop_debug_info(library().our_debug_info);
+    if (pushed) library().pop_debug_info(library().our_debug_info);
   } catch (const std::exception&) {  // only if a backend left an entry of its own on top of ours
   }
 }

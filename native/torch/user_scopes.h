@@ -10,9 +10,14 @@ namespace rankscope {
 void start_user_scopes();
 void stop_user_scopes();
 
-// Between these two, the scopes of work that this thread hands to a backend belong to `id`.
-// Call the second only if the first returned true.
-bool begin_hand_over(CollectiveLog& log, RecordId id, bool on_device);
-void end_hand_over();
+// From `begin` to `end`, the scopes of work that this thread hands to a backend belong to `id`.
+struct HandOver {
+  static HandOver begin(CollectiveLog& log, RecordId id, uint16_t flags);
+  void end(bool raised) const;
+
+  CollectiveLog* log;
+  RecordId id;
+  bool pushed;
+};
 
 }  // namespace rankscope
