@@ -6,7 +6,7 @@ Every process under `rankscope run` imports this module, so it imports nothing u
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from rankscope.recording import Recording, Span
 
 __version__ = "0.1.0"
-__all__ = ["analyze", "export", "load", "profile", "span"]
+__all__ = ["analyze", "export", "load", "profile", "span", "summary"]
 
 
 def profile(
@@ -55,6 +55,13 @@ def analyze(run: Run) -> list[Finding]:
     from rankscope.verdict import find_all
 
     return find_all(run)
+
+
+def summary(run: Run) -> dict[str, Any]:
+    """Where time and memory go: the same data as `rankscope summary --json`."""
+    from rankscope.summaries import summary_figures
+
+    return summary_figures(run)
 
 
 def export(
