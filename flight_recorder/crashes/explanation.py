@@ -103,7 +103,14 @@ def lost_contact(situation: Situation, ranks: Sequence[Rank]) -> Finding:
     """For ranks that lost their peers, where the input shows no rank that failed first."""
     run = situation.run
     numbers = {rank.number for rank in ranks}
-    silent = [*run.missing_ranks, *(rank.number for rank in run if situation.is_stale(rank))]
+    silent = [
+        *run.missing_ranks,
+        *(
+            rank.number
+            for rank in run
+            if rank.process.is_recorded and rank.ending.fate is Fate.UNKNOWN
+        ),
+    ]
     table = wording.fold({rank.number: _victim_cells(situation, rank) for rank in ranks})
     return Finding(
         "crash",

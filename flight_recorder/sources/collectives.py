@@ -7,7 +7,7 @@ from typing import Any
 
 from rankscope.core.capture.events import CollectiveCall
 from rankscope.core.capture.source import Source, Unavailable
-from rankscope.core.collectives import CollectiveFlag, Op, State
+from rankscope.core.collectives import CollectiveFlag, State
 from rankscope.flight_recorder.c10d.calls import CallWriter
 from rankscope.flight_recorder.c10d.groups import Groups, KnownGroup
 from rankscope.flight_recorder.c10d.kernels import KERNELS, Finish

@@ -1,0 +1,54 @@
+"""Which dumps belong to one attempt, and which are no rank's."""
+
+from support.synthetic_dumps import SECOND, SyntheticDump
+
+import rankscope
+from rankscope.core.dump.reader import OtherAttempt
+
+
+def load(folder, *dumps):
+    for number, dump in enumerate(dumps):
+        dump.last_seen = dump.started + 5 * SECOND
+        dump.write(folder / str(number))
+    return rankscope.load(folder)
+
+
+def pair(started, **identity):
+    return [
+        SyntheticDump(rank, 2, f"node{rank}", started=started, identity=dict(identity))
+        for rank in range(2)
+    ]
+
+
+def starts(run):
+    return [round((rank.process.started / SECOND) % 1000) for rank in run]
+
+
+def test_published_ids_tell_quick_restarts_apart_across_skewed_hosts(tmp_path):
+    first, second = pair(10 * SECOND, attempt="a"), pair(16 * SECOND, attempt="b")
+    first[1].offset = second[1].offset = -5 * SECOND
+    run = load(tmp_path, *first, *second)
+    assert starts(run) == [16, 11] and len(run.facts.of(OtherAttempt)) == 1
+
+
+def test_a_rank_that_died_before_it_read_the_id_joins_by_its_lifetime(tmp_path):
+    first, second = pair(10 * SECOND, attempt="a"), pair(40 * SECOND, attempt="b")
+    del second[1].identity["attempt"]
+    assert starts(load(tmp_path, first[0], *second)) == [40, 40]
+
+
+def test_jobs_with_different_masters_stay_apart(tmp_path):
+    one, other = pair(10 * SECOND, master="a:1"), pair(11 * SECOND, master="b:1")
+    assert load(tmp_path, one[0], other[1]).missing_ranks == [0]
+
+
+def test_a_launcher_with_a_rank_variable_of_its_own_is_no_rank(tmp_path):
+    launcher = SyntheticDump(0, 2, identity={"token": "launcher", "standing": 0, "pid": 7})
+    run = load(tmp_path, launcher, *pair(2 * SECOND, ancestors=["launcher"]))
+    assert [rank.process.pid for rank in run] == [1000, 1001] and not run.facts.of(OtherAttempt)
+
+
+def test_a_rank_zero_that_starts_the_others_counts_before_it_joins_them(tmp_path):
+    unsure = {"token": "first", "standing": 0, "rank": None, "world_size": None, "script": "t.py"}
+    child = SyntheticDump(1, 2, started=SECOND, identity={"ancestors": ["first"], "script": "t.py"})
+    assert sorted(load(tmp_path, SyntheticDump(0, 2, identity=unsure), child).ranks) == [0, 1]

@@ -1,0 +1,66 @@
+import pytest
+from support.simulation import Fault, Simulation
+
+import rankscope
+from rankscope.flight_recorder import py_spy
+from rankscope.watch.cgroups import oom_counter_of, oom_kills
+from rankscope.watch.lease import Lease
+
+
+@pytest.mark.parametrize(
+    ("listing", "counter"),
+    [
+        ("0::/job/step\n", "job/step/memory.events"),
+        ("0::/outside/the/container\n", "memory.events"),
+        ("5:cpu:/\n4:memory:/job\n", "memory/job/memory.oom_control"),
+    ],
+)
+def test_out_of_memory_kills_are_read_from_either_kind_of_cgroup(tmp_path, listing, counter):
+    for path, text in (
+        ("proc/7/cgroup", listing),
+        (f"sys/{counter}", "oom_kill_disable 0\noom_kill 3\n"),
+    ):
+        (tmp_path / path).parent.mkdir(parents=True)
+        (tmp_path / path).write_text(text)
+    assert oom_kills(oom_counter_of(7, tmp_path / "proc", tmp_path / "sys")) == 3
+
+
+def test_a_counted_kill_is_in_the_verdict(tmp_path):
+    dumps = Simulation(faults=(Fault("kill", 2, 5),)).play()
+    dumps[2].note("ended", dumps[2].last_seen, by_watcher=True, out_of_memory=True)
+    for dump in dumps:
+        dump.write(tmp_path / str(dump.rank))
+    assert (
+        rankscope.analyze(rankscope.load(tmp_path))[0].summary
+        == "Rank 2 got killed for lack of memory"
+    )
+
+
+def test_the_lowest_rank_leads_and_the_others_hear_its_news(tmp_path):
+    leader, follower = Lease(tmp_path, "job"), Lease(tmp_path, "job")
+    for news in ({}, {"abort": True}):
+        leader.news = news
+        leader.update(0, at_once=True)
+        follower.update(8, at_once=True)
+    assert (leader.is_ours, follower.is_ours, follower.news) == (True, False, {"abort": True})
+
+
+def test_an_abort_that_an_earlier_attempt_left_behind_is_not_obeyed(tmp_path):
+    dead, follower = Lease(tmp_path, "job"), Lease(tmp_path, "job")
+    dead.update(0)
+    dead.news["abort"] = True
+    dead.update(0, at_once=True)
+    for _ in range(2):
+        follower.update(8, at_once=True)
+    assert follower.news == {}
+
+
+def test_a_refused_ptrace_says_how_to_allow_it(tmp_path, monkeypatch):
+    refusing = tmp_path / "py-spy"
+    refusing.write_text(
+        "#!/bin/sh\necho 'Permission Denied: Try running again with sudo' >&2; exit 1"
+    )
+    refusing.chmod(0o755)
+    monkeypatch.setattr(py_spy.sysconfig, "get_path", lambda _: tmp_path)
+    with pytest.raises(py_spy.PySpyError, match="ptrace_scope=0"):
+        py_spy.dump_threads(1, native=True)

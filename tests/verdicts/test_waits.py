@@ -1,0 +1,107 @@
+"""Waits as an accelerator makes them, where the host runs ahead and ends may be unknown."""
+
+import pytest
+from support.built_runs import NOW, SECOND, BuiltRun, line
+
+from rankscope.core.collectives import State
+from rankscope.core.frames import Frame
+from rankscope.core.process import Ending, Fate
+
+IN_SYNC = Frame("/env/site-packages/torch/cuda/__init__.py", 1, "synchronize")
+
+
+def ahead(job, ranks, state):
+    for _ in range(5):
+        job.issue(ranks, state=state, on_device=True)
+    return job
+
+
+def test_never_issued_is_found_even_where_ends_are_unknown():
+    job = ahead(BuiltRun(3).issue(range(3), state=State.ISSUED), [0, 1], State.ISSUED)
+    (finding,) = job.stands_at([2], line(7)).findings()
+    assert (finding.kind, finding.culprits, finding.locations[0].line) == ("stall", (2,), 7)
+
+
+def test_unknown_ends_and_silence_are_no_hang():
+    assert ahead(BuiltRun(3), range(3), State.ISSUED).stands_at(range(3), line(7)).verdicts() == []
+
+
+def test_a_gpu_that_never_got_there_is_named():
+    job = (
+        BuiltRun(3)
+        .issue([0, 1], state=State.STARTED, on_device=True)
+        .issue([2], state=State.QUEUED, on_device=True)
+    )
+    (finding,) = ahead(job, range(3), State.QUEUED).findings()
+    assert finding.culprits == (2,) and "the GPU never got there" in finding.summary
+
+
+def test_started_everywhere_is_a_hang_with_nobody_to_blame():
+    job = BuiltRun(3).issue(range(3), state=State.STARTED, on_device=True)
+    (finding,) = ahead(job, range(3), State.QUEUED).findings()
+    assert (finding.kind, finding.culprits, finding.suspects) == ("hang", (), ())
+    assert "started on every rank but never finished" in finding.summary
+
+
+def test_a_host_in_a_device_sync_is_no_culprit_on_that_alone():
+    job = (
+        BuiltRun(3)
+        .issue([0, 1], state=State.STARTED, on_device=True)
+        .stands_at([2], IN_SYNC, line(7))
+    )
+    assert job.verdicts() == [("stall", (), (2,))]
+
+
+def test_a_wait_is_no_hang_before_its_time():
+    job = BuiltRun(2).issue([0], state=State.STARTED, issued=NOW - 59 * SECOND)
+    assert job.verdicts() == []
+
+
+def test_waits_are_followed_across_groups_to_several_culprits():
+    job = BuiltRun(6).issue([0, 1], state=State.STARTED, members=[0, 1, 2, 3])
+    job.issue([2], state=State.STARTED, members=[2, 4]).issue(
+        [3], state=State.STARTED, members=[3, 5]
+    )
+    job.stands_at([4], line(7)).stands_at([5], line(8))
+    assert job.verdicts() == [("stall", (4,), ()), ("stall", (5,), ())]
+
+
+def test_a_host_convicts_nobody_that_it_cannot_see():
+    job = BuiltRun(4).issue([0, 1], state=State.STARTED)
+    del job.run.ranks[2], job.run.ranks[3]
+    assert job.verdicts() == [("stall", (), (2, 3))]
+
+
+@pytest.mark.parametrize(
+    ("fate", "verdict"), [(Fate.UNKNOWN, ("stall", (), (1,))), (Fate.VANISHED, ("crash", (1,), ()))]
+)
+def test_a_silent_rank_is_a_culprit_only_if_it_is_known_to_have_ended(fate, verdict):
+    job = BuiltRun(2).issue([0], state=State.STARTED)
+    silent = job.run.ranks[1]
+    silent.process.last_seen = 100 * SECOND
+    silent.ending = Ending(fate, 100 * SECOND if fate is Fate.VANISHED else -1)
+    assert job.verdicts() == [verdict]
+
+
+def test_a_waiting_rank_that_its_watchdog_aborts_is_no_crash():
+    job = BuiltRun(2).issue([0], state=State.ISSUED, on_device=True).stands_at([1], line(7))
+    job.run.ranks[0].ending = Ending(Fate.SIGNAL, 700 * SECOND, signal=6)
+    job.run.ranks[1].ending = Ending(Fate.VANISHED, 730 * SECOND)
+    assert job.verdicts() == [("stall", (1,), ())]
+
+
+def test_a_data_loaders_lost_connection_is_its_ranks_own_crash():
+    job = BuiltRun(2).issue([0], state=State.STARTED)
+    error = {
+        "error_type": "ConnectionResetError",
+        "message": "[Errno 104] Connection reset by peer",
+    }
+    job.run.ranks[1].ending = Ending(Fate.EXCEPTION, 100 * SECOND, (line(7),), **error)
+    assert job.verdicts() == [("crash", (1,), ())]
+
+
+def test_a_job_that_is_killed_whole_has_no_culprit():
+    job = BuiltRun(3).issue(range(3))
+    for rank in job.run:
+        rank.ending = Ending(Fate.VANISHED, 100 * SECOND + rank.number * 10**7)
+    assert job.verdicts() == [("crash", (), ())]
