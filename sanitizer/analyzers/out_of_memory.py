@@ -60,7 +60,7 @@ def _died_of_it(rank: Rank) -> bool:
 
 def _last_failure(run: Run, rank: Rank) -> OutOfMemory | None:
     failures = [one.failure for one in rank.facts.of(DeviceSnapshot) if one.failure]
-    for row in rank.table(OUT_OF_MEMORY)[-1:]:
+    for row in rank.table(OUT_OF_MEMORY)[-1:] if rank.has(OUT_OF_MEMORY) else ():
         device = int(row["device"])
         holders = recorded_holders(run, rank, device, "failure_")
         sizes = (int(row[column]) for column in ("reserved", "largest_free", "time"))

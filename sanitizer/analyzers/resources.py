@@ -8,6 +8,7 @@ from rankscope.core.run import Run
 from rankscope.core.text import capitalized, columns, name_ranks
 from rankscope.sanitizer.memory import wording
 from rankscope.sanitizer.memory.history import History
+from rankscope.sanitizer.memory.tables import USAGE
 from rankscope.sanitizer.resources.kinds import Kind
 from rankscope.sanitizer.resources.leftovers import (
     RESOURCES,
@@ -32,7 +33,7 @@ _TO_SEE_LINES = "To see the lines that make them, run with `--sanitize resources
 
 
 def analyze(run: Run) -> Iterator[Finding]:
-    histories = [History(rank) for rank in run]
+    histories = [History(rank) for rank in run if rank.has(USAGE)]
     leftovers = [one for history in histories for one in leftovers_of(run, history)]
     with_groups = {one.rank.number for one in leftovers if one.kind is Kind.PROCESS_GROUP}
     some_destroy = any(has_finished(rank) and rank.number not in with_groups for rank in run)

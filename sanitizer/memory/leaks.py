@@ -51,8 +51,7 @@ class Leak:
 
 
 def leaks_of(run: Run, rank: Rank) -> Iterator[Leak]:
-    history = History(rank)
-    if len(history.rows):
+    if rank.has(tables.USAGE) and len((history := History(rank)).rows):
         yield from _device_leaks(run, history)
         yield from _host_leaks(run, history)
         least = _LEAST_IN_PROCESS + history.latest("own_shared")
