@@ -1,11 +1,14 @@
 """Common causes of a mismatch, which lie some way from the collective that shows it."""
 
+import ast
 from typing import NamedTuple
 
 import numpy as np
 
+from rankscope.core.collectives import Op
 from rankscope.core.frames import Frame, Stack, user_frame
 from rankscope.core.matching import ABSENT, line_up
+from rankscope.core.source_lines import source_file
 from rankscope.flight_recorder import wording
 from rankscope.flight_recorder.mismatch.sides import Sides
 
@@ -47,19 +50,42 @@ def _ran_out_of_batches(sides: Sides) -> Story | None:
     """One side went on to the code after the loop while the other began another step."""
     if not sides.parting:
         return None
-    pairs = ((sides.one, sides.other, sides.parting[0]), (sides.other, sides.one, sides.parting[1]))
-    for leaver, stayer, frame in pairs:
-        step = int(sides.rows[leaver]["step"])
+    mine, theirs = sides.parting
+    for leaver, stayer, frame, other in (
+        (sides.one, sides.other, mine, theirs),
+        (sides.other, sides.one, theirs, mine),
+    ):
+        rank, step = sides.run.ranks[leaver], int(sides.rows[leaver]["step"])
         is_training = any(one.function in ("backward", "forward") for one in sides.stacks[stayer])
-        if step > 0 and step == sides.rows[stayer]["step"] and is_training:
-            rows = sides.run.ranks[leaver].collectives
-            last_step = np.unique(rows["stack"][rows["step"] == step - 1]).tolist()
-            if last_step and all(_is_above(sides.run.stacks[one], frame) for one in last_step):
-                return Story(
-                    ": " + wording.ran_fewer_steps(sides.like(leaver), step, step),
-                    advice="Give every rank the same number of batches, or use DDP's join().",
-                )
+        if step <= 0 or step != sides.rows[stayer]["step"] or not is_training:
+            continue
+        rows = rank.collectives
+        last_step = np.unique(rows["stack"][rows["step"] == step - 1]).tolist()
+        is_below = last_step and all(_is_above(sides.run.stacks[one], frame) for one in last_step)
+        source = source_file(frame.file, rank.process.last_seen)
+        # The end of the loop's body lies below the step's collectives too.
+        has_left = (
+            not _share_a_loop(source, other.line, frame.line)
+            if source
+            else sides.rows[leaver]["op"] == Op.BARRIER
+        )
+        if is_below and has_left:
+            return Story(
+                ": " + wording.ran_fewer_steps(sides.like(leaver), step, step),
+                advice="Give every rank the same number of batches, or use DDP's join().",
+            )
     return None
+
+
+def _share_a_loop(source: tuple[str, ...], line: int, later_line: int) -> bool:
+    """Whether the innermost loop around the one line also holds the other."""
+    try:
+        tree = ast.parse("\n".join(source))
+    except (SyntaxError, ValueError, RecursionError):
+        return True
+    loops = (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While))
+    ends = [loop.end_lineno or 0 for loop in loops if loop.lineno <= line <= (loop.end_lineno or 0)]
+    return later_line <= min(ends, default=0)
 
 
 def _is_above(stack: Stack, frame: Frame) -> bool:

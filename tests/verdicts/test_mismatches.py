@@ -1,7 +1,10 @@
+import os
+
 import pytest
-from support.built_runs import BuiltRun, tensor
+from support.built_runs import IN_TORCH, BuiltRun, tensor
 
 from rankscope.core.collectives import Call, Op
+from rankscope.core.frames import Frame
 
 
 def same(spec, reduce_op=""):
@@ -149,3 +152,20 @@ def test_a_message_of_another_type_is_pinned_on_the_side_that_changed():
     (finding,) = job.findings()
     assert finding.summary == "Rank 0 sent float16[8] where rank 1 expected float32[8]"
     assert finding.culprits == (0,)
+
+
+@pytest.mark.parametrize(("line", "ran_out"), [(3, False), (4, True)])
+def test_only_a_call_after_the_loop_means_too_few_batches(tmp_path, line, ran_out):
+    script = tmp_path / "train.py"
+    script.write_text("for batch in loader:\n    loss.backward()\n    barrier()\nbarrier()\n")
+    os.utime(script, (0, 0))
+    job = BuiltRun(3)
+    in_backward = job.run.stacks.intern(
+        (IN_TORCH._replace(function="backward"), Frame(str(script), 2, "main"))
+    )
+    for step in range(4):
+        job.issue([0, 1] if step == 3 else range(3), step=step, stack=in_backward)
+    job.issue(
+        [2], Op.BARRIER, step=3, stack=job.run.stacks.intern((Frame(str(script), line, "main"),))
+    )
+    assert ("rank 2 ran 3 steps" in job.findings()[0].summary) == ran_out
