@@ -3,12 +3,13 @@
 import contextlib
 import os
 import tempfile
+import time
 import warnings
 from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-from measuring import interleave, paired_ratio, pin_to_one_core, report, timed
+from measuring import interleave, paired_ratio, pin_to_one_core, report
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from workloads import transformer_step
@@ -21,6 +22,13 @@ ROUNDS, STEPS_TIMED = 15, 4
 class PassThrough(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         return func(*args, **(kwargs or {}))
+
+
+def cpu_seconds(work: Callable[[], None]) -> float:
+    """All of a step runs on this thread, so this leaves out only what other processes take."""
+    start = time.thread_time()
+    work()
+    return time.thread_time() - start
 
 
 def main() -> None:
@@ -42,7 +50,7 @@ def main() -> None:
             def seconds() -> float:
                 with rankscope.profile(folder, sanitize=sanitize, detail="off"), peer():
                     step(), step()
-                    return min(timed(step) for _ in range(STEPS_TIMED))
+                    return min(cpu_seconds(step) for _ in range(STEPS_TIMED))
 
             return seconds
 

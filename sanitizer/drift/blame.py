@@ -118,11 +118,14 @@ class Judge:
 
 
 def gradients_differ(one: Side, other: Side) -> bool:
-    """At the last check at which the tensors themselves were equal."""
+    """A step with a closure makes its gradients after its check, so the next check has them."""
     if one.before is None or other.before is None:
         return False
-    mine = one.copy.history.column(one.copy.slot + 1)[one.before]
-    return bool(mine != other.copy.history.column(other.copy.slot + 1)[other.before])
+    mine, theirs = (
+        side.copy.history.column(side.copy.slot + 1)[[side.before or 0, side.after]]
+        for side in (one, other)
+    )
+    return bool((mine != theirs).any())
 
 
 def _departed(difference: Difference, odd: Side, other: Side) -> bool:
@@ -147,9 +150,8 @@ def _steps_amiss(side: Side) -> bool:
 
 def _calls_between(rows: Rows, target: Target, equal: int, unequal: int) -> tuple[int, bool]:
     """How often a site ran to any effect between two checks, and whether it did just before."""
-    # What is done to a gradient or an optimizer shows in the weights one check later.
-    delay = 0 if target is Target.TENSOR else 1
-    first, last = equal + 1 - delay, unequal - delay
+    # What is done to a gradient or an optimizer may show in the weights one check later.
+    first, last = equal + (target is Target.TENSOR), unequal
     if target is Target.OTHER:
         return int(first <= rows["check"][0] <= unequal), False
     checks = rows["check"].astype(np.int64)

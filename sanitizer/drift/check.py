@@ -12,7 +12,10 @@ from typing import Any
 
 import torch
 from torch.optim import lr_scheduler
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from rankscope._native import values
 from rankscope.core.capture.events import CollectiveCall
@@ -22,7 +25,7 @@ from rankscope.sanitizer.drift import models
 from rankscope.sanitizer.drift.checksums import Arrivals
 from rankscope.sanitizer.drift.records import Kind
 from rankscope.sanitizer.drift.series import Series
-from rankscope.sanitizer.drift.writers import SCHEDULER, Site
+from rankscope.sanitizer.drift.writers import OPTIMIZER_STEP, SCHEDULER, Site
 from rankscope.sanitizer.tap import tensors
 from rankscope.sanitizer.tap.compiled import has_compiled_kernels
 from rankscope.sanitizer.tap.extent import Extent
@@ -44,12 +47,14 @@ class DriftCheck:
         self._heap_walks = 0
         self._arrivals = Arrivals()
         self._positions: collections.Counter[str] = collections.Counter()
-        self._scheduled: collections.Counter[Site] = collections.Counter()
+        self._own_sites: collections.Counter[Site] = collections.Counter()
         self._reduced: dict[int, list[tuple[Extent, int, int, Any]]] | None = {}
+        self._is_paused = False
         self._has_optimizer: bool | None = None
         self._backward_nodes = values.backward_nodes_run()
         source.subscribe(self._session.collective_begins, self._collective)
         source.on_stop(register_optimizer_step_pre_hook(source.guard(self._before_step)).remove)
+        source.on_stop(register_optimizer_step_post_hook(source.guard(self._resume)).remove)
         for scheduler in (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau):
             self._watch_scheduler(scheduler)
         source.on_stop(values.stop_write_sites)
@@ -60,6 +65,7 @@ class DriftCheck:
         tensors.unseen(lambda: self._arrivals.advance(at_exit=True))
 
     def _collective(self, call: CollectiveCall) -> None:
+        self._resume()  # in case a step has raised
         if call.op in POINT_TO_POINT or len(call.members) < 2:
             return
         if call.op is Op.ALL_REDUCE:
@@ -89,11 +95,23 @@ class DriftCheck:
         groups = [(size, low) for whole, size, low, _ in found if extent and whole.covers(extent)]
         return max(groups)[1] if groups else None
 
-    def _before_step(self, optimizer: Any, *_: object) -> None:
+    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         self._has_optimizer = True
-        if self._positions:  # a rank that talks to nobody has no replica
-            tensors.unseen(lambda: self._check(self._due_at(optimizer)))
-            self._reduced = None
+        if not self._positions:  # a rank that talks to nobody has no replica
+            return
+        due = self._due_at(optimizer)
+        tensors.unseen(lambda: self._check(due))
+        self._reduced = None
+        # Nearly half of a step's operators run in here, and one line stands for them all.
+        if due and _runs_only_torch_code(optimizer, [*args[1:], *kwargs.values()]):
+            self._own_sites[self._session.recorder.stack(), OPTIMIZER_STEP] += 1
+            self._is_paused = True
+            values.stop_write_sites()
+
+    def _resume(self, *_: object) -> None:
+        if self._is_paused:
+            self._is_paused = False
+            values.start_write_sites()
 
     def _due_at(self, optimizer: Any) -> list[Series]:
         count = sum(len(group["params"]) for group in optimizer.param_groups)
@@ -164,8 +182,8 @@ class DriftCheck:
             return
         for series in due:
             series.give_slots(self._reduced_over)
-        calls = {**values.take_write_sites(), **self._scheduled}
-        self._scheduled.clear()
+        calls = {**values.take_write_sites(), **self._own_sites}
+        self._own_sites.clear()
         self._series = [series for series in self._series if not series.is_gone]
         for series in self._series:
             series.writers.count(calls, series.targets)
@@ -180,7 +198,7 @@ class DriftCheck:
         """A learning rate is a plain number, so no operator shows who changed it."""
         original: Callable[..., Any] = vars(scheduler)["step"]
         recorder = self._session.recorder
-        count = self._source.guard(lambda: self._scheduled.update([(recorder.stack(), SCHEDULER)]))
+        count = self._source.guard(lambda: self._own_sites.update([(recorder.stack(), SCHEDULER)]))
 
         @functools.wraps(original)
         def step(*args: Any, **kwargs: Any) -> Any:
@@ -189,6 +207,11 @@ class DriftCheck:
             return original(*args, **kwargs)
 
         self._source.patch(scheduler, "step", step)
+
+
+def _runs_only_torch_code(optimizer: Any, closures: list[Any]) -> bool:
+    hooks = (vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post"))
+    return type(optimizer).__module__.startswith("torch.optim.") and not any([*closures, *hooks])
 
 
 def _parameter_at(optimizer: "weakref.ref[Any]", group: int, position: int) -> Any:

@@ -186,7 +186,7 @@ def _differences_in_update(odd: Side, other: Side, who: str, peers: str) -> Iter
     if odd.before is None or other.before is None:
         return
     if gradients_differ(odd, other):
-        yield f"Their gradients differed at step {other.steps[0]}."
+        yield "Their gradients differed too."
     made = [after - before for before, after in (odd.checks, other.checks)]
     if made[0] != made[1]:
         yield f"In that time {who} took {counted(made[0], 'optimizer step')} and {peers} {made[1]}."

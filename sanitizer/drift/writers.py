@@ -14,9 +14,13 @@ from rankscope.sanitizer.tap.tensors import extent_of, local_part
 Site = tuple[int, int]
 """A stack and an operator's number."""
 
-SCHEDULER = 0
-"""In place of an operator: a learning rate scheduler stepped."""
-_NAMES_FOR_PEOPLE = {"": "a scheduler's step", "_has_compatible_shallow_copy_type": "`.data =`"}
+SCHEDULER, OPTIMIZER_STEP = -1, -2
+"""In place of an operator's number."""
+_STEPS = {
+    SCHEDULER: ("a scheduler's step", Target.OPTIMIZER),
+    OPTIMIZER_STEP: ("the optimizer's step", Target.TENSOR),
+}
+_NAMES_FOR_PEOPLE = {"_has_compatible_shallow_copy_type": "`.data =`"}
 
 
 class Hit(NamedTuple):
@@ -35,8 +39,8 @@ class Targets:
                 self._in_storage.setdefault(extent.storage, []).append((target, slot, extent))
 
     def hit_by(self, site: Site) -> Hit:
-        if site[1] == SCHEDULER:
-            return Hit(Target.OPTIMIZER, 0, 0xFFFFFFFF)
+        if site[1] in _STEPS:
+            return Hit(_STEPS[site[1]][1], 0, 0xFFFFFFFF)
         hits = [
             (target, slot)
             for storage, start, end in set(values.written_by(*site))
@@ -83,7 +87,7 @@ class Writers:
 
     def _push(self, check: int, step: int, site: Site, calls: int, hit: Hit) -> None:
         is_repeat = (site, hit.target) in self._ever_logged
-        name = OPERATORS[site[1]].name
+        name = _STEPS[site[1]][0] if site[1] in _STEPS else OPERATORS[site[1]].name
         operator = self._intern(_NAMES_FOR_PEOPLE.get(name, name))
         # The many lines that initialise a model stop at once, and must not wrap the other ring.
         ring = self._log.writers if is_repeat and check > 1 else self._log.new_writers

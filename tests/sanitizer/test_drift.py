@@ -13,6 +13,7 @@ def cases(tmp_path_factory):
         ("tie", 1, 5, "Sequential.2.weight"),
         ("rebound", 0, 3, "Sequential.0.bias"),
         ("clipped_gradient", 1, 4, "on its gradient"),
+        ("in_closure", 0, 4, "on its gradient"),
         ("skipped_step", 1, 5, "rank 1 took 1 optimizer step and rank 0 2"),
         ("left_out", 1, 5, "only rank 0"),
         ("learning_rate", 2, 4, "was 0.05 on rank 2 and 0.1 on ranks 0-1"),

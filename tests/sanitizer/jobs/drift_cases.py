@@ -1,3 +1,5 @@
+import functools
+
 import torch
 import torch.distributed as dist
 from support.value_cases import ranks
@@ -78,6 +80,21 @@ def clipped_gradient(rank):
             nn.utils.clip_grad_norm_(model.parameters(), limit)  # <- clipped_gradient
 
     train(model, rank, before=before)
+
+
+@ranks(2)
+def in_closure(rank):
+    model = DDP(network())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def closure(step):
+        optimizer.zero_grad()
+        model(torch.randn(4, 8)).sum().backward()
+        if (rank, step) == (0, 3):
+            model.module[0].weight.grad.zero_()  # <- in_closure
+
+    for step in range(6):
+        optimizer.step(functools.partial(closure, step))
 
 
 @ranks(2)
