@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from rankscope.core.capture.events import CollectiveCall
@@ -43,8 +44,8 @@ class NcclCounters(Source):
         except RuntimeError as error:
             raise Unavailable(str(error), _STILL_RECORDED) from error
         self.on_stop(nccl.stop_counters)
-        self.subscribe(self.session.collective_begins, self._before_call)
-        self.subscribe(self.session.collective_issued, self._after_call)
+        self.subscribe(self.session.collective_begins, self._or_stop(self._before_call))
+        self.subscribe(self.session.collective_issued, self._or_stop(self._after_call))
         self.subscribe(self.session.group_created, self._resume)
         c10d = torch.distributed.distributed_c10d
         # Every way to make a group names it first, and every way to end one unregisters it.
@@ -57,6 +58,18 @@ class NcclCounters(Source):
 
     def finish(self) -> None:
         self._native.stop_counters()
+
+    def _or_stop(self, hook: Callable[[CollectiveCall], None]) -> Callable[[CollectiveCall], None]:
+        """After an error no more calls are followed, and the last reading would leave them open."""
+
+        def stopping(call: CollectiveCall) -> None:
+            try:
+                hook(call)
+            except Exception:
+                self._native.stop_counters()
+                raise
+
+        return stopping
 
     def _before_call(self, call: CollectiveCall) -> None:
         is_message = call.op in POINT_TO_POINT

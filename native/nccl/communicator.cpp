@@ -40,7 +40,7 @@ void Communicator::start_channel(Ticket ticket) {
   update(*work);
   if (!reports_channels_) {
     reports_channels_ = true;
-    for (Work& other : works_) update(other);
+    while (Work* later = find(++ticket)) update(*later);
   }
 }
 

@@ -11,7 +11,7 @@ import rankscope
 from rankscope.core.tables import SpanKind
 
 JOB = """
-import collections, json, os, signal, threading
+import collections, ctypes, json, os, signal, threading
 import torch, rankscope
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -46,6 +46,9 @@ def step():
     optimizer.step()
     optimizer.zero_grad()
 
+has_callbacks = ctypes.CDLL("libtorch_cpu.so")._ZN2at18hasGlobalCallbacksEv
+has_callbacks.restype = ctypes.c_bool
+
 def counts(profiler):
     events = profiler.profiler.kineto_results.events()
     return collections.Counter(one.name() for one in events if not one.is_user_annotation())
@@ -61,7 +64,9 @@ with rankscope.profile("after", detail="always"):
     with torch.profiler.profile():
         pass
     step()
+    facts["callbacks_inside"] = has_callbacks()
 step()
+facts["callbacks_afterwards"] = has_callbacks()
 
 for detail in ("sampled", "off"):
     with rankscope.profile(detail, detail=detail) as recording:
@@ -156,6 +161,8 @@ def test_recording_outlasts_torch_profiler_and_ends_with_the_context(job):
     _, rows = recorded(job, "after")
     assert len(rows) == sum(json.loads(job.stdout)["ours_first"].values())
     assert np.all(rows["end"] >= rows["start"])
+    facts = json.loads(job.stdout)
+    assert (facts["callbacks_inside"], facts["callbacks_afterwards"]) == (True, False)
 
 
 def test_operators_have_their_module_and_line(job):

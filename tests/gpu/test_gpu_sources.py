@@ -87,6 +87,15 @@ class ProcessGroupNCCL:
     def __init__(self, group):
         self._get_sequence_number_for_group = group._get_sequence_number_for_group
 
+def progress(folder):
+    return [*rankscope.load(folder).ranks[0].progress.values()][0].completed
+
+def first_reading(folder):
+    deadline = time.monotonic() + 60
+    while not progress(folder) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return progress(folder)
+
 NcclCounters._backend = lambda self, group: ProcessGroupNCCL(group)
 dist.is_nccl_available = lambda: True
 torch_cuda = ctypes.CDLL(os.environ["TORCH_CUDA"])
@@ -96,13 +105,19 @@ with rankscope.profile("counted"):
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     for _ in range(3):
         dist.all_reduce(torch.ones(1))
-    progress = lambda: [*rankscope.load("counted").ranks[0].progress.values()][0].completed
-    deadline = time.monotonic() + 60
-    while not progress() and time.monotonic() < deadline:
-        time.sleep(0.05)
-    facts["completed"] = progress()
+    facts["completed"] = first_reading("counted")
     dist.destroy_process_group()
-    facts["completed_after_destroy"] = progress()
+    facts["completed_after_destroy"] = progress("counted")
+
+with rankscope.profile("failed"):
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    ProcessGroupNCCL.uid = 1
+    dist.all_reduce(torch.ones(1))
+    facts["completed_before_error"] = first_reading("failed")
+    NcclCounters._backend = None
+    dist.all_reduce(torch.ones(1))
+    facts["completed_after_error"] = progress("failed")
+    dist.destroy_process_group()
 
 os.environ.update(RANKSCOPE_NCCL_PLUGIN="1", RANKSCOPE_DISABLE="scopes,nccl")
 with rankscope.profile("plugin"):
@@ -199,6 +214,10 @@ def test_torchs_own_counters_are_read_until_the_group_is_destroyed(job, facts):
     assert facts["completed"] >= 1
     assert facts["completed_after_destroy"] is None
     assert load(job, "counted").ranks[0].collectives["state"][0] == State.DONE
+
+
+def test_an_error_of_ours_leaves_no_collective_open(facts):
+    assert (facts["completed_before_error"], facts["completed_after_error"]) == (1, None)
 
 
 def test_nccl_finds_the_plugin_through_its_variable(facts):

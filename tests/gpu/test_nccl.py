@@ -74,6 +74,8 @@ def test_a_later_completion_overrides_a_missing_stop(plugin):
 def test_kernels_that_report_no_channels_never_look_hung(plugin):
     all_reduce(plugin)
     assert states(plugin) == [ISSUED]
+    plugin("start", all_reduce(plugin))
+    assert states(plugin) == [ISSUED, STARTED]
 
 
 def test_each_message_of_a_batch_has_its_own_state(plugin):
