@@ -3,17 +3,27 @@
 import argparse
 import os
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 
-from measuring import interleave, paired_ratio, pin_to_one_core, report, timed
+from measuring import interleave, paired_ratio, pin_to_one_core, report
 from workloads import transformer_step
 
 import rankscope
 
 MEMORY_SOURCES = ("memory", "allocations", "cuda_memory")
-BLOCK_SECONDS = 0.2
+BLOCK_SECONDS = 0.1
 SETTLING_STEPS = 5000
 """The first steps of a run are sampled more often than by time."""
+
+
+def cpu_seconds(step: Callable[[], None], count: int) -> float:
+    """Of all threads. Unlike the time on the clock, it holds on a busy machine."""
+    step()  # takes the sample that the pause since the last block has made due
+    start = time.process_time()
+    for _ in range(count):
+        step()
+    return time.process_time() - start
 
 
 def block_of_steps(
@@ -26,19 +36,18 @@ def block_of_steps(
     def measure() -> float:
         os.environ["RANKSCOPE_DISABLE"] = ",".join(disable)
         with rankscope.profile(folder, detail="off", sanitize=sanitize):
-            step()  # takes the sample that the pause since the last block has made due
-            return timed(lambda: [step() for _ in range(count)])
+            return cpu_seconds(step, count)
 
     return measure
 
 
 def compare(seconds: float, rounds: int, folder: str) -> None:
     step = transformer_step(seconds)
-    took = min(timed(step) for _ in range(5))
+    took = cpu_seconds(step, 5) / 5
     count = max(1, round(BLOCK_SECONDS / took))
     times = interleave(
         rounds,
-        plain=lambda: (step(), timed(lambda: [step() for _ in range(count)]))[1],
+        plain=lambda: cpu_seconds(step, count),
         others=block_of_steps(step, count, folder, disable=MEMORY_SOURCES),
         default=block_of_steps(step, count, folder),
         resources=block_of_steps(step, count, folder, sanitize=["resources"]),

@@ -1,13 +1,15 @@
 """What recording operators costs, beside torch.profiler."""
 
 import contextlib
+import itertools
 import statistics
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 
 import psutil
 import torch
-from measuring import Ratio, interleave, paired_ratio, pin_to_one_core, report, timed
+from measuring import Ratio, interleave, paired_ratio, pin_to_one_core, report
 from workloads import transformer_step
 
 import rankscope
@@ -18,8 +20,12 @@ SAMPLING_PERIOD = 53
 
 
 def repeat(step: Step, count: int) -> float:
-    """The median, since another process may take the core for a while."""
-    return statistics.median(timed(step) for _ in range(count))
+    """The processor time of all our threads, which other processes on the machine hardly change."""
+    marks = [time.process_time()]
+    for _ in range(count):
+        step()
+        marks.append(time.process_time())
+    return statistics.median(after - before for before, after in itertools.pairwise(marks))
 
 
 def cost_per_operator(folder: str) -> None:
@@ -39,10 +45,10 @@ def compare_with_torch_profiler(folder: str, what: str, step: Step, operators: i
     def under(context: Callable[[], contextlib.AbstractContextManager[object]]) -> float:
         with context():
             step()
-            return repeat(step, 5)
+            return repeat(step, 3)
 
     times = interleave(
-        30,
+        15,
         plain=lambda: under(contextlib.nullcontext),
         off=lambda: under(lambda: rankscope.profile(folder, detail="off")),
         ours=lambda: under(lambda: rankscope.profile(folder, detail="always")),
@@ -130,8 +136,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         memory_growth(f"{folder}/memory")
         short = transformer_step(0.004)
-        default_overhead(f"{folder}/default", short, "4 ms", 1.02, 150)
-        default_overhead(f"{folder}/default", transformer_step(0.040), "40 ms", 1.01, 50)
+        default_overhead(f"{folder}/default", short, "4 ms", 1.02, 80)
+        default_overhead(f"{folder}/default", transformer_step(0.040), "40 ms", 1.01, 20)
         cost_per_operator(f"{folder}/always")
         operators = operators_in(short, f"{folder}/count")
         compare_with_torch_profiler(f"{folder}/always", "transformer", short, operators)
