@@ -142,6 +142,7 @@ class RankscopeApp(App[RankscopeError]):
             await self._body.mount(view)
             self._views[name] = view
         self.view_name = name
+        self.clear_notifications()
         for other, view in self._views.items():
             view.display = other == name
         self.view.take_focus()

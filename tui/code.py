@@ -1,5 +1,7 @@
 """Stacks and source code as lines of text."""
 
+import itertools
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -11,6 +13,8 @@ from rankscope.core.source_lines import source_file
 from rankscope.core.text import counted
 from rankscope.tui.looks import ACCENT, MUTED, plain
 
+_OUR_OWN = re.compile(r"/rankscope/(autostart|recording|sessions|startup/\w+)\.py$")
+
 
 class Hidden(NamedTuple):
     """Library frames in a row, outermost first."""
@@ -21,6 +25,16 @@ class Hidden(NamedTuple):
 def last_seen(run: Run, number: int) -> int:
     """Source files that changed after this time would show the wrong lines."""
     return run.ranks[number].process.last_seen if number in run.ranks else 0
+
+
+def comparable(stack: Stack) -> Stack:
+    """As our own sampler would have seen it, but for the native frames at its inner end.
+
+    py-spy, which is asked about a stuck rank, also has qualified names and our own frames.
+    """
+    inner = tuple(itertools.takewhile(lambda frame: frame.native, stack))
+    python = (one for one in stack if not one.native and not _OUR_OWN.search(one.file))
+    return (*inner, *(one._replace(function=one.function.rpartition(".")[2]) for one in python))
 
 
 def frame_label(frame: Frame | Hidden) -> Text:

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from rankscope.core.frames import Frame, Stack, parting_frames
 from rankscope.core.source_lines import source_line
-from rankscope.tui.code import frame_label
+from rankscope.tui.code import comparable, frame_label
 from rankscope.tui.looks import BAD, MUTED, fit, plain, rule
 
 
@@ -43,7 +43,7 @@ def side_by_side(sides: list[Side], width: int, height: int) -> list[Text]:
 
 
 def _own_frames(stack: Stack) -> Stack:
-    return tuple(frame for frame in stack if not frame.is_framework) or stack
+    return tuple(frame for frame in comparable(stack) if not frame.is_framework) or stack
 
 
 def _parting_depth(one: Stack, other: Stack) -> int | None:

@@ -7,12 +7,15 @@ from support.tui_runs import Job
 
 from rankscope.core.collectives import Call, Op, Progress, TensorSpec
 from rankscope.core.finding import Finding, Focus
+from rankscope.core.frames import Frame
 from rankscope.core.matching import ABSENT
+from rankscope.core.process import ThreadState
 from rankscope.profiler.export.model import Track, slices_between
 from rankscope.sanitizer.memory.overview import Curve
 from rankscope.tui.models.groups import OWN_ORDER, collectives, stop_for
 from rankscope.tui.models.lanes import lanes_of
 from rankscope.tui.models.sheets import NO_RECORD
+from rankscope.tui.models.stack_tree import stack_tree
 from rankscope.tui.plots import profile_of
 from rankscope.tui.reading import Reading
 
@@ -79,3 +82,20 @@ def test_a_plot_never_loses_a_peak(position, width):
     columns = profile_of(Curve("", True, times, times, values)).columns(width)
     assert len(columns) == width and columns.max() == 9
     assert abs(int(columns.argmax()) - position * width / 50_000) <= 2
+
+
+def test_a_stack_from_py_spy_merges_with_sampled_ones(job):
+    rank = job.run.ranks[job.odd]
+    own, *callers = job.stack(6)
+    stack = (
+        Frame("libc.so.6", 0, "nanosleep", True),
+        own,
+        callers[0]._replace(function="Trainer.main"),
+        Frame("/env/site-packages/rankscope/autostart.py", 9, "watched"),
+        callers[1],
+        Frame("libc.so.6", 0, "start", True),
+    )
+    rank.threads = [ThreadState(1, "", stack, True)]
+    lines = stack_tree(Reading(job.run, job.findings), all_frames=True)
+    shown = [(line.content.function, len(line.ranks)) for line in lines[1:3] + lines[4:6]]
+    assert shown == [("<module>", 4), ("main", 4), ("sync_stats", 1), ("nanosleep", 1)]

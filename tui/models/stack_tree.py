@@ -1,6 +1,7 @@
 """Where every rank is, merged into one tree."""
 
 import collections
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from rankscope.core.process import ThreadState
 from rankscope.core.text import name_ranks
 from rankscope.flight_recorder.waiting.blocking import main_stack
 from rankscope.flight_recorder.waiting.states import rank_states
-from rankscope.tui.code import Hidden, without_libraries
+from rankscope.tui.code import Hidden, comparable, without_libraries
 from rankscope.tui.reading import Reading
 
 _DEEPEST_BRANCHING = 100
@@ -48,13 +49,14 @@ class _Branch:
 
 def stack_tree(reading: Reading, all_frames: bool) -> list[TreeLine]:
     sections: dict[str, _Branch] = collections.defaultdict(lambda: _Branch(0))
+    simplified = functools.cache(comparable)
     for rank in reading.run:
         threads = [
             (_section(one), one.stack) for one in rank.threads if one is not rank.main_thread
         ]
         for section, stack in (("main thread", main_stack(rank)), *threads):
-            if stack:
-                sections[section].ranks_with.setdefault(stack, []).append(rank.number)
+            if shown := simplified(stack):
+                sections[section].ranks_with.setdefault(shown, []).append(rank.number)
     tree = _Tree(reading, all_frames)
     order = sorted(sections, key=lambda name: (name != "main thread", name != "workers", name))
     return [line for name in order for line in tree.lines(name, sections[name], "", "", 0)]

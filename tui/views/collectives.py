@@ -85,7 +85,7 @@ class CollectivesView(View[Collectives]):
         if self._stop or before is None or before.page != self._page:
             self._go_to(self._stop.seq if self._stop else None)
             self._stop = None
-        elif was_at == len(before.sheet.labels) - 1 and was_at != before.sheet.marked:
+        elif was_at == len(before.sheet.labels) - 1 and not before.stops:
             self._rows.keep_on(len(sheet.labels) - 1)  # as `tail -f` does
         else:
             self._rows.keep_on(int(np.searchsorted(sheet.labels, before.sheet.labels[was_at])))
@@ -240,10 +240,15 @@ class CollectivesView(View[Collectives]):
     def _draw_stacks(self, width: int, height: int) -> list[Text]:
         run, folds, position = self.reading.run, self.sheet.folds, self._rows.cursor
         own = sheet_text.side(run, self.fold, position)
-        others = [sheet_text.side(run, one, position) for one in folds[:4] if one is not self.fold]
+        sides = {at: sheet_text.side(run, fold, position) for at, fold in enumerate(folds[:4])}
+        sides[self._column] = own
         # The one to compare with is the first that stands somewhere else.
-        others.sort(key=lambda other: (not other.stack, other.stack == own.stack))
-        return side_by_side([own, *others[:1]], width, height)
+        others = sorted(
+            sides.keys() - {self._column},
+            key=lambda at: (not sides[at].stack, sides[at].stack == own.stack, at),
+        )
+        pair = [sides[at] for at in sorted([self._column, *others[:1]])]
+        return side_by_side(pair, width, height)
 
 
 def _describe(page: Page) -> tuple[Text, str]:

@@ -106,7 +106,8 @@ class StacksView(View[list[TreeLine]]):
     ) -> int | None:
         own = [(at, one) for at, one in enumerate(self.model) if self._is_of(one, rank, section)]
         same = [at for at, line in own if line.content == content]
-        same = same or [at for at, line in own if frame in _frames(line)]
+        place = frame[:2] if frame else None
+        same = same or [at for at, line in own if place in (one[:2] for one in _frames(line))]
         return same[-1] if same else None
 
     def _searched(self, line: TreeLine) -> str:

@@ -55,7 +55,11 @@ class VerdictView(View[Sequence[Finding]]):
         if keys[self._list.cursor : self._list.cursor + 1] != [self._was_on]:
             self._list.keep_on(keys.index(self._was_on) if self._was_on in keys else 0)
         self._headline.redraw()
+        self.refresh_bindings()
         self._show_details()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        return self.ready and bool(self.model)
 
     def search(self, needle: str, direction: int) -> bool:
         texts = (

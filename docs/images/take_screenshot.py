@@ -1,0 +1,43 @@
+"""Runs the demo job, opens its dumps in the terminal UI, and saves docs/images/tui.svg.
+
+python docs/images/take_screenshot.py [DUMPS]
+"""
+
+import asyncio
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from rankscope.commands.tui import export_here, loader
+from rankscope.tui.app import RankscopeApp
+
+PICTURE = Path(__file__).with_name("tui.svg")
+SIZE = (116, 27)
+
+
+async def photograph(dumps):
+    app = RankscopeApp(loader([dumps]), export_here, "dumps")
+    async with app.run_test(size=SIZE) as pilot:
+        for key in ("1", "enter", "d"):
+            await pilot.press(key)
+            await app.workers.wait_for_complete()
+            await pilot.pause(0.5)
+        if app.view_name != "collectives":
+            sys.exit(f"{dumps} holds no mismatch")
+        return app.export_screenshot(title="rankscope tui dumps", simplify=True)
+
+
+def main(folder):
+    if not sys.argv[1:]:
+        subprocess.run([sys.executable, "-m", "rankscope", "demo", "-o", folder], check=True)
+    os.environ.pop("NO_COLOR", None)
+    dumps = sys.argv[1] if sys.argv[1:] else f"{folder}/dumps"
+    PICTURE.write_text(asyncio.run(photograph(dumps)), encoding="utf-8")
+    print(f"Wrote {PICTURE}")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(scratch)

@@ -1,0 +1,42 @@
+"""From the verdict to the culprit's line, on the dumps of real jobs."""
+
+import pytest
+from support.samples import shared
+from support.tui_jobs import record_fault
+from support.tui_pilot import opened
+
+from rankscope.commands.tui import loader
+
+
+@pytest.mark.parametrize(
+    ("kind", "view", "proof"),
+    [
+        ("mismatch", "collectives", "≠ job.py:{line} in after_step"),
+        ("stall", "stacks", "rank 1 · ■ stuck · culprit"),
+        ("deadlock", "collectives", "↻ Deadlock: 1 → "),
+        ("leak", "memory", "+2.00 MiB"),
+    ],
+    ids=lambda value: value if value.isalpha() else "",
+)
+async def test_two_keys_lead_to_the_line(tmp_path, kind, view, proof):
+    job = record_fault(tmp_path, kind)
+    line = job.line("# here")
+    async with opened(loader([str(job.dumps)])) as user:
+        assert kind.upper() in user.cursor_line
+        await user.press("enter")
+        assert user.app.view_name == view
+        assert proof.format(line=line) in user.text
+        await user.press("enter")
+        assert "Stack of rank 1," in user.text
+        assert f"job.py:{line} in after_step" in user.cursor_line
+        marked = next(text for text in user.lines if "→" in text)
+        assert job.script.read_text().splitlines()[line - 1].strip()[:40] in marked
+
+
+async def test_a_flight_recorder_dump_shows_who_never_issued_the_call():
+    path = shared("data/flight/nccl_gpu_error_2nd")
+    async with opened(loader([str(path)]), (160, 50)) as user:
+        await user.press("enter")
+        assert "▼ ranks 9,14 culprit" in user.text
+        assert "ranks 8,10-13,15" in user.text
+        assert user.cursor_line.split()[1:6] == ["44791", "∅", "not", "issued", "○"]
