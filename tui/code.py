@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from rankscope.core.frames import Frame
+from rankscope.core.frames import Frame, Stack
 from rankscope.core.run import Run
 from rankscope.core.source_lines import source_file
 from rankscope.core.text import counted
