@@ -24,7 +24,7 @@ def main() -> str | None:
                 model(torch.ones(4, 8)).sum().backward()
             optimizer.step()
             if distributed:
-                dist.all_reduce(torch.ones(2))
+                dist.all_reduce(torch.ones(2), dist.ReduceOp.MAX)
         if distributed:
             dist.destroy_process_group()  # joins the workers, which write the ends
     run = rankscope.load("dumps")
@@ -38,6 +38,8 @@ def main() -> str | None:
         != [(Op.ALL_REDUCE, State.DONE)] * 3 * distributed
     ):
         return "the ends of collectives were not seen"
+    if any(run.calls[call].reduce_op != "max" for call in rank.collectives["call"]):
+        return "a reduce op was misread"
     return None
 
 

@@ -2,10 +2,12 @@
 
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
+from rankscope.core.capture.source import Unavailable
+from rankscope.core.capture.torch_support import require_native_hooks
 from rankscope.flight_recorder.c10d.operators import REDUCE_OPS, Operator
 
 if TYPE_CHECKING:
@@ -20,14 +22,17 @@ class CallWriter:
         self._ring = ring
         self._ids: dict[object, int] = {}
         self._oldest = 0
+        self._reduce_op_in = _reduce_op_reader()
 
     def id_of(
         self, operator: Operator, args: tuple[Any, ...], inputs: list[Any], outputs: list[Any]
     ) -> int:
         key = (
-            tuple(map(_DTYPE_AND_SHAPE, inputs)),
+            (_DTYPE_AND_SHAPE(inputs[0]),)
+            if len(inputs) == 1
+            else tuple(map(_DTYPE_AND_SHAPE, inputs)),
             None if operator.in_place else tuple(map(_DTYPE_AND_SHAPE, outputs)),
-            None if operator.reduce_op is None else _reduce_op_number(args[operator.reduce_op]),
+            None if operator.reduce_op is None else self._reduce_op_in(args[operator.reduce_op]),
             () if operator.input_splits is None else tuple(args[operator.input_splits]),
             () if operator.output_splits is None else tuple(args[operator.output_splits]),
         )
@@ -48,7 +53,17 @@ class CallWriter:
         return call
 
 
-def _reduce_op_number(boxed: Any) -> int | None:
+def _reduce_op_reader() -> Callable[[Any], int | None]:
+    from rankscope._native import capture
+
+    try:
+        require_native_hooks()
+    except Unavailable:
+        return _ask_for_reduce_op
+    return capture.reduce_op_in
+
+
+def _ask_for_reduce_op(boxed: Any) -> int | None:
     try:
         number: int = boxed._get_method("op")()
     except (AttributeError, RuntimeError):  # an older torch does not tell

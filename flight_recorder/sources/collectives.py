@@ -25,7 +25,7 @@ class Collectives(Source):
         if not dist.is_available():
             raise Unavailable("this torch was built without torch.distributed", expected=True)
         self._torch = torch
-        self._last_handled = 0
+        self._last_handled = self._next_count = 0
         self._unbox = dist.ProcessGroup.unbox
         self._last_group: tuple[Any, Any] = (lambda: None), None
         self._begins, self._issued = self.session.collective_begins, self.session.collective_issued
@@ -62,6 +62,9 @@ class Collectives(Source):
             number = self._issue(group, operator.code, call, peer, tag, flags)
             if (error := sys.exc_info()[1]) is not None and id(error) != self._last_handled:
                 self._note_handling(error)
+            if number >= self._next_count:
+                self._next_count = number + 1 + min(number // 24, 63)
+                self.session.collectives_counted.emit(number)
             if operator.blocks or self._begins.listeners or self._issued.listeners:
                 event = CollectiveCall(
                     number, operator.op, process_group, group, known.members, peer, inputs,

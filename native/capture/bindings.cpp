@@ -11,6 +11,7 @@
 #include "module.h"
 #include "python/stacks.h"
 #include "recorder/step_log.h"
+#include "torch/boxed_reduce_op.h"
 #include "torch/user_scopes.h"
 
 namespace nb = nanobind;
@@ -135,6 +136,9 @@ void bind(nb::module_& module) {
   module.def("unwatch_signals", &unwatch_signals);
   module.def("note_exit", &note_exit);
   module.def("note_exit_request", &note_exit_request);
+  // A ScriptObject's hash is the address of its C++ object.
+  module.def("reduce_op_in",
+             [](nb::handle boxed) { return torch_abi::reduce_op_in(nb::hash(boxed)); });
   module.def("start_user_scopes", &start_user_scopes);
   module.def("stop_user_scopes", &stop_user_scopes);
 }

@@ -129,7 +129,8 @@ std::unique_ptr<ObserverContext> on_start(const RecordFunction& function) {
   ThreadOperators& thread = this_threads_operators;
   if (!log || &log->recorder != Recorder::active() || thread.mutes) return nullptr;
   const std::string_view name = torch->name_of(&function);
-  const bool is_engine_scope = name.substr(0, kEngineScope.size()) == kEngineScope;
+  const bool is_engine_scope = name.size() >= kEngineScope.size() &&
+                               !std::memcmp(name.data(), kEngineScope.data(), kEngineScope.size());
   const bool in_engine = kScope == Scope::kBackward || is_engine_scope;
   const FramePosition position = own_position();
   OpenOperator* parent = thread.innermost(*log);

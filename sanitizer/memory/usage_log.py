@@ -46,7 +46,6 @@ class UsageLog:
         self._rows = 0
         self._own_shared = process_usage.shared_bytes_of(str(session.path))
         self._thinning, self._pace = Thinning(self._ring.capacity), Pace(_SHARE_OF_TIME)
-        self._collectives = 0
         self._last_step = -1
         self._limits: tuple[int, ...] = ()
         self._limits_expire = 0.0
@@ -63,14 +62,13 @@ class UsageLog:
         if self._pace.is_due(self.steps):
             self._sample(self.steps, self.steps)
 
-    def count_collective(self) -> None:
-        self._collectives += 1
-        if not self.steps and self._pace.is_due(self._collectives):
-            self._sample(BEFORE_STEPS + self._collectives, self._collectives)
+    def count_collectives(self, issued: int) -> None:
+        if not self.steps and self._pace.is_due(issued):
+            self._sample(min(BEFORE_STEPS + issued, -1), issued)
 
     def sample_if_empty(self) -> None:
         if not self._rows:
-            self.count_collective()
+            self.count_collectives(1)
 
     def _sample(self, turn: int, count: int) -> None:
         if not self._lock.acquire(blocking=False):

@@ -10,23 +10,11 @@ class Usage(Source):
     def start(self) -> None:
         self._log = self.session.kept(UsageLog)
         self.subscribe(self.session.step_finished, self._log.count_step)
-        if not self._log.steps:
-            # A job that never steps, such as one that only infers, goes by its collectives.
-            self._collective_listener = self.guard(self._on_collective)
-            self.session.collective_issued.connect(self._collective_listener)
-            self.on_stop(self._ignore_collectives)
+        # A job that never steps, such as one that only infers, goes by its collectives.
+        self.subscribe(self.session.collectives_counted, self._log.count_collectives)
 
     def finish(self) -> None:
         self._log.sample_if_empty()
-
-    def _on_collective(self, _: object) -> None:
-        if self._log.steps:
-            self._ignore_collectives()
-        else:
-            self._log.count_collective()
-
-    def _ignore_collectives(self) -> None:
-        self.session.collective_issued.disconnect(self._collective_listener)
 
 
 SOURCE = Usage

@@ -2,9 +2,11 @@
 #include <ATen/record_function.h>
 #include <c10/util/ThreadLocalDebugInfo.h>
 
+#include <torch/csrc/distributed/c10d/Types.hpp>
 #include <type_traits>
 
 #include "torch/abi.h"
+#include "torch/boxed_reduce_op.h"
 
 namespace ours = rankscope::torch_abi;
 using Theirs = at::RecordFunctionCallback;
@@ -34,6 +36,11 @@ static_assert(sizeof(at::ObserverContext) == sizeof(ours::ObserverContext));
 static_assert(sizeof(c10::DebugInfoBase) == sizeof(ours::DebugInfoBase));
 static_assert(std::has_virtual_destructor_v<at::ObserverContext>);
 static_assert(std::has_virtual_destructor_v<c10::DebugInfoBase>);
+
+static_assert(offsetof(c10d::ReduceOp, op_) == offsetof(ours::ReduceOp, op));
+static_assert(sizeof(c10d::ReduceOp::op_) == sizeof(ours::ReduceOp::op));
+static_assert(offsetof(c10::ivalue::Object, slots_) == offsetof(ours::ScriptObject, slots));
+static_assert(offsetof(c10::IValue, payload) == 0);
 
 // A mangled name leaves out the return type.
 static_assert(std::is_same_v<decltype(&at::addGlobalCallback), ours::CallbackHandle (*)(Theirs)>);
