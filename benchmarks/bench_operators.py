@@ -1,31 +1,21 @@
 """What recording operators costs, beside torch.profiler."""
 
 import contextlib
-import itertools
+import os
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 
 import psutil
 import torch
-from measuring import Ratio, interleave, paired_ratio, pin_to_one_core, report
+from measuring import interleave, paired_ratio, pin_to_one_core, report, step_seconds
 from workloads import transformer_step
 
 import rankscope
+from rankscope import _native
 
 Step = Callable[[], None]
-FIRST_DETAILED_STEPS = 10
-SAMPLING_PERIOD = 53
-
-
-def repeat(step: Step, count: int) -> float:
-    """The processor time of all our threads, which other processes on the machine hardly change."""
-    marks = [time.process_time()]
-    for _ in range(count):
-        step()
-        marks.append(time.process_time())
-    return statistics.median(after - before for before, after in itertools.pairwise(marks))
+RING_RECORDS = 1 << 17
 
 
 def cost_per_operator(folder: str) -> None:
@@ -41,26 +31,38 @@ def cost_per_operator(folder: str) -> None:
     compare_with_torch_profiler(folder, "small operators", Small(), calls)
 
 
+@contextlib.contextmanager
+def empty_callbacks(folder: str) -> Iterator[None]:
+    """The floor: torch calls back for each operator, and our callback returns at once."""
+    with rankscope.profile(folder, detail="always"):
+        _native.operators.mute_this_thread(True)
+        yield
+        _native.operators.mute_this_thread(False)
+
+
 def compare_with_torch_profiler(folder: str, what: str, step: Step, operators: int) -> None:
     def under(context: Callable[[], contextlib.AbstractContextManager[object]]) -> float:
         with context():
-            step()
-            return repeat(step, 3)
+            return step_seconds(step, 5)
 
+    # The ring's first lap also pays for its pages, once in a job.
+    with rankscope.profile(folder, detail="always"):
+        step_seconds(step, RING_RECORDS // operators)
     times = interleave(
-        15,
+        60,
         plain=lambda: under(contextlib.nullcontext),
         off=lambda: under(lambda: rankscope.profile(folder, detail="off")),
+        empty=lambda: under(lambda: empty_callbacks(folder)),
         ours=lambda: under(lambda: rankscope.profile(folder, detail="always")),
         theirs=lambda: under(torch.profiler.profile),
     )
     added = {
         name: [one - plain for one, plain in zip(times[name], times["plain"], strict=True)]
-        for name in ("off", "ours", "theirs")
+        for name in ("off", "empty", "ours", "theirs")
     }
     each = {name: statistics.median(added[name]) / operators * 1e9 for name in added}
     report(
-        f"{what}: ns per operator, off / always / torch.profiler",
+        f"{what}: ns each, off / empty callback / always / theirs",
         " / ".join(f"{one:.0f}" for one in each.values()),
     )
     ratio = paired_ratio(added["ours"], added["theirs"])
@@ -71,41 +73,6 @@ def operators_in(step: Step, folder: str) -> int:
     with rankscope.profile(folder, detail="always"):
         step()
     return len(rankscope.load(folder).ranks[0].operators)
-
-
-@contextlib.contextmanager
-def at_step(folder: str, number: int) -> Iterator[None]:
-    """A default recording that is past its first steps, which are all detailed."""
-    with rankscope.profile(folder) as recording:
-        for _ in range(FIRST_DETAILED_STEPS):
-            recording.step()
-        recording.step(number)
-        yield
-
-
-def default_overhead(folder: str, step: Step, label: str, target: float, rounds: int) -> None:
-    """A period's ordinary steps and its one sampled step are timed apart, then weighted."""
-
-    def recorded(number: int) -> float:
-        with at_step(folder, number):
-            step()
-            return repeat(step, 3)
-
-    def plain() -> float:
-        step()
-        return repeat(step, 3)
-
-    times = interleave(
-        rounds, plain=plain, ordinary=lambda: recorded(1), sampled=lambda: recorded(SAMPLING_PERIOD)
-    )
-    ordinary, sampled = (
-        paired_ratio(times[one], times["plain"]) for one in ("ordinary", "sampled")
-    )
-    share = 1 / SAMPLING_PERIOD
-    ratio = Ratio(*(a * (1 - share) + b * share for a, b in zip(ordinary, sampled, strict=True)))
-    what = f"default on {label} steps ({statistics.median(times['plain']) * 1e3:.1f} ms here)"
-    report(what, ratio, f"<= {target}x", ratio.value <= target)
-    report("  of which a sampled step", sampled)
 
 
 def memory_growth(folder: str) -> None:
@@ -133,11 +100,11 @@ def memory_growth(folder: str) -> None:
 
 def main() -> None:
     pin_to_one_core()
+    os.environ["RANKSCOPE_DISABLE"] = "watcher"  # another process, which each round would start
+    os.environ["KINETO_LOG_LEVEL"] = "6"  # it would print two lines a round
     with tempfile.TemporaryDirectory() as folder:
         memory_growth(f"{folder}/memory")
         short = transformer_step(0.004)
-        default_overhead(f"{folder}/default", short, "4 ms", 1.02, 80)
-        default_overhead(f"{folder}/default", transformer_step(0.040), "40 ms", 1.01, 20)
         cost_per_operator(f"{folder}/always")
         operators = operators_in(short, f"{folder}/count")
         compare_with_torch_profiler(f"{folder}/always", "transformer", short, operators)

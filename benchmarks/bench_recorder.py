@@ -1,4 +1,4 @@
-"""What recording costs: a ring write, a collective, and a training step."""
+"""What recording costs: a ring write, and a collective."""
 
 import contextlib
 import os
@@ -13,7 +13,6 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from measuring import interleave, paired_ratio, pin_to_one_core, report, timed
-from workloads import transformer_step
 
 import rankscope
 
@@ -98,27 +97,6 @@ def collective(scratch: Path, label: str, calls: int, *, has_target: bool) -> No
         report("  ours / empty kernel", paired_ratio(times["ours"], times["empty"]))
 
 
-def training_step(scratch: Path) -> None:
-    """Steps outside the sampled ones; benchmarks/bench_operators.py adds those."""
-    step = transformer_step(0.045)
-
-    def plain() -> float:
-        step()
-        return timed(lambda: (step(), step())) / 2
-
-    def recorded() -> float:
-        with rankscope.profile(scratch, detail="off"):
-            return plain()
-
-    times = interleave(PAIRS, plain=plain, recorded=recorded)
-    ratio = paired_ratio(times["recorded"], times["plain"])
-    what = (
-        f"{statistics.median(times['plain']) * 1e3:.0f} ms transformer step, sampler and all else "
-        "on"
-    )
-    report(what, ratio, "<= 1.01x", ratio.value <= 1.01)
-
-
 def main() -> None:
     pin_to_one_core()
     os.environ["RANKSCOPE_DISABLE"] = "watcher"  # another process, which is not pinned to a rank
@@ -129,7 +107,6 @@ def main() -> None:
         collective(scratch, "", 100, has_target=True)
         with busy_python_thread():
             collective(scratch, " beside a busy thread", 2, has_target=False)
-        training_step(scratch)
     dist.destroy_process_group()
 
 

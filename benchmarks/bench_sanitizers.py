@@ -1,34 +1,26 @@
-"""What the `nan`, `drift` and `race` sanitizers add to a 40 ms training step."""
+"""What the sanitizers add to a 40 ms training step."""
 
 import contextlib
 import os
 import tempfile
-import time
 import warnings
 from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-from measuring import interleave, paired_ratio, pin_to_one_core, report
+from measuring import interleave, paired_ratio, pin_to_one_core, report, step_seconds
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from workloads import transformer_step
 
 import rankscope
 
-ROUNDS, STEPS_TIMED = 15, 4
+ROUNDS = 40
 
 
 class PassThrough(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         return func(*args, **(kwargs or {}))
-
-
-def cpu_seconds(work: Callable[[], None]) -> float:
-    """All of a step runs on this thread, so this leaves out only what other processes take."""
-    start = time.thread_time()
-    work()
-    return time.thread_time() - start
 
 
 def main() -> None:
@@ -49,8 +41,8 @@ def main() -> None:
         def measure(*sanitize: str, peer: Callable = contextlib.nullcontext) -> Callable[[], float]:
             def seconds() -> float:
                 with rankscope.profile(folder, sanitize=sanitize, detail="off"), peer():
-                    step(), step()
-                    return min(cpu_seconds(step) for _ in range(STEPS_TIMED))
+                    step()
+                    return step_seconds(step, 2)
 
             return seconds
 
@@ -60,6 +52,7 @@ def main() -> None:
             nan=measure("nan"),
             drift=measure("drift"),
             race=measure("race"),
+            resources=measure("resources"),
             anomaly=measure(peer=torch.autograd.detect_anomaly),
             mode=measure(peer=PassThrough),
         )
@@ -70,6 +63,7 @@ def main() -> None:
     report("a recorded step", f"{sorted(times['plain'])[ROUNDS // 2] * 1e3:.1f} ms")
     for what, top, bottom, most in (
         ("drift / a recorded step", "drift", "plain", 1.05),
+        ("resources / a recorded step", "resources", "plain", 1.05),
         ("nan / a recorded step", "nan", "plain", None),
         ("nan / detect_anomaly", "nan", "anomaly", 1.0),
         ("race / a recorded step", "race", "plain", None),

@@ -35,6 +35,15 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def step_seconds(step: Callable[[], object], count: int) -> float:
+    """After one step to warm up. In processor time of all threads, which is least noisy."""
+    step()
+    start = time.process_time()
+    for _ in range(count):
+        step()
+    return (time.process_time() - start) / count
+
+
 def interleave(rounds: int, **measures: Callable[[], float]) -> dict[str, list[float]]:
     """Takes each measure once a round, in shuffled order."""
     shuffler = random.Random(0)

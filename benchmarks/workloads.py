@@ -1,10 +1,9 @@
 """The training step on which overheads are measured."""
 
-import statistics
 from collections.abc import Callable
 
 import torch
-from measuring import timed
+from measuring import step_seconds
 from torch import nn
 
 _WIDTH, _TOKENS = 64, 16
@@ -24,6 +23,6 @@ def transformer_step(at_least_seconds: float, layers: int = 2) -> Callable[[], N
         model(batch).square().mean().backward()
         optimizer.step()
 
-    while statistics.median(timed(step) for _ in range(7)) < at_least_seconds:
+    while min(step_seconds(step, 1) for _ in range(4)) < at_least_seconds:
         batch = torch.randn(int(len(batch) * 1.2) + 1, _TOKENS, _WIDTH)
     return step
