@@ -8,7 +8,7 @@ REQUIREMENTS := $(wildcard tests/requirements/*.txt)
 NATIVE := $(shell find native -name '*.cpp' -o -name '*.c' -o -name '*.h')
 CXX_FILES := $(NATIVE) $(shell find tests benchmarks -name '*.cpp' -o -name '*.h')
 
-.PHONY: install demo test lint format bench
+.PHONY: install demo test test-frameworks test-matrix test-gpu soak fuzz lint format bench
 
 install: $(VENV)/.installed
 
@@ -17,6 +17,22 @@ demo: install
 
 test: install
 	pytest
+
+test-frameworks: install
+	python -m pip install --quiet -r tests/adoption/requirements.txt
+	pytest tests/adoption
+
+test-matrix:
+	tests/matrix/run
+
+test-gpu:
+	PYTHON=$(PYTHON) tests/hardware/run
+
+soak: install
+	python tests/harm/soak.py --minutes 30
+
+fuzz: install
+	tests/fuzz/run
 
 lint: install
 	ruff check .
@@ -35,8 +51,15 @@ format: install
 	ruff format --quiet .
 	clang-format -i $(CXX_FILES)
 
-bench: install
+bench: install build/hta/.installed
+	export HTA_PYTHON=$(CURDIR)/build/hta/bin/python; \
 	for benchmark in benchmarks/bench_*.py; do python $$benchmark || exit 1; done
+
+# In an environment of its own, since it brings pandas and Jupyter.
+build/hta/.installed:
+	$(PYTHON) -m venv build/hta
+	build/hta/bin/python -m pip install --quiet HolisticTraceAnalysis==0.5.0 'pandas<3'
+	touch $@
 
 $(VENV)/.requirements: $(REQUIREMENTS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
