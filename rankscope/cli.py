@@ -8,21 +8,34 @@ import sys
 from collections.abc import Sequence
 
 import rankscope
-from rankscope import catalog
+from rankscope import catalog, completion
 from rankscope.core.errors import RankscopeError
 from rankscope.core.text import printable
 
 BAD_USAGE_OR_INPUT = 2
+
+_EXAMPLES = """examples:
+  rankscope demo
+  rankscope run -- torchrun --nproc-per-node 8 train.py
+  rankscope analyze dumps
+  rankscope export --help"""
 
 
 def build_parser(commands: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="rankscope",
         description="Say which rank, line and step made a PyTorch job hang, crash or slow down.",
-        epilog="Start with `rankscope demo`, or `rankscope run -- torchrun ... train.py`.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"rankscope {rankscope.__version__}")
+    parser.add_argument(
+        "--completion",
+        action=completion.PrintCompletion,
+        choices=completion.SHELLS,
+        help="print a script that completes commands and options in this shell",
+    )
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
     for name in commands:
         command = importlib.import_module(f"rankscope.commands.{name}")
@@ -40,12 +53,17 @@ def build_parser(commands: Sequence[str]) -> argparse.ArgumentParser:
     return parser
 
 
+def _commands_needed(words: list[str]) -> list[str]:
+    """Importing only the command that was asked for keeps the start quick."""
+    if words[:1] == ["--version"]:
+        return []
+    return [name for name in catalog.commands() if words[:1] == [name]] or catalog.commands()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    # Importing only the command that was asked for keeps the start quick.
-    commands = [name for name in catalog.commands() if words[:1] == [name]] or catalog.commands()
-    arguments = build_parser(commands).parse_args(words)
     try:
+        arguments = build_parser(_commands_needed(words)).parse_args(words)
         status: int = arguments.execute(arguments)
         sys.stdout.flush()
     except RankscopeError as error:

@@ -1,5 +1,9 @@
 """Run a small real job with a fault in it, and show the verdict.
 
+examples:
+  rankscope demo
+  rankscope demo -o demo
+
 exit status: 0 if the fault was found
 """
 

@@ -1,5 +1,9 @@
 """Say which sources work here, and what to do about the others.
 
+examples:
+  rankscope doctor
+  rankscope doctor -o /shared/dumps
+
 exit status: 0 if recording works, even with some sources off; 1 if it does not
 """
 

@@ -1,6 +1,7 @@
 """Make one small archive to send to a colleague. Every command opens it.
 
-example:
+examples:
+  rankscope pack dumps -o job.tar.gz
   rankscope pack node0/dumps node1/dumps train.log -o job.tar.gz
 
 A dump holds file names, function names, shapes and exception messages, and no tensor data.

@@ -4,7 +4,9 @@ examples:
   rankscope run -- torchrun --nproc-per-node 8 train.py
   rankscope run -o /shared/dumps --hang-after 120 --abort-on-hang -- python train.py
 
-Each option also has a variable, such as RANKSCOPE_HANG_AFTER.
+Each option has a variable of its name, such as RANKSCOPE_HANG_AFTER=120 or
+RANKSCOPE_ABORT_ON_HANG=1. An option overrides its variable.
+
 exit status: COMMAND's own; 124 after aborting a hang
 """
 
@@ -16,6 +18,9 @@ from rankscope.core.capture.settings import DETAILS, Settings, split_names
 from rankscope.core.errors import UsageError
 from rankscope.launch.supervisor import Policy, supervise
 from rankscope.sessions import check_names
+
+_ON = ("1", "true", "yes", "on")
+_OFF = ("", "0", "false", "no", "off")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,20 +38,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--abort-on-hang",
         action="store_true",
-        default=os.environ.get("RANKSCOPE_ABORT_ON_HANG", "") not in ("", "0"),
         help="end the job once the verdict on a hang is out",
     )
     add(
         "--on-hang",
         metavar="COMMAND",
-        default=os.environ.get("RANKSCOPE_ON_HANG"),
         help="a shell command to run at a hang, with the verdict's path in RANKSCOPE_VERDICT",
     )
     add(
         "--keep",
         metavar="N",
-        type=int,
-        default=os.environ.get("RANKSCOPE_KEEP") or None,
         help="delete all but the newest N attempts in the folder (default: delete none)",
     )
     add("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
@@ -56,12 +57,28 @@ def execute(arguments: argparse.Namespace) -> int:
     command = arguments.command[arguments.command[:1] == ["--"] :]
     if not command:
         raise UsageError("give the command to record, as in: rankscope run -- python train.py")
-    if arguments.keep is not None and arguments.keep < 1:
-        raise UsageError(f"--keep is at least 1, not {arguments.keep}")
     options = ("output", "detail", "sanitize", "disable", "hang_after")
     given = {name: value for name in options if (value := getattr(arguments, name)) is not None}
     settings = dataclasses.replace(Settings.from_environment(), **given)
     check_names(settings)
-    return supervise(
-        command, settings, Policy(arguments.abort_on_hang, arguments.on_hang, arguments.keep)
+    policy = Policy(
+        abort_on_hang=arguments.abort_on_hang or _is_on("RANKSCOPE_ABORT_ON_HANG"),
+        on_hang=arguments.on_hang or os.environ.get("RANKSCOPE_ON_HANG"),
+        keep=_count("--keep", arguments.keep)
+        or _count("RANKSCOPE_KEEP", os.environ.get("RANKSCOPE_KEEP") or None),
     )
+    return supervise(command, settings, policy)
+
+
+def _is_on(variable: str) -> bool:
+    """It ends jobs, so a word that we do not know is not taken for a yes."""
+    word = os.environ.get(variable, "").lower()
+    if word not in (*_ON, *_OFF):
+        raise UsageError(f"{variable} is 1 or 0, not {os.environ[variable]!r}")
+    return word in _ON
+
+
+def _count(name: str, text: str | None) -> int | None:
+    if text is not None and not (text.isdecimal() and int(text)):
+        raise UsageError(f"{name} is at least 1, not {text!r}")
+    return None if text is None else int(text)

@@ -1,11 +1,13 @@
 """Runs rankscope's command line inside the test process."""
 
 import contextlib
+import functools
 import io
 import json
 from typing import NamedTuple
 
-from rankscope.cli import main
+from rankscope import catalog
+from rankscope.cli import build_parser, main
 
 
 class Reply(NamedTuple):
@@ -25,3 +27,9 @@ def rankscope_cli(*words):
         except SystemExit as stop:
             status = stop.code
     return Reply(status, stdout.getvalue(), stderr.getvalue())
+
+
+@functools.cache
+def command_parsers():
+    parser = build_parser(catalog.commands())
+    return next(one.choices for one in parser._actions if isinstance(one.choices, dict))
