@@ -5,9 +5,11 @@ candidate; the reader later tells ranks from launchers and helpers (core/dump/at
 """
 
 import contextlib
+import dataclasses
 import functools
 import os
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -19,13 +21,19 @@ _CLAIMED = "RANKSCOPE_CLAIMED"
 
 _SPAWN_INDEX = "RANKSCOPE_SPAWN_INDEX"
 
+_RAY_TRAIN_THREADS = "ray.train.v2._internal.execution.worker_group.thread_runner"
+_RAY_WORKERS = ("workers/default_worker.py", "workers/setup_worker.py")
+
 _LAUNCHERS = {
     "torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed",
     "deepspeed.launcher.launch", "rankscope",
 }  # fmt: skip
 
 
+@functools.cache
 def arm() -> None:
+    """Public as Ray's `worker_process_setup_hook`, which may come on top of `rankscope run`."""
+    when_imported(_RAY_TRAIN_THREADS, _watch_ray_train)
     when_imported("multiprocessing.process", _watch_multiprocessing)
     when_imported("torch", _watch_init_process_group)
     index = os.environ.pop(_SPAWN_INDEX, None)
@@ -36,6 +44,8 @@ def arm() -> None:
         return
     if "RANK" in os.environ:
         _record()  # at once, so that a rank that hangs in its imports has a dump
+    elif (local_rank := os.environ.get("LOCAL_RANK", "")).isdecimal() and int(local_rank):
+        _record(rank=None, world_size=None, local_rank=int(local_rank))  # as Lightning starts them
     else:
         when_imported("torch", _record)
 
@@ -50,6 +60,8 @@ def _is_helper() -> bool:
         return True
     if any("multiprocessing." in word or "compile_worker" in word for word in sys.orig_argv[1:4]):
         return True
+    if any(word.endswith(_RAY_WORKERS) for word in sys.orig_argv[1:4]):
+        return True  # of Ray's many, only those that go on to train are ranks
     return os.environ.get(_CLAIMED) == _claim()
 
 
@@ -68,12 +80,13 @@ def _record(**facts: object) -> None:
     except ValueError as error:
         sessions.warn_once(f"{error}. Training goes on without being recorded.")
         return
-    if session := sessions.begin(settings):
+    output = os.path.abspath(settings.output)  # the job may change its directory
+    if session := sessions.begin(dataclasses.replace(settings, output=output)):
         session.describe_changes(**facts)
         os.environ[identity.ANCESTORS] = " ".join(
             [*session.process["ancestors"], session.process["token"]]
         )
-        if "RANK" in os.environ:
+        if "RANK" in os.environ or "LOCAL_RANK" in os.environ:
             os.environ[_CLAIMED] = _claim()
 
 
@@ -147,6 +160,39 @@ def _watched(run: Callable[[], None]) -> Callable[[], None]:
                 sys.modules["rankscope.sessions"].finish_at_exit()
 
     return watched
+
+
+def _watch_ray_train() -> None:
+    """It trains on a thread of its own, catches the exception, and in the end kills the process."""
+    with contextlib.suppress(AttributeError):
+        runner_class = sys.modules[_RAY_TRAIN_THREADS].ThreadRunner
+        run = runner_class.run
+
+        @functools.wraps(run)
+        def recorded_run(runner: Any, target: Callable[[], object]) -> None:
+            # A worker's first runner trains. Later ones only probe its health.
+            runner_class.run = run
+            run(runner, functools.wraps(target)(lambda: _as_the_rank(target)))
+
+        runner_class.run = recorded_run
+
+
+def _as_the_rank(train: Callable[[], object]) -> object:
+    from rankscope import sessions
+
+    if "torch" in sys.modules:
+        _record()
+    if session := sessions.current:
+        session.describe(main_thread=threading.get_native_id())
+        session.raise_standing(identity.Standing.TRAINING)
+    try:
+        return train()
+    except BaseException as error:
+        if session:
+            session.raised.emit(error)
+        raise
+    finally:
+        sessions.end()
 
 
 def _session() -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 from rankscope.core.capture.import_hook import when_imported
 from rankscope.core.capture.source import Source
+from rankscope.core.capture.trainers import calling_trainers_count
 
 _STEPS_TO_TAKE_OVER = 100
 
@@ -33,8 +34,11 @@ class OptimizerSteps(Source):
             self._steps_of_others += 1
             if self._steps_of_others < _STEPS_TO_TAKE_OVER:
                 return
-        self._counted, self._steps_of_others = weakref.ref(optimizer), 0
-        self.session.finish_step()
+        if counted is not optimizer:
+            self._counted, self._trainers_count = weakref.ref(optimizer), calling_trainers_count()
+        self._steps_of_others = 0
+        # Never backwards, as a second trainer would go: analyzers take steps to be in order.
+        self.session.finish_step(max(self.recorder.step, self._trainers_count()) + 1)
 
 
 def _never_compile(function: Any) -> None:

@@ -64,7 +64,7 @@ def sort_into_attempts(processes: Iterable[RecordedProcess]) -> list[Attempt]:
     attempts: list[Attempt] = []
     # Those with a published id go first, since they fix the attempts that the others can join.
     for process in sorted(likely, key=lambda one: one.get("attempt", str) is None):
-        rank = _rank_of(process, first_ranks)
+        rank = _rank_of(process, first_ranks, by_token)
         fitting = [one for one in attempts if rank is not None and one.has_room_for(rank, process)]
         if fitting:
             attempt = min(
@@ -85,6 +85,8 @@ def _split_off_non_ranks(
     def is_helper(one: RecordedProcess) -> bool:
         if one.standing > Standing.CANDIDATE or one.get("spawn_index", int) is not None:
             return False
+        if _rank_after_parents(one, by_token) is not None:
+            return False
         parents = [by_token[token] for token in one.ancestors if token in by_token]
         if one.rank is not None:
             return any(parent.rank == one.rank and parent.standing for parent in parents)
@@ -102,11 +104,25 @@ def _split_off_non_ranks(
     return launchers, [one for one in everyone if one.token not in launchers and not is_helper(one)]
 
 
-def _rank_of(process: RecordedProcess, first_ranks: dict[str, int]) -> int | None:
-    index = process.get("spawn_index", int)
-    if process.rank is not None or index is None:
+def _rank_of(
+    process: RecordedProcess, first_ranks: dict[str, int], by_token: dict[str, RecordedProcess]
+) -> int | None:
+    if process.rank is not None:
         return process.rank
+    if (index := process.get("spawn_index", int)) is None:
+        return _rank_after_parents(process, by_token)
     return max(0, index + first_ranks.get("".join(process.ancestors[-1:]), 0))
+
+
+def _rank_after_parents(
+    process: RecordedProcess, by_token: dict[str, RecordedProcess]
+) -> int | None:
+    """Lightning's first rank on a host starts the others, and tells them only their local rank."""
+    parent = by_token.get("".join(process.ancestors[-1:]))
+    if not parent or parent.rank is None or parent.standing < Standing.MEMBER:
+        return None
+    rank = parent.rank + (process.get("local_rank", int) or 0)
+    return rank if parent.rank < rank < (parent.world_size or 0) else None
 
 
 def _adopt_launching_rank(attempt: Attempt, launchers: dict[str, RecordedProcess]) -> None:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rankscope.core.capture.placement import DUMP_SUFFIX
 from rankscope.core.dump import layout
@@ -120,6 +120,7 @@ def _read_rank(
         rank.process.step = abort.step
     rank.thread_names = _thread_names(rank)
     rank.threads = read_threads(process, translator, rank.notes, rank.thread_names)
+    _name_main_thread(rank, process.get("main_thread", int))
     rank.ending = read_ending(process, translator, rank.notes, rank.main_thread)
 
     def load(table: Table) -> Rows:
@@ -166,6 +167,22 @@ def _thread_names(rank: Rank) -> dict[int, str]:
             except (KeyError, TypeError, ValueError):
                 continue
     return names
+
+
+def _name_main_thread(rank: Rank, trains: int | None) -> None:
+    """Where a framework trains on another thread, the process's first one only serves it."""
+    if trains is None:
+        return
+    own = [thread for thread in rank.threads if thread.worker_pid is None]
+    # Python 3.10 does not tell the sampler a thread's id, so there the user's code must.
+    found = [thread for thread in own if thread.id == trains] or [
+        thread for thread in own if any(frame.is_user_code for frame in thread.stack)
+    ]
+    if found:
+        rank.threads = [
+            thread if thread.worker_pid else replace(thread, is_main=thread is found[0])
+            for thread in rank.threads
+        ]
 
 
 def _gaps(process: RecordedProcess, rank: Rank) -> list[Gap]:

@@ -52,3 +52,12 @@ def test_a_rank_zero_that_starts_the_others_counts_before_it_joins_them(tmp_path
     unsure = {"token": "first", "standing": 0, "rank": None, "world_size": None, "script": "t.py"}
     child = SyntheticDump(1, 2, started=SECOND, identity={"ancestors": ["first"], "script": "t.py"})
     assert sorted(load(tmp_path, SyntheticDump(0, 2, identity=unsure), child).ranks) == [0, 1]
+
+
+def test_a_rank_that_knows_only_its_local_rank_follows_the_one_that_started_it(tmp_path):
+    unsure = {"standing": 0, "rank": None, "world_size": None, "ancestors": ["first"]}
+    importing = SyntheticDump(3, 4, started=SECOND, identity={**unsure, "local_rank": 1})
+    helper = SyntheticDump(9, 4, started=2 * SECOND, identity=unsure)
+    run = load(tmp_path, SyntheticDump(2, 4, identity={"token": "first"}), importing, helper)
+    assert {rank.number: rank.process.pid for rank in run} == {2: 1002, 3: 1003}
+    assert not run.facts.of(OtherAttempt)
