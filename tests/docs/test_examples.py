@@ -1,0 +1,45 @@
+"""Each script in examples/ does what it says, under the commands in its docstring."""
+
+import ast
+import os
+import shutil
+import socket
+import sysconfig
+
+from support.jobs import finish
+from support.samples import ROOT
+
+
+def follow_docstring(name, folder):
+    shutil.copytree(ROOT / "examples", folder / "examples")
+    script = folder / "examples" / name
+    lines = ast.get_docstring(ast.parse(script.read_text())).splitlines()
+    commands = " && ".join(line[2:] for line in lines if line.startswith("$ "))
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    path = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
+    variables = {"PATH": path, "PET_MASTER_PORT": str(port)}
+    job = finish(["sh", "-c", f"cd .. && {commands}"], script, variables)
+    return job._replace(dumps=folder / "dumps")
+
+
+def test_the_profiled_loop(tmp_path):
+    job = follow_docstring("profiled_loop.py", tmp_path)
+    assert job.status == 0, job.stderr
+    assert "40 steps" in job.stdout and (tmp_path / "trace.pftrace").exists()
+    assert job.findings() == []
+
+
+def test_the_hang(tmp_path):
+    job = follow_docstring("hang.py", tmp_path)
+    [stall] = job.findings()
+    assert (job.status, stall.kind, stall.culprits, stall.step) == (124, "stall", (1,), 7)
+    assert stall.locations[0].line == job.line("batches.get()")
+
+
+def test_the_leak(tmp_path):
+    job = follow_docstring("leak.py", tmp_path)
+    [leak] = job.findings()
+    assert (job.status, leak.kind) == (0, "leak")
+    assert leak.locations[0].line == job.line("predictions.append")
+    assert "predictions" in " ".join(leak.evidence)
