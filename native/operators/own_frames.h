@@ -3,10 +3,6 @@
 
 #include "python/frame_walk.h"
 
-#if PY_MINOR_VERSION == 10
-#include <frameobject.h>
-#endif
-
 namespace rankscope {
 
 // Two operators that start at the same position, one inside the other, have the same stack.
@@ -18,14 +14,6 @@ struct FramePosition {
     return frame == other.frame && instruction == other.instruction;
   }
 };
-
-inline bool interpreter_is_exiting() {
-#if PY_MINOR_VERSION >= 13
-  return Py_IsFinalizing();
-#else
-  return _Py_IsFinalizing();
-#endif
-}
 
 inline FramePosition own_position() {
   const FrameLayout& layout = kFrameLayout;
@@ -46,20 +34,15 @@ void search_frames(const char* frame, Visit&& visit) {
   for (; frame; frame = field_at<const char*>(frame, layout.frame_previous)) {
     const bool is_shim = layout.frame_owner != RANKSCOPE_ABSENT &&
                          frame[layout.frame_owner] >= layout.first_shim_owner;
-    const auto code = field_at<uintptr_t>(frame, layout.frame_code) & ~layout.frame_code_tag_bits;
+    const auto code = field_at<uintptr_t>(frame, layout.frame_code) & ~layout.reference_tag_bits;
     if (!is_shim && visit(reinterpret_cast<PyObject*>(code), frame)) return;
   }
 }
 
 // For a frame whose code has an argument. It may be a cell, or null after `del`.
 inline PyObject* first_argument(const char* frame) {
-#if PY_MINOR_VERSION == 10
-  const size_t locals = offsetof(PyFrameObject, f_localsplus);
-#else
-  const size_t locals = kFrameLayout.frame_bytes;
-#endif
-  const auto reference = field_at<uintptr_t>(frame, locals);
-  return reinterpret_cast<PyObject*>(reference & ~kFrameLayout.frame_code_tag_bits);
+  const auto reference = field_at<uintptr_t>(frame, kFrameLayout.frame_locals);
+  return reinterpret_cast<PyObject*>(reference & ~kFrameLayout.reference_tag_bits);
 }
 
 }  // namespace rankscope

@@ -4,6 +4,7 @@
 #include <patchlevel.h>
 #include <pyconfig.h>
 
+/* Only versions that pass tests/matrix/run get a layout. */
 #if PY_VERSION_HEX >= 0x030f0000 || defined(Py_GIL_DISABLED)
 const struct FrameLayout kFrameLayout = {.known = 0};
 #else
@@ -11,11 +12,12 @@ const struct FrameLayout kFrameLayout = {.known = 0};
 #define Py_BUILD_CORE_MODULE
 #include <Python.h>
 #include <frameobject.h>
-#include <internal/pycore_interp.h>
 #if PY_MINOR_VERSION >= 14
 #include <internal/pycore_interpframe_structs.h>
 #elif PY_MINOR_VERSION >= 11
 #include <internal/pycore_frame.h>
+#else
+#include <internal/pycore_interp.h>
 #endif
 
 const struct FrameLayout kFrameLayout = {
@@ -28,16 +30,19 @@ const struct FrameLayout kFrameLayout = {
     .thread_frame = offsetof(PyThreadState, frame),
     .cframe_frame = RANKSCOPE_ABSENT,
     .frame_bytes = offsetof(PyFrameObject, f_lineno),
+    .frame_locals = offsetof(PyFrameObject, f_localsplus),
     .frame_previous = offsetof(PyFrameObject, f_back),
     .frame_code = offsetof(PyFrameObject, f_code),
     .frame_instruction = offsetof(PyFrameObject, f_lasti),
     .code_bytecode = RANKSCOPE_ABSENT,
 #else
-    .interpreter_first_thread = offsetof(PyInterpreterState, threads.head),
+    .interpreter_first_thread = RANKSCOPE_ABSENT,
     .thread_native_id = offsetof(PyThreadState, native_thread_id),
     .frame_bytes = offsetof(_PyInterpreterFrame, localsplus),
+    .frame_locals = offsetof(_PyInterpreterFrame, localsplus),
     .frame_previous = offsetof(_PyInterpreterFrame, previous),
     .code_bytecode = offsetof(PyCodeObject, co_code_adaptive),
+    .code_first_traceable = offsetof(PyCodeObject, _co_firsttraceable),
 #endif
 
 #if PY_MINOR_VERSION == 11 || PY_MINOR_VERSION == 12
@@ -49,7 +54,7 @@ const struct FrameLayout kFrameLayout = {
     .thread_frame = offsetof(PyThreadState, current_frame),
     .cframe_frame = RANKSCOPE_ABSENT,
     .frame_code = offsetof(_PyInterpreterFrame, f_executable),
-    .frame_code_tag_bits = 3,
+    .reference_tag_bits = 3,
     .frame_instruction = offsetof(_PyInterpreterFrame, instr_ptr),
 #endif
 

@@ -8,6 +8,7 @@
 namespace rankscope {
 
 inline constexpr size_t kDeepestStack = 256;  // a deeper one keeps its innermost frames
+inline constexpr uintptr_t kCutOff = 1;       // in place of a code object: outer frames follow
 
 struct RawFrame {
   uint64_t key;
@@ -16,14 +17,22 @@ struct RawFrame {
 };
 
 struct RawStack {
-  RawFrame frames[kDeepestStack];  // innermost first
+  RawFrame frames[kDeepestStack + 1];  // innermost first
   size_t depth;
 };
 
 // Whether the file is one of rankscope's own, whose frames are left out.
 bool is_own_file(std::string_view file);
 
-inline constexpr size_t kCodeBytes = offsetof(PyCodeObject, co_linetable) + sizeof(void*);
+inline constexpr size_t kCodeBytes = sizeof(PyCodeObject);
+
+inline bool interpreter_is_exiting() {
+#if PY_MINOR_VERSION >= 13
+  return Py_IsFinalizing();
+#else
+  return _Py_IsFinalizing();
+#endif
+}
 
 inline uintptr_t code_pointer(const char* code, size_t offset) {
   return field_at<uintptr_t>(code, offset);
@@ -48,7 +57,7 @@ bool walk_frames(uintptr_t thread_state, Visit&& visit) {
       continue;
     }
     RawFrame raw;
-    raw.code = field_at<uintptr_t>(frame, layout.frame_code) & ~layout.frame_code_tag_bits;
+    raw.code = field_at<uintptr_t>(frame, layout.frame_code) & ~layout.reference_tag_bits;
     const char* code = Memory::view(raw.code, kCodeBytes, code_buffer);
     if (!code || field_at<PyTypeObject*>(code, offsetof(PyObject, ob_type)) != &PyCode_Type) {
       return false;
@@ -61,6 +70,8 @@ bool walk_frames(uintptr_t thread_state, Visit&& visit) {
       if (index < -1 || index > field_at<Py_ssize_t>(code, offsetof(PyVarObject, ob_size))) {
         return false;
       }
+      // Python hides a frame that has not begun, such as the one that 3.13 puts under `__init__`.
+      if (index < field_at<int>(code, layout.code_first_traceable)) continue;
       raw.instruction = static_cast<int32_t>(index);
     }
     // A freed code object's address gets reused, but hardly with the same file, name and lines.
@@ -71,6 +82,7 @@ bool walk_frames(uintptr_t thread_state, Visit&& visit) {
               (uint64_t{field_at<uint32_t>(code, offsetof(PyCodeObject, co_firstlineno))} << 32);
     visit(raw);
   }
+  if (address) visit(RawFrame{kCutOff, kCutOff, 0});
   return true;
 }
 
@@ -85,6 +97,13 @@ bool read_stack(uintptr_t thread_state, RawStack& stack) {
 template <class Memory>
 std::optional<StackId> intern_frame(Recorder& recorder, StackId caller, const RawFrame& frame,
                                     StackPriority priority, NameBuffer& names) {
+  const auto stored = [&](const StackNode& node) {
+    const StackId id = recorder.stacks.intern(node, priority);
+    return id ? std::optional(id) : std::nullopt;
+  };
+  if (frame.code == kCutOff) {
+    return stored({0, 0, recorder.strings.intern_for_frame("(outer frames left out)"), 0});
+  }
   char buffer[kCodeBytes];
   const char* code = Memory::view(frame.code, kCodeBytes, buffer);
   if (!code) return std::nullopt;
@@ -96,8 +115,7 @@ std::optional<StackId> intern_frame(Recorder& recorder, StackId caller, const Ra
   node.line = line_of<Memory>(code_pointer(code, offsetof(PyCodeObject, co_linetable)),
                               field_at<int>(code, offsetof(PyCodeObject, co_firstlineno)),
                               frame.instruction);
-  const StackId id = recorder.stacks.intern(node, priority);
-  return id ? std::optional(id) : std::nullopt;
+  return stored(node);
 }
 
 // 0 if it cannot be stored whole: a part of a stack would name the wrong line.

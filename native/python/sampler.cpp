@@ -32,6 +32,17 @@ int64_t cpu_time_of(uint32_t thread) {
   return clock_gettime(clock, &time) ? -1 : time.tv_sec * int64_t{1'000'000'000} + time.tv_nsec;
 }
 
+// Where the C library keeps the kernel's id of a thread, from the address that is its handle.
+size_t find_id_in_handle() {
+  const auto handle = static_cast<uintptr_t>(PyThread_get_thread_ident());
+  for (size_t offset = 0; offset < 1024; offset += sizeof(uintptr_t)) {
+    if (static_cast<uint32_t>(read_pointer<GuardedMemory>(handle + offset)) == this_thread()) {
+      return offset;
+    }
+  }
+  return RANKSCOPE_ABSENT;
+}
+
 uint64_t hash_of(const RawStack& stack) {
   uint64_t hash = 1;
   for (size_t index = 0; index < stack.depth; ++index) hash = mix(hash, stack.frames[index].key);
@@ -46,26 +57,39 @@ Sampler::Sampler(Recorder& owner)
                                 "start:tick,end:tick,count:i8,thread:u4,stack:stack,step:i4"})),
       threads_(owner.file.ring({"threads", sizeof(ThreadRecord), 1 << 10,
                                 "since:tick,thread:u4,stack:stack", SectionKind::kKept})),
-      interpreter_(reinterpret_cast<uintptr_t>(PyInterpreterState_Get())),
+      interpreter_(PyInterpreterState_Main()),
       main_handle_(PyThread_get_thread_ident()),
-      main_id_(this_thread()) {}
+      main_id_(this_thread()),
+      id_in_handle_(kFrameLayout.thread_native_id == RANKSCOPE_ABSENT ? find_id_in_handle() : 0) {}
+
+uintptr_t Sampler::first_thread() const {
+  const size_t offset = kFrameLayout.interpreter_first_thread;
+  // The call is one load, which is safe where the interpreter is static. 3.10 frees it at exit.
+  return offset == RANKSCOPE_ABSENT
+             ? reinterpret_cast<uintptr_t>(PyInterpreterState_ThreadHead(interpreter_))
+             : read_pointer<GuardedMemory>(reinterpret_cast<uintptr_t>(interpreter_) + offset);
+}
+
+uint32_t Sampler::id_of(const char* thread_state) const {
+  const FrameLayout& layout = kFrameLayout;
+  const auto handle = field_at<unsigned long>(thread_state, layout.thread_handle);
+  if (handle == main_handle_) return main_id_;  // a state keeps its thread's old id after a fork
+  if (layout.thread_native_id != RANKSCOPE_ABSENT) {
+    return field_at<unsigned long>(thread_state, layout.thread_native_id);
+  }
+  if (id_in_handle_ == RANKSCOPE_ABSENT) return (mix(0, handle) >> 37) | 1u << 27;  // made up
+  return read_pointer<GuardedMemory>(handle + id_in_handle_);
+}
 
 void Sampler::sample_all() {
   const FrameLayout& layout = kFrameLayout;
   ++round_;
-  uintptr_t address = read_pointer<GuardedMemory>(interpreter_ + layout.interpreter_first_thread);
+  uintptr_t address = first_thread();
   for (int count = 0; address && count < kMostThreads; ++count) {
     char buffer[sizeof(PyThreadState)];
     const char* state = GuardedMemory::view(address, sizeof buffer, buffer);
     if (!state) return;
-    const auto handle = field_at<unsigned long>(state, layout.thread_handle);
-    // A state keeps its thread's old id after a fork, and Python 3.10 has none: there we make one
-    // up.
-    const uint32_t id = handle == main_handle_ ? main_id_
-                        : layout.thread_native_id == RANKSCOPE_ABSENT
-                            ? (mix(0, handle) >> 37) | 1u << 27
-                            : field_at<unsigned long>(state, layout.thread_native_id);
-    if (id) sample(address, id, followed_[id]);
+    if (const uint32_t id = id_of(state)) sample(address, id, followed_[id]);
     address = field_at<uintptr_t>(state, layout.thread_next);
   }
   for (auto entry = followed_.begin(); entry != followed_.end();) {

@@ -31,6 +31,8 @@ class Sampler {
     uint64_t round = 0;
   };
 
+  uintptr_t first_thread() const;
+  uint32_t id_of(const char* thread_state) const;
   void sample(uintptr_t thread_state, uint32_t id, Followed& thread);
   bool read_untorn(uintptr_t thread_state, Followed& thread, uint64_t& hash);
   void record(uint32_t id, Followed& thread, bool changed);
@@ -38,9 +40,10 @@ class Sampler {
 
   Ring& samples_;
   Ring& threads_;
-  const uintptr_t interpreter_;
+  PyInterpreterState* const interpreter_;
   const unsigned long main_handle_;
   const uint32_t main_id_;
+  const size_t id_in_handle_;
   uint64_t round_ = 0;
   std::unordered_map<uint32_t, Followed> followed_;
   std::vector<RecordId> free_rows_;

@@ -28,19 +28,11 @@ StackId stack_of(Recorder& recorder, PyThreadState* thread, StackPriority priori
   return intern_new_stack(recorder, thread_state, hash, priority);
 }
 
-bool is_finalizing() {
-#if PY_MINOR_VERSION >= 13
-  return Py_IsFinalizing();
-#else
-  return _Py_IsFinalizing();
-#endif
-}
-
 }  // namespace
 
 StackId current_stack(Recorder& recorder, StackPriority priority) {
   // At exit the interpreter frees the states of daemon threads that are still in native code.
-  if (is_finalizing()) return 0;
+  if (interpreter_is_exiting()) return 0;
   return stack_of(recorder, PyGILState_GetThisThreadState(), priority);
 }
 

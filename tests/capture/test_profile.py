@@ -193,7 +193,7 @@ def test_stacks_are_right_for_odd_names_reused_code_and_great_depth(job):
     assert [user_frame(stack)[:3] for stack in generated] == [
         (f"/srv/模型{number}.py", 302, "été") for number in range(50)
     ]
-    assert user_frame(deep).function == "deep" and 200 < len(deep) <= 256
+    assert user_frame(deep).function == "deep" and 200 < len(deep) <= 257
 
 
 def test_a_wrapped_ring_keeps_the_newest_with_their_shapes(job):
