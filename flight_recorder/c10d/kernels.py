@@ -1,5 +1,6 @@
 """Puts a kernel in front of every c10d operator, at the dispatcher's BackendSelect key."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,9 @@ from rankscope.flight_recorder.c10d.operators import Operator, find_operators
 Finish = Callable[[Any, bool], object]
 """Called with the operator's result, and whether it raised."""
 Observer = Callable[[Operator, tuple[Any, ...]], Finish | None]
+
+_REFUSALS = (RuntimeError, ValueError, TypeError, IndexError, MemoryError)
+"""What an operator raises. A Ctrl-C is raised as it returns, when the backend has the call."""
 
 
 class Kernels:
@@ -20,7 +24,7 @@ class Kernels:
         self._calls_in_progress: list[None] = []
 
     def install(self, observer: Observer) -> list[str]:
-        """The observer must not raise. Returns the collectives whose arguments we cannot read."""
+        """Returns the collectives whose arguments we cannot read."""
         import torch
 
         operators, unknown = find_operators()
@@ -34,8 +38,10 @@ class Kernels:
 
     def remove(self) -> None:
         self.observer = None
-        # Removing a kernel under a thread that is inside it would free it there. It forwards on.
-        if self._library is not None and not self._calls_in_progress:
+        # Another thread may have looked a kernel up and be waiting for the GIL, and removing the
+        # kernel would free it there. So beside other threads the kernels stay, and only forward.
+        alone = threading.active_count() == 1 and not self._calls_in_progress
+        if self._library is not None and alone:
             self._library._destroy()
             self._library = None
 
@@ -55,12 +61,17 @@ class Kernels:
                 routes[bits] = keyset & below_us, not keyset.has(keys.Meta)
             onward, is_real = routes[bits]
             observer = self.observer
-            finish = observer(operator, args) if observer and is_real else None
-            result, raised = None, True
+            finish = result = None
+            raised = False
             in_progress.append(None)
             try:
-                result, raised = redispatch(onward, *args, **kwargs), False
+                if observer and is_real:
+                    finish = observer(operator, args)
+                result = redispatch(onward, *args, **kwargs)
                 return result
+            except _REFUSALS:
+                raised = True
+                raise
             finally:
                 in_progress.pop()
                 if finish:

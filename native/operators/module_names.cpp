@@ -74,13 +74,15 @@ void hand_error_to_job() {
   const PyGILState_STATE gil = PyGILState_Ensure();
   StringId name = 0;
   if (!PyErr_Occurred()) {
-    if (PyObject* result = PyObject_CallOneArg(namer, module)) {
+    PyObject* held = Py_NewRef(namer);  // another thread may replace it during the call
+    if (PyObject* result = PyObject_CallOneArg(held, module)) {
       if (PyLong_Check(result)) name = PyLong_AsUnsignedLongMask(result);
       names.insert(reinterpret_cast<uintptr_t>(module), name);
       Py_DECREF(result);
     } else {
       hand_error_to_job();
     }
+    Py_DECREF(held);
   }
   PyGILState_Release(gil);
   asking = false;
@@ -91,7 +93,7 @@ void hand_error_to_job() {
 
 void set_module_namer(PyObject* call, PyObject* name_of) {
   names.clear();
-  namer = Py_NewRef(name_of);
+  Py_XSETREF(namer, Py_NewRef(name_of));
   module_call = Py_NewRef(call);
 }
 

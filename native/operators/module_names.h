@@ -7,7 +7,7 @@
 namespace rankscope {
 
 // These need the GIL. `call` is the code of Module.__call__, and `name_of(module)` returns a
-// string id. Neither is ever released, since other threads may be using them.
+// string id. The code is never released, since other threads may be comparing with it.
 void set_module_namer(PyObject* call, PyObject* name_of);
 void forget_module(uintptr_t address);
 
