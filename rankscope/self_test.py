@@ -3,6 +3,7 @@
 It runs in a process of its own, where a mismatch with an untested torch can crash at no cost.
 """
 
+import os
 import sys
 
 import rankscope
@@ -13,16 +14,16 @@ def main() -> str | None:
     import torch
     import torch.distributed as dist
 
+    os.environ["RANKSCOPE_DISABLE"] = "watcher,cupti,nccl,nccl_plugin"  # these use no mirror
     model = torch.nn.Linear(8, 8)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     distributed = dist.is_available() and dist.is_gloo_available()
-    with rankscope.profile("dumps", detail="always"):
+    with rankscope.profile("dumps", detail="always") as recording:
         if distributed:
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         for _ in range(3):
             with torch.profiler.record_function("self-test"):
                 model(torch.ones(4, 8)).sum().backward()
-            optimizer.step()
+            recording.step()
             if distributed:
                 dist.all_reduce(torch.ones(2), dist.ReduceOp.MAX)
         if distributed:

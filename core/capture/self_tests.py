@@ -1,5 +1,6 @@
 """Tries risky native hooks in a throw-away process first, once for each installation."""
 
+import contextlib
 import fcntl
 import hashlib
 import json
@@ -7,10 +8,13 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 IN_SELF_TEST = "RANKSCOPE_IN_SELF_TEST"
 _TIME_LIMIT_S = 120
+_FAILURE_KEPT_S = 900
+"""Long enough for the ranks that wait their turn. The cause may pass, such as a full GPU."""
 _JOB_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
 """Prefixes. The first also covers our own settings, so that the test runs with the defaults."""
 
@@ -23,17 +27,20 @@ def cached_self_test(module: str, installation: str) -> str | None:
         return None
     key = f"{module} {installation} {sys.executable} {os.stat(_native.__file__).st_mtime_ns}"
     with _cache_file(hashlib.sha256(os.fsencode(key)).hexdigest()[:24]).open("a+") as cache:
-        fcntl.flock(cache, fcntl.LOCK_EX)  # a host's ranks start together; one of them runs it
+        with contextlib.suppress(OSError):  # some cluster filesystems have no locks
+            fcntl.flock(cache, fcntl.LOCK_EX)  # a host's ranks start together; one of them runs it
         cache.seek(0)
+        problem: str | None
+        with contextlib.suppress(ValueError, TypeError):
+            problem, found_at = json.load(cache)
+            if problem is None or abs(time.time() - found_at) < _FAILURE_KEPT_S:
+                return None if problem is None else str(problem)
         try:
-            problem: str | None = json.load(cache)
-        except ValueError:
-            try:
-                problem = _run(module)
-            except subprocess.TimeoutExpired:  # a busy machine is no reason to give up for good
-                return f"its self-test took over {_TIME_LIMIT_S} s"
-            cache.truncate(0)
-            json.dump(problem, cache)
+            problem = _run(module)
+        except subprocess.TimeoutExpired:
+            problem = f"its self-test took over {_TIME_LIMIT_S} s"
+        cache.truncate(0)
+        json.dump([problem, time.time()], cache)
         return problem
 
 
@@ -54,6 +61,8 @@ def _run(module: str) -> str | None:
     environment = {
         name: value for name, value in os.environ.items() if not name.startswith(_JOB_VARIABLES)
     }
+    # The job may have found its torch through a relative path, or one that it added itself.
+    environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     with tempfile.TemporaryDirectory() as scratch:
         result = subprocess.run(
             [sys.executable, "-m", module],

@@ -6,6 +6,7 @@ from rankscope.core.capture.self_tests import cached_self_test
 from rankscope.core.capture.source import Unavailable
 
 TESTED_VERSIONS = ("2.13.0",)
+"""Those that pass tests/matrix/run."""
 
 
 def require_native_hooks() -> None:

@@ -1,8 +1,11 @@
 """On a torch that we have not tested, native hooks wait for a self-test in another process."""
 
+import subprocess
+
 from support.jobs import run_script
 
 import rankscope
+from rankscope.core.capture import self_tests
 from rankscope.core.collectives import State
 
 JOB = """
@@ -31,3 +34,21 @@ def test_it_runs_once_and_a_failure_leaves_the_python_sources(tmp_path):
     assert passed.gaps == [] and passed.ranks[0].collectives["state"][0] == State.DONE
     assert failed.ranks[0].collectives["state"].tolist() == [State.ISSUED] * 2
     assert any("native hooks do not work on torch 9.1" in gap.text for gap in failed.gaps)
+
+
+def test_a_self_test_that_hangs_delays_one_rank_and_a_later_job_tries_again(tmp_path, monkeypatch):
+    runs = []
+
+    def hang_once(module):
+        runs.append(module)
+        if len(runs) == 1:
+            raise subprocess.TimeoutExpired(module, 120)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(self_tests, "_run", hang_once)
+    for _ in range(8):
+        assert "took over" in self_tests.cached_self_test("module", "installation")
+    monkeypatch.setattr(self_tests, "_FAILURE_KEPT_S", 0)
+    for _ in range(8):
+        assert self_tests.cached_self_test("module", "installation") is None
+    assert len(runs) == 2
