@@ -110,6 +110,19 @@ def asserting():
     return {}
 
 
+def leaking():
+    kept = []
+    try:
+        with rankscope.profile("leaking", detail="off") as recording:
+            for _ in range(60):
+                kept.append((torch.ones(1 << 20, device="cuda"), sys._getframe().f_lineno))
+                recording.step()
+            torch.empty(1 << 45, device="cuda")
+    except torch.OutOfMemoryError:
+        return {"line": kept[0][1]}
+    return {}
+
+
 def counters():
     with rankscope.profile("counters", detail="off"):
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)

@@ -105,6 +105,15 @@ def test_a_device_side_assert_names_the_launch(folder):
     assert any(f"{JOBS.name}:{line} " in one and one.startswith("  ") for one in crash.evidence)
 
 
+def test_a_leak_and_running_out_of_memory_name_the_line(folder):
+    line = run_job(folder, "leaking")["line"]
+    findings = {one.kind: one for one in rankscope.analyze(rankscope.load(folder / "leaking"))}
+    assert findings["leak"].locations[0].line == line
+    assert any(
+        f"{JOBS.name}:{line} " in one and "blocks" in one for one in findings["crash"].evidence
+    )
+
+
 def test_the_counters_follow_a_collective_behind_a_spinning_kernel(folder):
     seen = run_job(folder, "counters")
     assert seen == {"behind": [State.DONE, State.UNFINISHED], "after": [State.DONE] * 2}
