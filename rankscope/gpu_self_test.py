@@ -20,7 +20,8 @@ def main() -> str | None:
             numbers.neg_()
         torch.cuda.synchronize()
     run = rankscope.load("dumps")
-    events = run.ranks[0].device_events
+    (rank,) = run  # under Slurm or MPI it has the number of the rank that started it
+    events = rank.device_events
     kernels = events[events["kind"] == DeviceKind.KERNEL]
     if len(kernels) < _KERNELS:
         reasons = [gap.text for gap in run.gaps if "cupti" in gap.text.lower()]

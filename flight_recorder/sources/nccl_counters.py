@@ -31,7 +31,7 @@ class NcclCounters(Source):
         from rankscope._native import nccl
 
         require_nccl()
-        _require_counters()
+        _require_counters(torch)
         self._native, self._cuda = nccl, torch.device("cuda")
         self._groups = self.session.kept(Groups)
         self._backend_ids: dict[int, int | None] = {}
@@ -124,7 +124,10 @@ class NcclCounters(Source):
             self._native.pause_counters(False)
 
 
-def _require_counters() -> None:
+def _require_counters(torch: Any) -> None:
+    if getattr(torch.version, "hip", None):
+        reason = "on ROCm, reading torch's counters also dumps each communicator, which can hang"
+        raise Unavailable(reason, _STILL_RECORDED, expected=True)
     variable = next((name for name in _BUFFER_SIZES if name in os.environ), None)
     if variable and os.environ[variable].strip() == "0":
         raise Unavailable(f"{variable}=0 turns torch's counters off", _STILL_RECORDED)

@@ -120,12 +120,10 @@ void forget_progress(Counters& state) {
 }  // namespace
 
 StatusDump find_status_dump() {
-  for (const char* library : {"libtorch_cuda.so", "libtorch_hip.so"}) {
-    void* handle = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
-    void* found = handle ? dlsym(handle, "_ZN4c10d20dump_nccl_trace_jsonB5cxx11Ebb") : nullptr;
-    if (found) return reinterpret_cast<StatusDump>(found);
-  }
-  throw std::runtime_error("this torch does not export its NCCL counters");
+  void* handle = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+  void* found = handle ? dlsym(handle, "_ZN4c10d20dump_nccl_trace_jsonB5cxx11Ebb") : nullptr;
+  if (!found) throw std::runtime_error("this torch does not export its NCCL counters");
+  return reinterpret_cast<StatusDump>(found);
 }
 
 void start_counters(CollectiveLog& log, StatusDump dump) {

@@ -98,6 +98,9 @@ class Cupti(Source):
         self._report(owner)
 
     def _resume_after(self, owner: str) -> None:
+        # torch.profiler then finalizes CUPTI on a thread of its own, under any call of ours.
+        if os.environ.get("TEARDOWN_CUPTI") == "1":
+            raise Unavailable(f"{owner} shuts CUPTI down when it ends", "Unset TEARDOWN_CUPTI.")
         self._owners.discard(owner)
         self._attach()
 

@@ -14,7 +14,7 @@ from rankscope.core.tables import DeviceKind
 JOB = """
 import ctypes, json, os, sys, time
 import torch, torch.distributed as dist, rankscope
-from rankscope import sessions
+from rankscope import gpu_self_test, sessions
 from rankscope.flight_recorder.sources.nccl_counters import NcclCounters
 from rankscope.profiler.sources import cupti as cupti_source
 
@@ -67,6 +67,22 @@ with rankscope.profile("traced", detail="always"):
     Layer()("launch after")
 facts["kinds_at_the_end"] = standin(b"enabled_kinds")
 
+with rankscope.profile("torn_down", detail="always"):
+    initialise_cuda()
+    os.environ["TEARDOWN_CUPTI"] = "1"
+    with torch.profiler.profile():
+        pass
+    facts["kinds_after_teardown"] = standin(b"enabled_kinds")
+    del os.environ["TEARDOWN_CUPTI"]
+
+torch.cuda.is_initialized = lambda: True
+torch.cuda.synchronize = lambda: [Layer()("launch negate") for _ in range(5)]
+ones, torch.ones = torch.ones, lambda *_, **__: ones(1)
+os.environ.update(SLURM_PROCID="3", SLURM_STEP_NUM_TASKS="4")
+facts["self_test"] = gpu_self_test.main()
+del os.environ["SLURM_PROCID"]
+torch.ones, torch.cuda.is_initialized = ones, lambda: False
+
 for folder, detail in (("crashed", "always"), ("crashed_between_samples", "sampled")):
     try:
         with rankscope.profile(folder, detail=detail) as recording:
@@ -99,7 +115,9 @@ def first_reading(folder):
 NcclCounters._backend = lambda self, group: ProcessGroupNCCL(group)
 dist.is_nccl_available = lambda: True
 torch_cuda = ctypes.CDLL(os.environ["TORCH_CUDA"])
-torch.version.cuda = None
+torch.version.cuda, torch.version.hip = None, "7.0"
+problem("rccl", "nccl")
+torch.version.hip = None
 os.environ["RANKSCOPE_DISABLE"] = "scopes"  # which would see gloo's work end
 with rankscope.profile("counted"):
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -158,6 +176,7 @@ def load(job, folder):
         ("cpu_build", "built without CUDA"),
         ("no_nccl", "built without NCCL"),
         ("rocm", "built for ROCm"),
+        ("rccl", "on ROCm"),
         ("no_gpu", "no NVIDIA GPU or driver"),
     ],
 )
@@ -188,6 +207,15 @@ def test_tracing_gives_way_to_torch_profiler_and_resumes(job, facts):
     assert [gap.text for gap in run.gaps] == [
         "GPU kernels were not recorded while torch.profiler ran"
     ]
+
+
+def test_tracing_does_not_resume_on_a_cupti_that_is_being_shut_down(job, facts):
+    assert facts["kinds_after_teardown"] == 0
+    assert any("shuts CUPTI down" in gap.text for gap in load(job, "torn_down").gaps)
+
+
+def test_the_self_test_passes_on_any_rank_of_a_scheduler(facts):
+    assert facts["self_test"] is None
 
 
 def crash_evidence(job, folder):
