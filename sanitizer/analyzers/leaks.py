@@ -11,8 +11,8 @@ from rankscope.sanitizer.memory.keeper_notes import Keeper, Keeping, keepers_of
 from rankscope.sanitizer.memory.leaks import Leak, Place, leaks_of
 
 _ADVICE = {
-    Place.TENSORS: "Keep only `.item()` or `.detach()` of a result, in a bounded container.",
-    Place.OUTSIDE: "Look for Python objects, arrays or a library's cache that grow with each step.",
+    Place.TENSORS: "Bound what keeps them, or keep less: `.item()`, `.detach()` or a `.clone()`.",
+    Place.OUTSIDE: "Look for objects or arrays that pile up, or a graph, as by `total += loss`.",
     Place.RESIDENT: "Look for tensors, arrays or other objects that are kept for each step.",
     Place.SHARED: "Batches from DataLoader workers live there: keep a `.clone()`, not the batch.",
 }

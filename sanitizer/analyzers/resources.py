@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 
 from rankscope.core.finding import Finding, Focus, locate, ranks_of
-from rankscope.core.run import Run
+from rankscope.core.run import Rank, Run
 from rankscope.core.text import capitalized, columns, name_ranks
 from rankscope.sanitizer.memory import wording
 from rankscope.sanitizer.memory.history import History
@@ -28,7 +28,7 @@ _RAN_OUT = {
     "descriptors": re.compile(r"Too many open files|received 0 items of ancdata"),
     "threads": re.compile(r"can't start new thread"),
 }
-_NATIVE = "Python did not make them, so look at the native libraries that the job uses."
+_NATIVE = "C code made them, such as that of `mmap` or of a native library, so they have no line."
 _TO_SEE_LINES = "To see the lines that make them, run with `--sanitize resources`."
 
 
@@ -145,10 +145,22 @@ def _unexplained_growth(
                 capitalized(f"{_leak(ranks)} {rate}"),
                 step=history.step_at(growth.first_turn),
                 culprits=ranks,
-                evidence=(*trend(history, growth, what), *outlook(history, what)),
+                evidence=(
+                    *trend(history, growth, what),
+                    *(_commonest(history.rank) if what == "descriptors" else ()),
+                    *outlook(history, what),
+                ),
                 advice=_NATIVE if was_watched else _TO_SEE_LINES,
                 _focus=Focus(history.time_at(growth.first_turn), history.rank.number),
             )
+
+
+def _commonest(rank: Rank) -> Iterator[str]:
+    notes = [note for note in rank.notes if note.kind == "descriptors"]
+    for note in notes[-1:]:
+        alike, example = note.data.get("alike"), note.data.get("example")
+        if type(alike) is int and alike >= _LEAST_GROWTH["descriptors"] and type(example) is str:
+            yield f"At step {note.step}, {alike:,} of its descriptors led to the like of {example}."
 
 
 def _hint(leftovers: Sequence[Leftover]) -> Finding:

@@ -19,6 +19,7 @@ class KeeperSearch:
     def __init__(self, is_growing: Callable[[int], bool]) -> None:
         """`is_growing` tells by its address whether a growing stack allocated a block."""
         self._torch: Any = sys.modules["torch"]
+        self._array = getattr(sys.modules.get("numpy"), "ndarray", None)
         self._is_growing = is_growing
         self._references = References()
         self._blocks: set[int] = set()
@@ -50,7 +51,6 @@ class KeeperSearch:
         ]
 
     def _visit(self, objects: Iterable[object], *, with_data: bool) -> None:
-        array = getattr(sys.modules.get("numpy"), "ndarray", bytes)
         for one in objects:
             if self._is_plain_tensor(one):
                 own, saved, nodes = self._weigh(one)
@@ -58,12 +58,26 @@ class KeeperSearch:
                 self._add(Keeping.DIRECT, path, own)
                 self._add(Keeping.GRAPH, path, saved)
                 self._add(Keeping.NODES, path, 0, nodes)
-            elif with_data and type(one) in (bytes, bytearray, str, list, dict, array):
-                size = sys.getsizeof(one)
-                if type(one) is list and one and type(one[0]) in (int, float):
-                    size += len(one) * sys.getsizeof(one[0])
-                if size >= _LEAST_DATA_BYTES:
-                    self._add(Keeping.DATA, self._references.path(one), size)
+            if with_data and (size := self._bytes_outside_tensors(one)) >= _LEAST_DATA_BYTES:
+                self._add(Keeping.DATA, self._references.path(one), size)
+
+    def _bytes_outside_tensors(self, one: Any) -> int:
+        if self._is_plain_tensor(one):
+            with contextlib.suppress(RuntimeError):
+                storage = one.untyped_storage()
+                is_borrowed = one.is_cpu and not storage.resizable()  # as by `from_numpy`
+                return self._once(storage.data_ptr(), storage.nbytes()) if is_borrowed else 0
+        if type(one) is self._array:
+            whole = one.base if type(one.base) is self._array else one
+            return self._once(id(whole), sys.getsizeof(whole))
+        if type(one) is list and one and type(one[0]) in (int, float):
+            return sys.getsizeof(one) + len(one) * sys.getsizeof(one[0])
+        return sys.getsizeof(one) if type(one) in (bytes, bytearray, str, list, dict, set) else 0
+
+    def _once(self, address: int, size: int) -> int:
+        is_new = address not in self._blocks
+        self._blocks.add(address)
+        return size if is_new else 0
 
     def _visit_unnamed(self) -> None:
         unnamed = Unnamed(self._references.seen)

@@ -1,5 +1,7 @@
 """What Linux says that this process uses, and how far that can go. -1 is "unknown"."""
 
+import collections
+import contextlib
 import os
 import re
 from collections.abc import Iterator
@@ -74,6 +76,18 @@ def shared_bytes_of(path: str) -> int:
     device = f"{os.major(status.st_dev)}:{os.minor(status.st_dev)}".encode()
     mounts = _read("/proc/self/mountinfo")
     return status.st_size if re.search(rb"(?m)^\d+ \d+ %b .* - tmpfs " % device, mounts) else 0
+
+
+def commonest_descriptors() -> tuple[int, str]:
+    """How many lead to one kind of thing, told by its name without digits, and one such name."""
+    kinds = collections.defaultdict(list)
+    with contextlib.suppress(OSError):
+        for descriptor in os.listdir("/proc/self/fd"):
+            with contextlib.suppress(OSError):
+                name = os.readlink(f"/proc/self/fd/{descriptor}")
+                kinds[re.sub(r"\d+", "", name)].append(name)
+    names = max(kinds.values(), key=len, default=[""])
+    return len(names), names[-1][:200]
 
 
 def _count_descriptors() -> int:

@@ -20,6 +20,7 @@ BEFORE_STEPS = -(1 << 30)
 _SHARE_OF_TIME = 0.001
 _OUTSIDE_RISE_BYTES = 3 << 20
 _LIMITS_HOLD_FOR_S = 10.0
+_FIRST_DESCRIPTORS_TO_NOTE = 32
 _COLUMNS = (
     "time:tick,turn:i4,step:i4,tensors:i8,resident:i8,anonymous:i8,shared:i8,descriptors:i8,"
     "threads:i8,resident_limit:i8,shared_limit:i8,descriptors_limit:i8,threads_limit:i8,"
@@ -41,7 +42,8 @@ class UsageLog:
         """Of memory outside tensors."""
         self.steps = 0
         self._now = capture.now
-        self._recorder = session.recorder
+        self._session, self._recorder = session, session.recorder
+        self._descriptors_to_note = _FIRST_DESCRIPTORS_TO_NOTE
         self._ring = RecordRing(session.recorder, "usage", _COLUMNS, 512, kept=True)
         self._rows = 0
         self._own_shared = process_usage.shared_bytes_of(str(session.path))
@@ -88,6 +90,14 @@ class UsageLog:
                 self._rows = self._ring.push(*row)
             self._pace.taken(count)
             self.outside.see(usage.anonymous - max(self.tensor_bytes, 0))
+            self._note_descriptors(usage.descriptors)
             self.sampled.emit(None)
         finally:
             self._lock.release()
+
+    def _note_descriptors(self, count: int) -> None:
+        """What they lead to, each time that there are half as many again."""
+        if count >= self._descriptors_to_note:
+            self._descriptors_to_note = count + count // 2
+            alike, example = process_usage.commonest_descriptors()
+            self._session.note("descriptors", keep=True, alike=alike, example=example)

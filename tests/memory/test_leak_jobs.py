@@ -87,10 +87,11 @@ def without_steps():
     dist.destroy_process_group()
 
 def outside():
-    arrays = []
+    arrays, borrowed = [], []
     for _ in train("outside", sanitize=["leaks"]):
-        arrays.append(np.ones(1 << 17))
-    return arrays  # freed, they would be reused by the next scenario and hide its growth
+        arrays.append(np.ones(1 << 16)[:4])
+        borrowed.append(torch.from_numpy(np.ones(1 << 16)))
+    return arrays, borrowed  # freed, they would be reused by the next scenario and hide its growth
 
 def losses():
     kept, weight = [], torch.ones(1, requires_grad=True)
@@ -228,6 +229,7 @@ def test_a_leak_is_still_pinned_after_the_rings_have_wrapped_100_times(job):
         ("attribute", r"`model\.last\.seen\[\*\]` "),
         ("cycle", "only the collector frees: Record -> list -> Record"),
         ("outside", r"`arrays\[\*\]` .* holds"),
+        ("outside", r"`borrowed\[\*\]` .* holds"),
     ],
 )
 def test_the_sanitizer_says_what_keeps_it_alive(job, name, keeper):

@@ -71,7 +71,7 @@ def job(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def findings(job):
-    return job.findings()
+    return [one for one in job.findings() if one.kind != "straggler"]  # a busy machine makes those
 
 
 @pytest.mark.parametrize(
@@ -136,5 +136,7 @@ def test_descriptors_and_threads_are_watched_without_the_sanitizer(tmp_path):
             threading.Thread(target=threading.Event().wait, daemon=True).start()
             recording.step()
     """
-    summaries = [one.summary for one in run_script(tmp_path, source).findings()]
-    assert summaries == ["Rank 0 leaks 2 descriptors a step", "Rank 0 leaks 1 thread a step"]
+    descriptors, threads = run_script(tmp_path, source).findings()
+    assert descriptors.summary == "Rank 0 leaks 2 descriptors a step"
+    assert threads.summary == "Rank 0 leaks 1 thread a step"
+    assert "led to the like of pipe:[" in descriptors.evidence[1]
