@@ -66,11 +66,29 @@ class Judge:
                 lines = {one.copy.rank: self._compare(one, others[0]) for one in odd}
                 if all(self._convicts(lines[one.copy.rank], one, others[0]) for one in odd):
                     return Blame(odd, others, lines)
+                if all(_left_a_fixed_setting(one, others[0]) for one in odd):
+                    return Blame(odd, others, lines)
         return Blame([], first, {second[0].copy.rank: self._compare(second[0], first[0])})
 
     def ever_ran(self, side: Side, activity: Activity) -> bool:
         stacks = np.unique(side.copy.history.writers()["stack"]).tolist()
         return line_of(activity.stack) in {line_of(self._run.stacks[one]) for one in stacks}
+
+    def common_lines(self, odd: Side, other: Side) -> list[Activity]:
+        """Lines that both ran alike, and that wrote to what then differed. The last first."""
+        if odd.before is None:
+            return []
+        target = Target.GRADIENT if gradients_differ(odd, other) else Target.TENSOR
+        if unequal_settings(odd, other):
+            target = Target.OPTIMIZER
+        return [
+            one
+            for one in reversed(self.activities(odd).values())
+            if one.target is target
+            and one.calls
+            and not one.is_optimizer_step
+            and "zero_" not in one.operator
+        ]
 
     def _compare(self, odd: Side, other: Side) -> list[Difference]:
         mine, theirs = self.activities(odd), self.activities(other)
@@ -126,6 +144,32 @@ def gradients_differ(one: Side, other: Side) -> bool:
         for side in (one, other)
     )
     return bool((mine != theirs).any())
+
+
+def unequal_settings(one: Side, other: Side) -> dict[str, tuple[float, float]]:
+    """Those of their optimizers, in the step that set them apart."""
+    if one.before is None or other.before is None:
+        return {}
+    names = sorted(one.copy.history.settings.keys() & other.copy.history.settings.keys())
+    pairs = {
+        name: (_setting(one, name)[one.before], _setting(other, name)[other.before])
+        for name in names
+    }
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def _setting(side: Side, name: str) -> list[float]:
+    history = side.copy.history
+    numbers: list[float] = (~history.column(history.settings[name])).view(np.float32).tolist()
+    return numbers
+
+
+def _left_a_fixed_setting(odd: Side, other: Side) -> bool:
+    """Both began with a value that the other kept for good. A schedule would have moved it."""
+    return any(
+        set(_setting(other, name)) == {_setting(odd, name)[0]}
+        for name in unequal_settings(odd, other)
+    )
 
 
 def _departed(difference: Difference, odd: Side, other: Side) -> bool:

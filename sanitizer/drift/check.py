@@ -25,7 +25,7 @@ from rankscope.sanitizer.drift import models
 from rankscope.sanitizer.drift.checksums import Arrivals
 from rankscope.sanitizer.drift.records import Kind
 from rankscope.sanitizer.drift.series import Series
-from rankscope.sanitizer.drift.writers import OPTIMIZER_STEP, SCHEDULER, Site
+from rankscope.sanitizer.drift.writers import OPTIMIZER_LOAD, OPTIMIZER_STEP, SCHEDULER, Site
 from rankscope.sanitizer.tap import tensors
 from rankscope.sanitizer.tap.compiled import has_compiled_kernels
 from rankscope.sanitizer.tap.extent import Extent
@@ -56,7 +56,8 @@ class DriftCheck:
         source.on_stop(register_optimizer_step_pre_hook(source.guard(self._before_step)).remove)
         source.on_stop(register_optimizer_step_post_hook(source.guard(self._resume)).remove)
         for scheduler in (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau):
-            self._watch_scheduler(scheduler)
+            self._watch_method(scheduler, "step", SCHEDULER)
+        self._watch_method(torch.optim.Optimizer, "load_state_dict", OPTIMIZER_LOAD)
         source.on_stop(values.stop_write_sites)
         values.start_write_sites()
 
@@ -194,19 +195,19 @@ class DriftCheck:
                 "the drift check sees what compiled kernels do to a parameter, but not their lines"
             )
 
-    def _watch_scheduler(self, scheduler: Any) -> None:
-        """A learning rate is a plain number, so no operator shows who changed it."""
-        original: Callable[..., Any] = vars(scheduler)["step"]
+    def _watch_method(self, owner: Any, name: str, number: int) -> None:
+        """No operator shows who changed a learning rate, or replaced an optimizer's state."""
+        original: Callable[..., Any] = vars(owner)[name]
         recorder = self._session.recorder
-        count = self._source.guard(lambda: self._own_sites.update([(recorder.stack(), SCHEDULER)]))
+        count = self._source.guard(lambda: self._own_sites.update([(recorder.stack(), number)]))
 
         @functools.wraps(original)
-        def step(*args: Any, **kwargs: Any) -> Any:
+        def method(*args: Any, **kwargs: Any) -> Any:
             if not torch.compiler.is_compiling():
                 count()
             return original(*args, **kwargs)
 
-        self._source.patch(scheduler, "step", step)
+        self._source.patch(owner, name, method)
 
 
 def _runs_only_torch_code(optimizer: Any, closures: list[Any]) -> bool:

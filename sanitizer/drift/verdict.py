@@ -1,14 +1,20 @@
 """One finding for each cause of drift, however many tensors it then spread to."""
 
 import re
-import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rankscope.core.finding import Finding, locate, ranks_of
 from rankscope.core.run import Run
 from rankscope.core.text import columns, counted, name_ranks
-from rankscope.sanitizer.drift.blame import Blame, Difference, Judge, gradients_differ
+from rankscope.sanitizer.drift.blame import (
+    Activity,
+    Blame,
+    Difference,
+    Judge,
+    gradients_differ,
+    unequal_settings,
+)
 from rankscope.sanitizer.drift.divergence import Divergence, Side, divergences
 from rankscope.sanitizer.drift.history import Copy, TensorKey, copies_by_tensor
 from rankscope.sanitizer.drift.records import Target
@@ -136,6 +142,8 @@ def _finding(run: Run, cause: Sequence[Drift], judge: Judge) -> Finding:
     usual = [one for one in judge.activities(odd).values() if one.target is Target.TENSOR]
     last = max(usual, key=lambda one: (one.calls > 0, one.is_optimizer_step), default=None)
     fallback = {odd.copy.rank: last.stack} if last and not cause[0].writer else {}
+    common = _common_lines(cause[0], odd, judge)
+    sides[:0] = [{odd.copy.rank: one.stack} for one in common]
     return Finding(
         "drift",
         summary,
@@ -144,9 +152,21 @@ def _finding(run: Run, cause: Sequence[Drift], judge: Judge) -> Finding:
         () if culprits else everyone,
         ranks_of(set(everyone) - set(culprits)) if culprits else (),
         locations=tuple(dict.fromkeys(locate(*sides, fallback))),
-        evidence=tuple(_evidence(cause, odd)),
-        advice=_advice(cause[0], odd),
+        evidence=tuple(_evidence(cause, odd, common)),
+        advice=_advice(cause[0], odd, common),
     )
+
+
+def _common_lines(drift: Drift, odd: Side, judge: Judge) -> list[Activity]:
+    """Unless a line of one side explains it, one that both ran was given other values."""
+    if _has_own_line(drift, odd):
+        return []
+    return judge.common_lines(odd, drift.blame.reference[0])[:_MOST_LINES]
+
+
+def _has_own_line(drift: Drift, odd: Side) -> bool:
+    lines = drift.blame.lines[odd.copy.rank]
+    return bool(lines) and lines[0].activity.target is not Target.OTHER
 
 
 def _first_step(drift: Drift, odd: Side) -> int:
@@ -156,11 +176,11 @@ def _first_step(drift: Drift, odd: Side) -> int:
     return began if equal < began < unequal else drift.divergence.step
 
 
-def _evidence(cause: Sequence[Drift], odd: Side) -> Iterator[str]:
+def _evidence(cause: Sequence[Drift], odd: Side, common: Sequence[Activity]) -> Iterator[str]:
     divergence, blame = cause[0]
     other = blame.reference[0]
     who, peers = name_ranks([odd.copy.rank]), name_ranks(one.copy.rank for one in blame.reference)
-    rows = []
+    rows = [("all replicas", one) for one in common]
     for difference in blame.lines[odd.copy.rank][:_MOST_LINES]:
         mine, theirs = difference.calls
         ran = (
@@ -168,10 +188,12 @@ def _evidence(cause: Sequence[Drift], odd: Side) -> Iterator[str]:
             if not (mine and theirs)
             else f"{who} {'more' if mine > theirs else 'less'} often"
         )
-        activity = difference.activity
-        did = f"{activity.operator} {_WROTE_TO[activity.target]}"
-        rows.append((ran, did, *place_cells(activity.stack, odd.copy.history.rank)))
-    yield from columns(rows)
+        rows.append((ran, difference.activity))
+    rank = odd.copy.history.rank
+    yield from columns(
+        (ran, f"{one.operator} {_WROTE_TO[one.target]}", *place_cells(one.stack, rank))
+        for ran, one in rows
+    )
     yield from [""] if rows else []
     equal, unequal = other.steps
     state = f"were equal before step {equal}, and differed" if equal >= 0 else "already differed"
@@ -190,25 +212,17 @@ def _differences_in_update(odd: Side, other: Side, who: str, peers: str) -> Iter
     made = [after - before for before, after in (odd.checks, other.checks)]
     if made[0] != made[1]:
         yield f"In that time {who} took {counted(made[0], 'optimizer step')} and {peers} {made[1]}."
-    for name in sorted(odd.copy.history.settings.keys() & other.copy.history.settings.keys()):
-        mine, theirs = (_setting(side, name) for side in (odd, other))
-        if mine != theirs:
-            yield f"The {name} was {mine:.6g} on {who} and {theirs:.6g} on {peers}."
+    for name, (mine, theirs) in unequal_settings(odd, other).items():
+        yield f"The {name} was {mine:.6g} on {who} and {theirs:.6g} on {peers}."
 
 
-def _setting(side: Side, name: str) -> float:
-    history = side.copy.history
-    bits = ~int(history.column(history.settings[name])[side.before]) & 0xFFFFFFFF
-    value: float = struct.unpack("f", struct.pack("I", bits))[0]
-    return value
-
-
-def _advice(drift: Drift, odd: Side) -> str:
-    lines = drift.blame.lines[odd.copy.rank]
-    if lines and lines[0].activity.target is not Target.OTHER:
+def _advice(drift: Drift, odd: Side, common: Sequence[Activity]) -> str:
+    if _has_own_line(drift, odd):
         return "Run that line on every replica or on none, or broadcast the result after it."
     if odd.before is None:
         return "Give every rank the same seed or checkpoint, or broadcast the weights at the start."
     if gradients_differ(odd, drift.blame.reference[0]):
         return "Have this gradient all-reduced before each step, and leave it alone after that."
+    if common:
+        return "Give that line the same inputs on every replica: no local loss, batch or seed."
     return "Give the optimizer the same settings and state on every replica."

@@ -14,11 +14,12 @@ from rankscope.sanitizer.tap.tensors import extent_of, local_part
 Site = tuple[int, int]
 """A stack and an operator's number."""
 
-SCHEDULER, OPTIMIZER_STEP = -1, -2
+SCHEDULER, OPTIMIZER_STEP, OPTIMIZER_LOAD = -1, -2, -3
 """In place of an operator's number."""
 _STEPS = {
     SCHEDULER: ("a scheduler's step", Target.OPTIMIZER),
     OPTIMIZER_STEP: ("the optimizer's step", Target.TENSOR),
+    OPTIMIZER_LOAD: ("load_state_dict", Target.OPTIMIZER),
 }
 _NAMES_FOR_PEOPLE = {"_has_compatible_shallow_copy_type": "`.data =`"}
 

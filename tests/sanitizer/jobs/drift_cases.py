@@ -113,16 +113,40 @@ def left_out(rank):
     train(model, rank, after=after)
 
 
-@ranks(3)
+@ranks(2)
 def learning_rate(rank):
     model = DDP(network())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 
     def after(step):
-        if (rank, step) == (2, 2):
+        if (rank, step) == (1, 2):
             optimizer.param_groups[0]["lr"] = 0.05
 
     train(model, rank, after=after, optimizer=optimizer)
+
+
+@ranks(2)
+def optimizer_state(rank):
+    model = DDP(network())
+    optimizer = torch.optim.Adam(model.parameters())
+    blank = optimizer.state_dict()
+
+    def after(step):
+        if (rank, step) == (0, 2):
+            optimizer.load_state_dict(blank)  # <- optimizer_state
+
+    train(model, rank, after=after, optimizer=optimizer)
+
+
+@ranks(3)
+def same_line(rank):
+    model = DDP(network())
+
+    def after(step):
+        torch.manual_seed(rank == 1 and step >= 3)
+        model.module[0].bias.data.add_(torch.randn(8))  # <- same_line
+
+    train(model, rank, after=after)
 
 
 @ranks(2)
