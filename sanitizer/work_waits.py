@@ -29,7 +29,7 @@ _ISSUING_METHODS = (
 
 class Outcome(enum.Enum):
     WAITED = "waited"
-    """A wait returned or raised, or `is_completed` said yes."""
+    """A wait was called, or `is_completed` said yes."""
     HANDED_OVER = "handed over"
     """Its future was taken or C++ took it over, so its waits can no longer be seen."""
     DROPPED = "dropped"
@@ -171,13 +171,12 @@ class WorkWaits(Source):
         outcome, is_query = _SETTLING_METHODS[name], name == "is_completed"
 
         def settle(work: Any, *args: Any, **kwargs: Any) -> Any:
-            result = None
-            try:
-                result = original(work, *args, **kwargs)
-                return result
-            finally:
-                if result or not is_query:
-                    self._settle(id(work), outcome)
+            if not is_query:  # first: gloo fills in a reduce_scatter's result within the wait
+                self._settle(id(work), outcome)
+            result = original(work, *args, **kwargs)
+            if is_query and result:
+                self._settle(id(work), outcome)
+            return result
 
         return settle
 

@@ -28,10 +28,9 @@ class Backlog:
     def __init__(self, on_capture: Callable[[], object]) -> None:
         self._on_capture = on_capture
         self._lock = threading.RLock()
-        self._measured: dict[object, list[tuple[Reading, Any]]] = {}
+        self._measured: dict[tuple[Any, Any], list[tuple[Reading, Any]]] = {}
         self._actions: list[Callable[[], object]] = []
         self._batches: collections.deque[_Batch] = collections.deque()
-        self._is_capturing = False
 
     def read(self, storage: int, tensor: int, value: int) -> Reading:
         """`tensor` is the address of a TensorImpl that is alive."""
@@ -52,13 +51,13 @@ class Backlog:
 
     def advance(self, *, at_exit: bool = False) -> None:
         with self._lock:
-            if (self._actions or self._batches) and not self._is_capturing:
+            is_capturing_now = any(is_capturing(device) for device, _ in self._measured)
+            if (self._actions or self._batches) and not is_capturing_now:
                 unseen(lambda: self._advance(at_exit))
 
     def _measure(self, reading: Reading, address: int) -> None:
         tensor = torch._C._wrap_tensor_impl(values.capsule(address))
-        self._is_capturing = is_capturing(tensor.device)
-        if self._is_capturing:  # our kernels would become part of the job's graph
+        if is_capturing(tensor.device):  # our kernels would become part of the job's graph
             reading.value = Value.FINITE
             self._on_capture()
             return

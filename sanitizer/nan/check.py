@@ -30,6 +30,8 @@ Told = Sequence[tuple[int, int, int]]
 
 _OWN_MAKING = (Cause.MADE, Cause.FROM_MASK)
 _STEPS_AFTER_THE_END = 2
+_WITH_POLES = ("log", "log2", "log10", "log1p", "rsqrt")
+"""An infinity from one of these is no overflow, and no scale cures it."""
 
 
 class _Thread(threading.local):
@@ -138,7 +140,8 @@ class NanCheck:
             self._log.reached(origin, event, value, place)
 
     def _is_scalers_business(self, origin: Origin) -> bool:
-        from_overflow = origin.value == Value.INFINITE or origin.place.node
+        is_pole = origin.place.operator in map(self._intern, _WITH_POLES)
+        from_overflow = (origin.value == Value.INFINITE and not is_pole) or origin.place.node
         unclear = origin.cause in (Cause.RECEIVED, Cause.COMPILED)
         return (
             bool(from_overflow or unclear) and self._scalers.in_use and not self._scalers.are_stuck
@@ -194,7 +197,7 @@ class NanCheck:
             arrival = place._replace(node=0, forward=0, module=0)
             own = Origin(arrival, Cause.RECEIVED, Value.UNMEASURED, exchange=exchange)
         for storage in filter(None, targets):
-            self._tracker.assign(storage, own)
+            self._tracker.receive(storage, own, place.step)
 
 
 def _is_called_by_backward() -> bool:

@@ -56,6 +56,7 @@ class Tracker:
         self._mark = mark
         self._compiled = compiled
         self._origins: dict[int, Origin] = {}
+        self._awaited_in_step: dict[int, int] = {}
         self._first_infinity: dict[int, int] = {}
 
     def operator(
@@ -63,7 +64,10 @@ class Tracker:
     ) -> Origin | None:
         """The origin of its non-finite outputs, if it has any."""
         worst = max((output.value for output in outputs), default=Value.FINITE)
-        origin = self._explain(place, inputs, worst, constant) if worst else None
+        origin = None
+        if worst:
+            delivered = self._delivered(place, inputs, outputs)
+            origin = delivered or self._explain(place, inputs, worst, constant)
         for output in outputs:
             self.assign(output.storage, origin if output.value else None)
         return origin
@@ -72,17 +76,31 @@ class Tracker:
         origins = [self._origin_of(reading, place) for reading in readings if reading.value]
         return min(origins, key=lambda one: (one.cause, one.place.time), default=None)
 
-    def known(self, storage: int) -> Origin | None:
-        return self._origins.get(storage)
+    def receive(self, storage: int, origin: Origin, step: int) -> None:
+        """A collective is about to write to it."""
+        self.assign(storage, origin)
+        self._awaited_in_step[storage] = step
 
     def assign(self, storage: int, origin: Origin | None) -> None:
         """An origin counts only while its storage is found to be non-finite."""
         self._origins.pop(storage, None)
+        self._awaited_in_step.pop(storage, None)
         self._mark(storage, origin is not None)
         if origin:
             self._origins[storage] = origin
             if len(self._origins) > _MOST_STORAGES:
                 self.assign(next(iter(self._origins)), None)
+
+    def _delivered(
+        self, place: Place, inputs: Sequence[Reading], outputs: Sequence[Reading]
+    ) -> Origin | None:
+        """A backend may receive into a buffer of its own, and copy from there with an operator."""
+        spoiled = [one.storage for one in inputs if one.value]
+        if spoiled and not any(storage in self._origins for storage in spoiled):
+            for output in outputs:
+                if self._awaited_in_step.get(output.storage) == place.step:
+                    return self._origins[output.storage]
+        return None
 
     def _explain(
         self, place: Place, inputs: Sequence[Reading], worst: int, constant: bool

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from rankscope.core.alignment import alignment
 from rankscope.core.frames import Stack
 from rankscope.core.run import Run
 from rankscope.sanitizer.nan.records import (
@@ -49,6 +50,8 @@ class Trail(NamedTuple):
     """Still a received value if no rank is known to have sent it."""
     harm: Record
     first_send: Record | None = None
+    doubted: int | None = None
+    """The origin's rank, if the value may be another's that came as a number or in a pickle."""
 
 
 def records(run: Run, *events: Event) -> list[Record]:
@@ -68,15 +71,62 @@ def trails(run: Run) -> list[Trail]:
         return []
     senders = _Senders(run)
     found = [trail for harm in harms for trail in senders.trace(harm)]
-    return sorted(found, key=lambda one: (one.origin["step"], one.origin["time"], one.origin.rank))
+    clocks = alignment(run)
+
+    def precedence(trail: Trail) -> tuple[int, bool, int]:
+        origin = trail.origin
+        time = int(clocks[origin.rank].to_common(origin["time"]))
+        return origin["step"], origin["cause"] != Cause.MADE, time
+
+    found.sort(key=precedence)
+    first = found[0] if found else None
+    if (
+        first
+        and first.origin["cause"] in (Cause.FOUND, Cause.CONSTANT)
+        and first.origin["step"] > 0
+    ):
+        # It came from outside torch, but a line made its first NaN earlier in that very step.
+        made = [Trail(record, first.harm) for record in records(run, Event.AROSE)]
+        step, _, time = precedence(first)
+        found[:0] = [
+            one for one in made if (step, False, 0) <= precedence(one) < (step, False, time)
+        ]
+    return _mark_echoes(found, senders)
+
+
+def _mark_echoes(found: list[Trail], senders: "_Senders") -> list[Trail]:
+    """Two ranks whose values first left them in the same collective each had their own."""
+    local = [trail.origin for trail in found if trail.origin["cause"] != Cause.RECEIVED]
+    if not local:
+        return found
+    exchange = senders.first_exchange(local[0])
+    convicted = {local[0].rank} | {
+        origin.rank
+        for origin in local
+        if origin["cause"] == Cause.MADE
+        or (exchange and senders.first_exchange(origin) == exchange)
+    }
+    unclear = {origin.rank for origin in local} - convicted
+    return [
+        trail._replace(doubted=trail.origin.rank)
+        if trail.origin.rank in unclear and trail.origin["cause"] != Cause.RECEIVED
+        else trail
+        for trail in found
+    ]
 
 
 class _Senders:
     def __init__(self, run: Run) -> None:
         self._sends: dict[tuple[int, int], list[Record]] = collections.defaultdict(list)
+        self._first_exchanges: dict[tuple[int, int], tuple[int, int]] = {}
         for send in records(run, Event.SENT):
-            self._sends[send["event_lane"], send["event_ordinal"]].append(send)
+            exchange = send["event_lane"], send["event_ordinal"]
+            self._sends[exchange].append(send)
+            self._first_exchanges.setdefault((send.rank, send["time"]), exchange)
         self._makers: dict[tuple[int, int], list[Record]] = {}
+
+    def first_exchange(self, origin: Record) -> tuple[int, int] | None:
+        return self._first_exchanges.get((origin.rank, origin["time"]))
 
     def trace(self, harm: Record) -> Iterator[Trail]:
         if harm["cause"] != Cause.RECEIVED:

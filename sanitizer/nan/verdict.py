@@ -38,13 +38,15 @@ def faults(run: Run) -> list[list[Trail]]:
     strays = []
     for trail in found:
         is_later = lost and trail.origin["step"] > max(min(lost), found[0].origin["step"])
-        if is_later or trail.origin["cause"] == Cause.RECEIVED:
-            strays.append(trail)
+        if is_later or trail.doubted is not None or trail.origin["cause"] == Cause.RECEIVED:
+            strays.append(trail._replace(doubted=None) if is_later else trail)
         else:
             origin = firsts.setdefault((trail.origin.rank, trail.origin["step"]), trail.origin)
             by_line.setdefault(origin.line(run), []).append(trail._replace(origin=origin))
     causes = list(by_line.values()) or [[]]
-    causes[0] += [Trail(causes[0][0].origin, one.harm) for one in strays] if causes[0] else strays
+    if causes[0]:
+        strays = [one._replace(origin=causes[0][0].origin, first_send=None) for one in strays]
+    causes[0] += strays
     return [cause for cause in causes if cause]
 
 
@@ -54,15 +56,20 @@ def finding_of(run: Run, cause: Sequence[Trail]) -> Finding:
     is_known = origin["cause"] != Cause.RECEIVED
     culprits = ranks_of(makers) if is_known else ()
     harmed = {trail.harm.rank for trail in cause}
+    suspects = ranks_of(one.doubted for one in cause if one.doubted is not None)
+    evidence = _evidence(run, cause, name_ranks(makers))
+    if suspects:
+        evidence += (f"What {name_ranks(suspects)} then met may be this value or another.",)
     is_derivative = origin["node"] and origin["cause"] == Cause.MADE
     return Finding(
         "nan",
         capitalized(_summary(run, origin, name_ranks(makers))),
         known_step(origin["step"]),
         culprits,
-        victims=ranks_of(harmed - set(culprits)),
+        suspects,
+        victims=ranks_of(harmed - {*culprits, *suspects}),
         locations=tuple(dict.fromkeys(locate(*_sides(run, makers)))),
-        evidence=_evidence(run, cause, name_ranks(makers)),
+        evidence=evidence,
         advice=_BACKWARD_ADVICE if is_derivative else _ADVICE[Cause(origin["cause"])],
         _focus=Focus(origin["time"], origin.rank),
     )
@@ -132,12 +139,12 @@ def _evidence(run: Run, cause: Sequence[Trail], who: str) -> tuple[str, ...]:
     if send := min((one.first_send for one in spread if one.first_send), key=_when, default=None):
         what = f"spread by {run.strings[send['event_name']]}"
         add(name_ranks([send.rank]), what, send["event_stack"], send)
-    for event in (Event.LOSS, Event.READ, Event.WEIGHTS):
-        if harms := [trail.harm for trail in cause if trail.harm["event"] == event]:
-            step = min(harm["event_step"] for harm in harms)
-            first = [harm for harm in harms if harm["event_step"] == step]
-            ranks = name_ranks(harm.rank for harm in first)
-            add(ranks, f"in {_REACHED[event]} at step {step}", first[0]["event_stack"], first[0])
+    harms = sorted((one.harm for one in cause), key=lambda one: (one["event_step"], -one["event"]))
+    for event in dict.fromkeys(Event(harm["event"]) for harm in harms):
+        first, *more = (harm for harm in harms if harm["event"] == event)
+        step = first["event_step"]
+        ranks = name_ranks(one.rank for one in (first, *more) if one["event_step"] == step)
+        add(ranks, f"in {_REACHED[event]} at step {step}", first["event_stack"], first)
     return tuple(columns(rows))
 
 

@@ -89,6 +89,8 @@ class Download:
             self._host = stacked.cpu()
 
     def has_arrived(self, *, at_exit: bool = False) -> bool:
+        if self._event and torch.cuda.is_current_stream_capturing():
+            return False  # a query would make the job's capture fail
         # Even at exit it only polls: the device may hang.
         deadline = time.monotonic() + (_MOST_SECONDS_AT_EXIT if at_exit else 0)
         while self._event and not self._event.query():

@@ -16,7 +16,10 @@ def cases(tmp_path_factory):
         ("recomputed", 0, (1,), 2, "NaN in div"),
         ("masked_row", 1, (), 4, "mask into NaN in softmax"),
         ("bad_data", 1, (0,), 2, "already held NaN to linear, in module Linear"),
-        ("sharded", 1, (), 3, "NaN in log"),
+        ("sharded", 1, (0,), 3, "NaN in sqrt"),
+        ("as_a_number", 1, (), 3, "NaN in div"),
+        ("in_a_pickle", 1, (), 3, "NaN in div"),
+        ("scaled_pole", 0, (), 0, "infinity in log"),
         ("pipeline", 0, (2,), 3, "NaN in div"),
         ("by_hand", 1, (0,), 0, "PowBackward0"),
         ("in_optimizer", 0, (), 0, "_foreach_addcdiv_"),
@@ -38,6 +41,16 @@ def test_the_collective_that_spread_it_is_named(cases):
     assert "spread by all_reduce" in "\n".join(cases.findings("backward")[0].evidence)
     assert "in the weights at step 3" in "\n".join(cases.findings("backward")[0].evidence)
     assert "spread by send" in "\n".join(cases.findings("pipeline")[0].evidence)
+
+
+def test_a_value_that_may_be_another_ranks_convicts_nobody(cases):
+    assert cases.findings("as_a_number")[0].suspects == (0,)
+    assert cases.findings("in_a_pickle")[0].suspects == (0,)
+    assert [one.culprits for one in cases.findings("bad_data_on_both")] == [(0, 1)]
+
+
+def test_no_event_is_queried_while_a_cuda_graph_is_captured(cases):
+    assert cases.result("capturing") == [False, True, 1]
 
 
 def test_the_mask_is_named_beside_the_softmax(cases):

@@ -1,6 +1,7 @@
 import gc
 import math
 import weakref
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import rankscope.sessions
 from rankscope.core.capture.source import Source
 from rankscope.sanitizer.nan.check import NanCheck
+from rankscope.sanitizer.tap.tensors import Download
 
 
 class Spread(nn.Module):
@@ -63,6 +65,16 @@ def on_a_device(rank):
     return train_with_blank_batch(rank)
 
 
+@ranks(1, sanitize=())
+def capturing(rank):
+    download, arrived = Download([torch.ones(())]), []
+    event = download._event = mock.Mock()
+    for is_capturing in (True, False):
+        torch.cuda.is_current_stream_capturing = mock.Mock(return_value=is_capturing)
+        arrived.append(download.has_arrived())
+    return [*arrived, event.query.call_count]
+
+
 @ranks(2)
 def overflow(rank):
     model = DDP(nn.Linear(8, 8))
@@ -101,15 +113,20 @@ def masked_row(rank):
 
 
 @ranks(2)
-def bad_data(rank):
+def bad_data(rank, spoiled=(1,)):
     model = DDP(nn.Linear(8, 8))
 
     def loss(step, x):
-        if (rank, step) == (1, 2):
+        if rank in spoiled and step == 2:
             x.numpy()[0, 0] = math.nan
         return model(x).sum()  # <- bad_data
 
     train(model, rank, loss)
+
+
+@ranks(2)
+def bad_data_on_both(rank):
+    bad_data(rank, (0, 1))
 
 
 @ranks(2)
@@ -118,9 +135,31 @@ def sharded(rank):
 
     def loss(step, x):
         shifted = model(x).abs() - (9 if (rank, step) == (1, 3) else -1)
-        return shifted.log().mean() * shifted.sqrt().mean().detach().nan_to_num()  # <- sharded
+        return shifted.sqrt().mean()  # <- sharded
 
     train(model, rank, loss)
+
+
+def train_on_shared_ratio(rank, share):
+    model = DDP(nn.Linear(8, 8))
+
+    def loss(step, x):
+        x = x * ((rank, step) != (1, 3))
+        ratio = x.sum() / x.abs().sum()  # <- as_a_number in_a_pickle
+        return model(x + share(ratio)).square().sum()
+
+    train(model, rank, loss)
+
+
+@ranks(2)
+def as_a_number(rank):
+    train_on_shared_ratio(rank, lambda ratio: dist.all_reduce(ratio) or ratio.item())
+
+
+@ranks(2)
+def in_a_pickle(rank):
+    ratios = [None, None]
+    train_on_shared_ratio(rank, lambda ratio: dist.all_gather_object(ratios, ratio) or sum(ratios))
 
 
 @ranks(3)
@@ -205,6 +244,13 @@ def scaled_and_faulty(rank):
         return x.acos() if (rank, step) == (1, 12) else x  # <- scaled_and_faulty
 
     return train_scaled(rank, spoil)
+
+
+@ranks(1)
+def scaled_pole(rank):
+    weight = torch.zeros(2, requires_grad=True)
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(weight.log().sum()).backward()  # <- scaled_pole
 
 
 @ranks(2)

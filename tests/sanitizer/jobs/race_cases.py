@@ -101,6 +101,7 @@ def correct(rank):
         torch.ones(4).add_(1)
 
     incoming = torch.empty(4)
+    dist.reduce_scatter_tensor(incoming, torch.ones(8), async_op=True).wait()
     exchange = [
         dist.P2POp(dist.isend, source, 1 - rank),
         dist.P2POp(dist.irecv, incoming, 1 - rank),
