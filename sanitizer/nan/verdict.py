@@ -59,7 +59,9 @@ def finding_of(run: Run, cause: Sequence[Trail]) -> Finding:
     suspects = ranks_of(one.doubted for one in cause if one.doubted is not None)
     evidence = _evidence(run, cause, name_ranks(makers))
     if suspects:
-        evidence += (f"What {name_ranks(suspects)} then met may be this value or another.",)
+        evidence += (
+            f"A value of unknown origin then appeared on {name_ranks(suspects)}, probably this one.",
+        )
     is_derivative = origin["node"] and origin["cause"] == Cause.MADE
     return Finding(
         "nan",

@@ -1,31 +1,32 @@
 """Real two-stream programs. They need an NVIDIA GPU: `make test-gpu`."""
 
 import pytest
-from support.jobs import record_script
+from support.jobs import run_script
 
 PROGRAM = """
-import torch
+import rankscope, torch
 
-side = torch.cuda.Stream()
-values = torch.zeros(1 << 22, device="cuda")
-torch.cuda.synchronize()
-for step in range(3):
-    values.add_(1)  # produce
-    if {waits}:
-        side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        total = values[1024:].sum()  # consume
-    if {records}:
-        values.record_stream(side)
-    values = None
-    values = torch.zeros(1 << 22, device="cuda")  # reuse
+with rankscope.profile("dumps", sanitize=["race"]):
+    side = torch.cuda.Stream()
+    values = torch.zeros(1 << 22, device="cuda")
     torch.cuda.synchronize()
-print(total.item())
+    for step in range(3):
+        values.add_(1)  # produce
+        if {waits}:
+            side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            total = values[1024:].sum()  # consume
+        if {records}:
+            values.record_stream(side)
+        values = None
+        values = torch.zeros(1 << 22, device="cuda")  # reuse
+        torch.cuda.synchronize()
+    print(total.item())
 """
 
 
 def record(folder, *, waits, records):
-    job = record_script(folder, PROGRAM.format(waits=waits, records=records), "--sanitize", "race")
+    job = run_script(folder, PROGRAM.format(waits=waits, records=records))
     assert job.status == 0, job.stderr
     return job
 
