@@ -48,9 +48,7 @@ def default_overhead(folder: str, seconds: float, count: int, target: float) -> 
     )
     share = 1 / SAMPLING_PERIOD
     ratio = Ratio(*(a * (1 - share) + b * share for a, b in zip(ordinary, sampled, strict=True)))
-    what = (
-        f"default recording / none, step of {statistics.median(times['plain']) * 1e3:.1f} ms"
-    )
+    what = f"default recording / none, step of {statistics.median(times['plain']) * 1e3:.1f} ms"
     report(what, ratio, f"<= {target}x", ratio.value <= target)
     report("  an ordinary step", ordinary)
     report("  a sampled step", sampled)

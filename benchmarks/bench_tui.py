@@ -1,13 +1,13 @@
-"""The terminal UI: the cost of a key press on a large run, and the time to the verdict.
+"""The terminal UI on a pseudo-terminal: a key press on a large run, and the time to the verdict.
 
 python benchmarks/bench_tui.py [keys] [start]
 """
 
-import asyncio
 import contextlib
 import fcntl
 import os
 import pty
+import select
 import statistics
 import struct
 import subprocess
@@ -20,31 +20,29 @@ from pathlib import Path
 from measuring import interleave, paired_ratio, process_cost, report
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from support.simulation import Fault, Simulation
-from support.tui_pilot import opened
-from support.tui_runs import Job
 
-from rankscope.tui.widgets.lines import Lines
-
-SIZE = (160, 50)
-ROUNDS = 7
+COLUMNS, LINES = 160, 50
+ROUNDS = 5
+QUIET_S = 0.04
+"""More than two of Textual's frames."""
 RUNS = {
     "4 ranks": {},
     "1,024 ranks": {"ranks": 1024},
-    "10 million events": {"steps": 2500, "operators": 1000},
+    "10M events": {"steps": 2500, "operators": 1000},
 }
+CODES = {"up": "A", "down": "B", "right": "C", "left": "D", "pageup": "5~", "pagedown": "6~"}
 SCREENS = {
-    "verdict": ("1", ["down up"]),
-    "ranks": ("2", ["up down", "pageup pagedown", "S S"]),
-    "collectives": ("3", ["up down", "pageup d", "right left"]),
-    "stacks": ("4", ["down up"]),
-    "flame": ("f", ["down up", "plus minus"]),
-    "timeline": ("5", ["down up", "right left", "plus d a minus"]),
-    "heat map": ("w", ["up down", "right left", "pageup pagedown"]),
-    "profile": ("6", ["down up", "right left"]),
-    "memory": ("7", ["down up", "right left"]),
+    "verdict": ("1", "down up"),
+    "ranks": ("2", "up pageup S S pagedown d"),
+    "collectives": ("3", "up pageup right left d"),
+    "stacks": ("4", "down up"),
+    "flame": ("f", "down down + - up up"),
+    "timeline": ("5", "down right + d a - up"),
+    "heat map": ("w", "up right left pageup pagedown"),
+    "profile": ("6", "down up right left"),
+    "memory": ("7", "down up right left"),
 }
-"""The key that opens each, and runs of keys that end where they began."""
+"""The key that opens each, and a round of keys on it."""
 
 BARE_APP = """
 from textual.app import App
@@ -56,76 +54,129 @@ Bare().run()
 """
 
 
-async def cost_of(user, keys):
-    """CPU seconds from each key to its finished screen, with no line kept from before."""
-    with user.app._context():
-        began = time.process_time()
-        for key in keys:
-            for lines in user.app.view.query(Lines):
-                lines._strips.clear()
-            await user.press(key)
-        return (time.process_time() - began) / len(keys)
+class Terminal:
+    def __init__(self, command):
+        self._ours, theirs = pty.openpty()
+        fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", LINES, COLUMNS, 0, 0))
+        kept = {k: v for k, v in os.environ.items() if k not in ("COLUMNS", "LINES", "NO_COLOR")}
+        environment = {**kept, "TERM": "xterm-256color"}
+        self._child = subprocess.Popen(
+            command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment
+        )
+        os.close(theirs)
+
+    def close(self):
+        self._child.kill()
+        self._child.wait()
+        os.close(self._ours)
+
+    def wait_for_verdict(self):
+        seen = b""
+        while b"MISMATCH" not in seen:
+            seen += os.read(self._ours, 1 << 16)
+
+    def press(self, key):
+        os.write(self._ours, (f"\x1b[{CODES[key]}" if key in CODES else key).encode())
+
+    def cpu_seconds(self):
+        """Of all threads, past and present: the clock that clock_getcpuclockid(3) names."""
+        return time.clock_gettime(~self._child.pid << 3 | 2)
+
+    def is_busy(self):
+        while select.select([self._ours], [], [], 0)[0]:
+            os.read(self._ours, 1 << 16)
+        try:
+            threads = Path(f"/proc/{self._child.pid}/task").glob("*/stat")
+            return any(one.read_text().rpartition(") ")[2][0] != "S" for one in threads)
+        except OSError:  # a thread has just ended
+            return True
 
 
-async def key_presses(folder):
-    async with contextlib.AsyncExitStack() as stack:
-        users = {
-            name: await stack.enter_async_context(opened(Job(folder, **size), SIZE))
-            for name, size in RUNS.items()
-        }
-        for screen, (opening, runs_of_keys) in SCREENS.items():
-            first = [f"{await cost_of(user, [opening]):.2f}" for user in users.values()]
-            report(f"{screen}: prepared once, in the background", " / ".join(first) + " s")
-            for keys in runs_of_keys:
-                costs = {name: [] for name in users}
-                for _ in range(ROUNDS):
-                    for name, user in users.items():
-                        costs[name].append(await cost_of(user, keys.split()))
-                small = costs.pop("4 ranks")
-                for name, large in costs.items():
-                    ratio = paired_ratio(large, small)
-                    what = f"  {keys}: {name} / 4 ranks ({statistics.median(small) * 1e3:.0f} ms)"
-                    report(what, ratio, "<= 2x", ratio.value <= 2)
+def costs_of(key, terminals):
+    """Processor seconds in each terminal, from the key until all is drawn and quiet."""
+    before = now = [one.cpu_seconds() for one in terminals]
+    for terminal in terminals:
+        terminal.press(key)
+    quiet_since = time.monotonic()
+    while time.monotonic() - quiet_since < QUIET_S:
+        time.sleep(0.005)
+        earlier, now = now, [one.cpu_seconds() for one in terminals]
+        if sum(one.is_busy() for one in terminals) or sum(now) - sum(earlier) > 0.0005:
+            quiet_since = time.monotonic()
+    return [end - start for start, end in zip(before, now, strict=True)]
+
+
+def compare(what, small, large):
+    """Each has a list of costs for each key. Reports the key with the worst ratio."""
+    ratios = {key: paired_ratio(large[key], small[key]) for key in small}
+    key = max(ratios, key=lambda one: ratios[one].value)
+    times = " / ".join(f"{statistics.median(one[key]) * 1e3:.1f}" for one in (large, small))
+    report(f"{what}, worst key ({key}, {times} ms)", ratios[key], "<= 2x", ratios[key].value <= 2)
+
+
+def key_presses(folder):
+    with contextlib.ExitStack() as stack:
+        commands = ([sys.executable, __file__, "--show", name, folder] for name in RUNS)
+        terminals = [stack.enter_context(contextlib.closing(Terminal(one))) for one in commands]
+        for terminal in terminals:
+            terminal.wait_for_verdict()
+        costs_of("1", terminals)
+        report("Keys, over the same key with 4 ranks", " / ".join(RUNS))
+        for screen, (opening, keys) in SCREENS.items():
+            first = " / ".join(f"{cost:.2f}" for cost in costs_of(opening, terminals))
+            report(f"{screen}: prepared once, in the background", f"{first} s")
+            costs = [{} for _ in RUNS]
+            for _ in range(ROUNDS):
+                for key in keys.split():
+                    for own, cost in zip(costs, costs_of(key, terminals), strict=True):
+                        own.setdefault(key, []).append(cost)
+            for name, large in list(zip(RUNS, costs, strict=True))[1:]:
+                compare(f"  {name}", costs[0], large)
+
+
+def show(name, folder):
+    from support.tui_runs import Job
+
+    from rankscope.tui.app import RankscopeApp
+
+    RankscopeApp(Job(tempfile.mkdtemp(dir=folder), **RUNS[name]), None).run()
 
 
 def time_to_verdict(command):
-    """On a real pseudo-terminal, from the start of the process."""
-    ours, theirs = pty.openpty()
-    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", *SIZE[::-1], 0, 0))
-    began, seen = time.perf_counter(), b""
-    environment = {**os.environ, "TERM": "xterm-256color"}
-    child = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment)
-    os.close(theirs)
-    try:
-        while b"MISMATCH" not in seen:
-            seen += os.read(ours, 1 << 16)
+    began = time.perf_counter()
+    with contextlib.closing(Terminal(command)) as terminal:
+        terminal.wait_for_verdict()
         return time.perf_counter() - began
-    finally:
-        child.kill()
-        child.wait()
-        os.close(ours)
 
 
 def start(folder, ranks):
+    from support.simulation import Fault, Simulation
+
     job = Simulation(data=ranks, faults=(Fault("op", 3, 7),))
     dumps, rankscope = job.write(folder / str(ranks)), [sys.executable, "-m", "rankscope"]
     times = interleave(
-        5,
+        ROUNDS,
         tui=lambda: time_to_verdict([*rankscope, "tui", dumps]),
         analyze=lambda: process_cost([*rankscope, "analyze", dumps]).seconds,
         textual=lambda: time_to_verdict([sys.executable, "-c", BARE_APP]),
     )
     both = [sum(pair) for pair in zip(times["analyze"], times["textual"], strict=True)]
     ratio = paired_ratio(times["tui"], both)
-    what = f"verdict of {ranks} ranks / (analyze + Textual's start)"
+    what = f"Verdict of {ranks} ranks / (analyze + Textual's start)"
     report(what, ratio, "<= 1.5x", ratio.value <= 1.5)
     report("  " + ", ".join(f"{k} {statistics.median(v):.2f} s" for k, v in times.items()), "")
 
 
-if __name__ == "__main__":
-    parts = sys.argv[1:] or ["keys", "start"]
+def main(parts):
     with tempfile.TemporaryDirectory() as scratch:
         for count in (4, 256) if "start" in parts else ():
             start(Path(scratch), count)
         if "keys" in parts:
-            asyncio.run(key_presses(Path(scratch)))
+            key_presses(scratch)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--show"]:
+        show(*sys.argv[2:])
+    else:
+        main(sys.argv[1:] or ["keys", "start"])
