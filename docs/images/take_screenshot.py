@@ -5,6 +5,7 @@ python docs/images/take_screenshot.py [DUMPS]
 
 import asyncio
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -14,7 +15,8 @@ from rankscope.commands.tui import export_here, loader
 from rankscope.tui.app import RankscopeApp
 
 PICTURE = Path(__file__).with_name("tui.svg")
-SIZE = (116, 27)
+SIZE = (108, 25)
+FONTS = "ui-monospace, Menlo, Consolas, DejaVu Sans Mono"
 
 
 async def photograph(dumps):
@@ -29,12 +31,19 @@ async def photograph(dumps):
         return app.export_screenshot(title="rankscope tui dumps", simplify=True)
 
 
+def with_local_fonts(svg):
+    """Rich links to a font on the web, which a browser does not fetch for an image."""
+    svg = re.sub(r"\s*@font-face \{.*?\}", "", svg, flags=re.DOTALL).replace("Fira Code", FONTS)
+    return re.sub(r"terminal-\d+", "terminal", svg)
+
+
 def main(folder):
     if not sys.argv[1:]:
         subprocess.run([sys.executable, "-m", "rankscope", "demo", "-o", folder], check=True)
-    os.environ.pop("NO_COLOR", None)
+    for name in ("NO_COLOR", "COLORFGBG"):
+        os.environ.pop(name, None)
     dumps = sys.argv[1] if sys.argv[1:] else f"{folder}/dumps"
-    PICTURE.write_text(asyncio.run(photograph(dumps)), encoding="utf-8")
+    PICTURE.write_text(with_local_fonts(asyncio.run(photograph(dumps))), encoding="utf-8")
     print(f"Wrote {PICTURE}")
 
 
