@@ -5,6 +5,7 @@ import functools
 import importlib
 import os
 import time
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from rich.text import Text
@@ -41,13 +42,15 @@ class RankscopeApp(App[RankscopeError]):
         *(Binding(str(key), f"open('{tab}')", show=False) for key, tab in enumerate(TABS, 1)),
         Binding("escape", "back", show=False),
         Binding("left_square_bracket", "step_rank(-1)", show=False),
-        Binding("right_square_bracket", "step_rank(1)", "Rank", key_display="[ ]"),
-        Binding("r", "choose_ranks", show=False),
-        Binding("slash", "search", "Search"),
+        Binding("right_square_bracket", "step_rank(1)", show=False),
+        # With priority the prompt opens before the next key is routed, so no typing is lost.
+        Binding("r", "choose_ranks", show=False, priority=True),
+        Binding("slash", "search", "Search", priority=True),
         Binding("n", "search_on(1)", show=False),
         Binding("N", "search_on(-1)", show=False),
         Binding("e", "export", "Export"),
         Binding("p", "pause", show=False),
+        Binding("ctrl+r", "read_again", show=False),
         Binding("t", "switch_theme", show=False),
         Binding("question_mark", "keys", "Keys"),
         Binding("q,ctrl+c", "quit", "Quit"),
@@ -94,7 +97,7 @@ class RankscopeApp(App[RankscopeError]):
         start(self, self._read, replacing="load")
 
     async def _read(self) -> None:
-        began = time.monotonic()
+        began, cpu_before, is_first = time.monotonic(), time.process_time(), self.reading is None
         try:
             reading = await in_background(lambda: Reading(*self._load(self._loading_screen.report)))
         except RankscopeError as error:
@@ -108,7 +111,9 @@ class RankscopeApp(App[RankscopeError]):
             self._reload_failed = False
             await self._accept(reading)
         if self._is_following and not self._paused:
-            pause = max(_SHORTEST_PAUSE_S, _PAUSE_PER_LOAD * (time.monotonic() - began))
+            # On a busy host a reading lasts far longer than it computes. The first also imports.
+            cost = 0 if is_first else time.process_time() - cpu_before
+            pause = max(_SHORTEST_PAUSE_S, time.monotonic() - began, _PAUSE_PER_LOAD * cost)
             self._next_load = self.set_timer(pause, self.reload)
         self._update_tabs()
 
@@ -164,9 +169,9 @@ class RankscopeApp(App[RankscopeError]):
         self.notify(printable(text), severity=severity, markup=False, timeout=8)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
-        if not self._views:
-            return action in ("quit", "switch_theme", "open")
-        return self.view.BY_RANK if action == "step_rank" else True
+        if action in ("search", "choose_ranks") and len(self.screen_stack) > 1:
+            return False
+        return bool(self._views) or action in ("quit", "switch_theme", "open")
 
     def on_busy(self) -> None:
         self._update_tabs()
@@ -200,11 +205,16 @@ class RankscopeApp(App[RankscopeError]):
             self.place.rank = numbers[position % len(numbers)]
             self.view.update()
 
-    def action_choose_ranks(self) -> None:
+    async def _ask(self, label: str, example: str, answered: Callable[[str | None], None]) -> None:
         from rankscope.tui.dialogs.prompt import Prompt
 
+        prompt = Prompt(label, example)
+        await self.push_screen(prompt, answered)
+        prompt.set_focus(prompt.query_one("Input"))
+
+    async def action_choose_ranks(self) -> None:
         example = f"such as 0-3,7; now {rank_ranges(self.place.chosen) or 'none'}; empty for none"
-        self.push_screen(Prompt("Ranks:", example), self._choose_ranks)
+        await self._ask("Ranks:", example, self._choose_ranks)
 
     def _choose_ranks(self, text: str | None) -> None:
         if text is None or self.reading is None:
@@ -218,10 +228,8 @@ class RankscopeApp(App[RankscopeError]):
             self.place.rank = self.place.chosen[0]
         self.view.update()
 
-    def action_search(self) -> None:
-        from rankscope.tui.dialogs.prompt import Prompt
-
-        self.push_screen(Prompt("Search:", "then n for the next match"), self._search)
+    async def action_search(self) -> None:
+        await self._ask("Search:", "then n for the next match", self._search)
 
     def _search(self, text: str | None) -> None:
         if text is not None:
@@ -253,7 +261,7 @@ class RankscopeApp(App[RankscopeError]):
 
     def action_pause(self) -> None:
         if not self._is_following:
-            self._tell("The job is not running, so there is nothing to follow.")
+            self._tell("The job is not running. ctrl+r reads the input again.")
             return
         self._paused = not self._paused
         if not self._paused:
@@ -261,6 +269,14 @@ class RankscopeApp(App[RankscopeError]):
         elif self._next_load:
             self._next_load.stop()
         self._update_tabs()
+
+    def action_read_again(self) -> None:
+        if self._can_reload:
+            self._paused = self._reload_failed = False
+            self._tell("Reading the input again.")
+            self.reload()
+        else:
+            self._tell("Input from a pipe can be read only once.", "warning")
 
     def action_switch_theme(self) -> None:
         if not self.no_color:

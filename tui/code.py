@@ -9,7 +9,7 @@ from rich.text import Text
 
 from rankscope.core.frames import Frame, Stack
 from rankscope.core.run import Run
-from rankscope.core.source_lines import source_file
+from rankscope.core.source_lines import source_file, source_line
 from rankscope.core.text import counted
 from rankscope.tui.looks import ACCENT, MUTED, plain
 
@@ -45,6 +45,10 @@ def frame_label(frame: Frame | Hidden) -> Text:
     return Text.assemble(
         plain(f"{frame.file_name}:{frame.line}", ACCENT), plain(f" in {frame.function}")
     )
+
+
+def frame_with_source(frame: Frame, recorded_at: int) -> Text:
+    return Text.assemble(frame_label(frame), plain(f"   {source_line(frame, recorded_at)}", MUTED))
 
 
 def without_libraries(frames: Iterable[Frame], keep: Iterable[int] = ()) -> list[Frame | Hidden]:

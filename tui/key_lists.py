@@ -12,7 +12,7 @@ EVERYWHERE = (
     ("[  ]", "Previous and next rank"),
     ("r", "Choose ranks, such as 0-3,7"),
     ("e", "Export the selection for Perfetto"),
-    ("p", "Pause or resume following a running job"),
+    ("p  ctrl+r", "Pause or resume following a job; read it again"),
     ("t", "Light or dark theme"),
     ("q", "Quit"),
 )
@@ -22,7 +22,8 @@ def keys_of(view: Widget) -> Iterator[tuple[str, str]]:
     """Bindings with the same text share a line."""
     keys_for: dict[str, list[str]] = {}
     for node, binding, _, _ in view.screen.active_bindings.values():
-        if view in node.ancestors_with_self and (text := _text(binding)):
+        is_own = view in node.ancestors_with_self and not binding.action.startswith("app.")
+        if is_own and (text := _text(binding)):
             keys_for.setdefault(text, []).append(view.app.get_key_display(binding))
     for text, keys in keys_for.items():
         yield "  ".join(dict.fromkeys(keys)), text

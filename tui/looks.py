@@ -2,6 +2,7 @@
 
 import zlib
 
+from rich.cells import cell_len
 from rich.terminal_theme import TerminalTheme
 from rich.text import Text
 
@@ -24,7 +25,7 @@ STATES = {
     "dead": ("✗", "bold magenta"),
     "finished": ("✓", GOOD),
     "missing": ("?", WARNING),
-    "unknown": ("·", MUTED),
+    "unknown": ("-", MUTED),
 }
 
 
@@ -50,12 +51,19 @@ def plain(text: str, style: str = "") -> Text:
 
 def fit(text: Text | str, width: int, *, right: bool = False) -> Text:
     """Exactly that wide."""
-    fitted = plain(text) if isinstance(text, str) else text.copy()
+    return Text.assemble(*fitted_parts(text, width, right=right))
+
+
+def fitted_parts(text: Text | str, width: int, *, right: bool = False) -> tuple[Text | str, ...]:
+    """For a line of many cells, where a `Text` for each would be most of the cost."""
     if width <= 0:
-        return Text()
-    fitted.truncate(width, overflow="ellipsis")
-    padding = " " * (width - fitted.cell_len)
-    return Text.assemble(padding, fitted) if right else Text.assemble(fitted, padding)
+        return ()
+    text = printable(text) if isinstance(text, str) else text
+    spare = width - cell_len(str(text))
+    if spare < 0:
+        text = Text(text) if isinstance(text, str) else text.copy()
+        text.truncate(width, overflow="ellipsis")
+    return (" " * spare, text) if right else (text, " " * spare)
 
 
 def rule(title: Text | str, width: int) -> Text:

@@ -15,7 +15,7 @@ from rankscope.flight_recorder.mismatch.signatures import ROOTED
 from rankscope.flight_recorder.waiting.blocking import main_stack
 from rankscope.tui.code import last_seen
 from rankscope.tui.looks import BAD, MUTED, ROLES, joined, plain
-from rankscope.tui.models.sheets import NO_RECORD, NOT_KEPT, Fold, Sheet
+from rankscope.tui.models.sheets import FINISHED, NO_RECORD, NOT_KEPT, Fold, Sheet
 from rankscope.tui.side_by_side import Side
 
 _STATES = {
@@ -24,8 +24,13 @@ _STATES = {
     State.STARTED: ("○", "unfinished", "yellow"),
     State.FAILED: ("✗", "failed", "red"),
 }
-_LACKING = {ABSENT: ("∅ not issued", "red"), NOT_KEPT: ("· issued, not in the input", MUTED)}
+_LACKING = {
+    ABSENT: ("∅ not issued", "red"),
+    NOT_KEPT: ("· issued, not in the input", MUTED),
+    FINISHED: ("· finished, not in the input", MUTED),
+}
 _FOLDS_SEARCHED = 32
+_PLACES_END_AT = 52
 
 
 def call_at(fold: Fold, position: int) -> Any:
@@ -58,9 +63,9 @@ def cell(run: Run, sheet: Sheet, fold: Fold, position: int, width: int) -> Text:
     if call["op"] in ROOTED and call["peer"] >= 0:
         details.insert(0, f"root {call['peer']}")
     if frame := user_frame(run.stacks[call["stack"]]):
-        place = f" {frame.file_name}:{frame.line}"
-        fits = text.cell_len + len(" ".join(["", *details, place])) <= width
-        details.append(place if fits else f":{frame.line}")
+        place, used = f" {frame.file_name}:{frame.line}", len(" ".join([text.plain, *details, ""]))
+        place = place if used + len(place) <= width else f":{frame.line}"
+        details.append(place.rjust(min(width - 1, _PLACES_END_AT) - used))
     return Text.assemble(text, plain(f" {' '.join(details)}", "" if diverges else MUTED))
 
 

@@ -35,7 +35,8 @@ def execute(arguments: argparse.Namespace) -> int:
         raise UsageError(f"tui needs a terminal (ssh -t gives one); try: rankscope analyze {shown}")
     from rankscope.tui.app import RankscopeApp  # Textual takes a while to import
 
-    source = paths[0] + (f" and {len(paths) - 1} more" if paths[1:] else "")
+    source = "stdin" if paths[0] == "-" else paths[0]
+    source += f" and {len(paths) - 1} more" if paths[1:] else ""
     # A pipe can be read only once.
     can_reload = all(one != "-" and (os.path.isdir(one) or os.path.isfile(one)) for one in paths)
     app = RankscopeApp(loader(paths, arguments.attempt), export_here, source, can_reload=can_reload)

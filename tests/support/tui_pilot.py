@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 
+from textual import events
+
 from rankscope.commands.tui import export_here
 from rankscope.tui.app import RankscopeApp
 
@@ -37,6 +39,12 @@ class User:
         for key in keys:
             self.app.simulate_key(key)
             await self.settle()
+
+    async def burst(self, *keys):
+        """As over a slow link: all keys arrive at once."""
+        for key in keys:
+            self.app.post_message(events.Key(key, key if len(key) == 1 else None))
+        await self.settle()
 
     async def answer(self, key, text):
         """Opens a prompt and types into it."""

@@ -20,6 +20,12 @@ def plain_terminal(monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
+@pytest.fixture(autouse=True)
+def lasting_messages(monkeypatch):
+    """On a busy machine one could expire before a test reads it."""
+    monkeypatch.setattr("textual.notifications.Notification.has_expired", False)
+
+
 @pytest.fixture
 def job(tmp_path):
     return Job(tmp_path)

@@ -49,6 +49,41 @@ async def test_divergence_key_sorting_and_going_back(job):
         assert user.app.view_name == "collectives"
 
 
+async def test_what_is_typed_before_the_prompt_appears_reaches_it(job):
+    async with opened(job) as user:
+        await user.press("3")
+        await user.burst("slash", "1", "7", "enter")
+        assert user.cursor_line.split()[1] == "17"
+
+
+async def test_the_timeline_survives_a_move_to_a_lane_with_fewer_events(job):
+    async with opened(job) as user:
+        await user.press("5", "down", "down", *["right"] * 25)
+        # The screen may be drawn between the cursor's move and the message about it.
+        user.app.focused.action_move(-2)
+        assert "steps" in user.cursor_line
+
+
+async def test_zooming_in_stays_on_an_event(job):
+    async with opened(job) as user:
+        await user.press("5", "down", *["plus"] * 8)
+        assert "▶all_reduce" in user.cursor_line
+
+
+async def test_from_a_rank_to_its_collective_and_on_to_the_timeline(job):
+    async with opened(job) as user:
+        await user.press("2", "right_square_bracket", "c")
+        assert "▼ ranks 0-1,3" in user.text and user.cursor_line.split()[1] == "81"
+        await user.press("T")
+        assert "default_pg" in user.cursor_line and "▶all_reduce (unfinished)" in user.cursor_line
+
+
+async def test_long_source_lines_scroll(job):
+    async with opened(job) as user:
+        await user.press("o", "right")
+        assert "→    6 her(parts, stats)" in user.text
+
+
 async def test_mouse(job):
     async with opened(job) as user:
         await user.click("LEAK", times=2)

@@ -43,7 +43,8 @@ async def test_an_unreadable_input_ends_the_app_with_its_error():
     assert await asyncio.wait_for(app.run_async(headless=True), 600) is error
 
 
-async def test_following_keeps_the_place(tmp_path):
+async def test_following_keeps_the_place(tmp_path, monkeypatch):
+    monkeypatch.setattr("rankscope.tui.app._SHORTEST_PAUSE_S", 3600)
     state = {"steps": 20}
 
     def load(progress):
@@ -73,7 +74,7 @@ async def test_following_keeps_the_place(tmp_path):
         assert user.lines[0].endswith("paused") and "at 61" in user.text
         state["steps"] = 40
         await user.press("p")
-        assert user.lines[0].endswith("Memory") and "at 81" in user.text
+        assert user.lines[0].endswith("dumps") and "at 81" in user.text
 
 
 async def test_a_running_job_is_read_again_by_itself(tmp_path, monkeypatch):
@@ -83,6 +84,14 @@ async def test_a_running_job_is_read_again_by_itself(tmp_path, monkeypatch):
     async with opened(lambda progress: jobs.pop()(progress)) as user:
         await user.wait_for("MISMATCH at step 9")
         assert not jobs
+
+
+async def test_a_finished_input_is_read_again_on_request(tmp_path):
+    jobs = [Job(tmp_path, steps=9), Job(tmp_path, steps=5)]
+    async with opened(lambda progress: jobs.pop()(progress)) as user:
+        assert "MISMATCH at step 5" in user.text
+        await user.press("ctrl+r")
+        assert "MISMATCH at step 9" in user.text
 
 
 async def test_screens_without_data_say_how_to_record_it():

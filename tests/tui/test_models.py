@@ -3,6 +3,10 @@
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
+from rich.console import Console
+from rich.segment import Segment
+from rich.style import Style
+from rich.text import Text
 from support.tui_runs import Job
 
 from rankscope.core.collectives import Call, Op, Progress, TensorSpec
@@ -18,6 +22,9 @@ from rankscope.tui.models.sheets import NO_RECORD
 from rankscope.tui.models.stack_tree import stack_tree
 from rankscope.tui.plots import profile_of
 from rankscope.tui.reading import Reading
+from rankscope.tui.widgets.strips import strip_of
+
+STYLES = ("bold", "red", "reverse cyan", "not bold")
 
 
 def sheet_of(job, page=None):
@@ -82,6 +89,18 @@ def test_a_plot_never_loses_a_peak(position, width):
     columns = profile_of(Curve("", True, times, times, values)).columns(width)
     assert len(columns) == width and columns.max() == 9
     assert abs(int(columns.argmax()) - position * width / 50_000) <= 2
+
+
+@given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9), st.sampled_from(STYLES))))
+def test_a_line_is_styled_as_rich_would(spans):
+    def cells(segments):
+        return [(character, one.style) for one in segments for character in one.text]
+
+    line, base = Text("012345678", "green"), Style(bgcolor="blue")
+    for start, end, style in spans:
+        line.stylize(style, start, end)
+    expected = Segment.apply_style(Text.assemble(line).render(Console()), base)
+    assert cells(strip_of(line, 9, base)) == cells(expected)
 
 
 def test_a_stack_from_py_spy_merges_with_sampled_ones(job):

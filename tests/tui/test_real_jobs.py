@@ -40,3 +40,19 @@ async def test_a_flight_recorder_dump_shows_who_never_issued_the_call():
         assert "▼ ranks 9,14 culprit" in user.text
         assert "ranks 8,10-13,15" in user.text
         assert user.cursor_line.split()[1:6] == ["44791", "∅", "not", "issued", "○"]
+        await user.press("2", "enter")
+        assert "87749" in user.cursor_line and "○ all_gather" in user.cursor_line
+        assert "finished, not in the input" in user.cursor_line
+
+
+async def test_a_memory_snapshot_leads_to_the_lines_that_hold_its_peak():
+    async with opened(loader([str(shared("data/memory/train_step_adamw.pickle"))])) as user:
+        await user.press("enter")
+        assert "peak 6.54 GiB" in user.text
+        assert "optimizer.py:77 in step" in user.cursor_line
+
+
+async def test_a_trace_leads_from_its_hint_to_the_timeline():
+    async with opened(loader([str(shared("data/kineto/v100_dlrm_8ranks"))])) as user:
+        await user.press("enter")
+        assert "▶step 10" in user.cursor_line

@@ -14,7 +14,10 @@ from rankscope.tui.widgets.rows import Rows
 
 
 class Picker(Dialog[int]):
-    DEFAULT_CSS = "Picker Rows { height: auto; max-height: 100%; }"
+    DEFAULT_CSS = """
+    Picker > Vertical { width: 100; }
+    Picker Rows { height: auto; max-height: 100%; }
+    """
     BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "pick", "Pick")]
 
     def __init__(self, title: str, options: Sequence[Text], current: int) -> None:

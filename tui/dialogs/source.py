@@ -1,10 +1,12 @@
 """A stack, and the source of the frame under the cursor."""
 
 import functools
+from typing import ClassVar
 
 from rich.syntax import Syntax
 from rich.text import Text
 from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
 from textual.containers import Vertical
 
 from rankscope.core.frames import Frame, Stack, user_frame
@@ -18,6 +20,7 @@ from rankscope.tui.widgets.panel import Panel
 from rankscope.tui.widgets.rows import Rows
 
 _LONGEST_HIGHLIGHTED = 1500  # lines; the highlighter takes about a second for ten thousand
+_SHIFT = 20
 
 
 class SourceDialog(Dialog[None]):
@@ -25,11 +28,15 @@ class SourceDialog(Dialog[None]):
     SourceDialog > Vertical { width: 100%; max-width: 140; height: 100%; }
     SourceDialog Rows { height: auto; max-height: 30%; }
     """
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("left,h", "shift(-1)", "Left"),
+        Binding("right,l", "shift(1)", "Right"),
+    ]
 
     def __init__(self, title: str, stack: Stack, frame: Frame | None, recorded_at: int) -> None:
         super().__init__()
         self._heading, self._recorded_at = title, recorded_at
-        self._frames = stack[::-1]
+        self._frames, self._shift = stack[::-1], 0
         self._list, self._source = Rows(), Lines("source")
         self._path = Panel(self._draw_path)
         first = frame if frame in stack else user_frame(stack)
@@ -42,7 +49,7 @@ class SourceDialog(Dialog[None]):
     def compose(self) -> ComposeResult:
         with Vertical() as box:
             box.border_title = plain(f"Stack of {self._heading}, outermost first")
-            box.border_subtitle = "↑↓ frame · tab scroll the source · esc close"
+            box.border_subtitle = "↑↓ frame · ←→ long lines · tab scroll the source · esc close"
             yield from (self._list, self._path, self._source)
 
     def on_mount(self) -> None:
@@ -59,6 +66,7 @@ class SourceDialog(Dialog[None]):
 
             def draw(at: int, width: int) -> Text:
                 text = texts[at] if texts else plain(lines[at].expandtabs(4))
+                text = text[self._shift :] if self._shift < len(text) else Text()
                 return fit(code.numbered(at + 1, text, marked=at + 1 == frame.line), width)
 
             self._source.show(len(lines), draw)
@@ -66,6 +74,10 @@ class SourceDialog(Dialog[None]):
             self._source.show_texts([code.why_no_source(frame)])
         self._path.redraw()
         self.call_after_refresh(self._centre)
+
+    def action_shift(self, direction: int) -> None:
+        self._shift = max(self._shift + direction * _SHIFT, 0)
+        self._source.redraw()
 
     def _centre(self) -> None:
         self._source.scroll_to_line(self.frame.line - 1 - self._source.page // 2)

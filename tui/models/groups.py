@@ -85,7 +85,11 @@ def _divergences(run: Run) -> dict[int, Divergence | None]:
 def _pages(run: Run, divergences: dict[int, Divergence | None]) -> dict[Page, str]:
     waited_in = {wait.group for waits in situation_of(run).waits.values() for wait in waits}
     pages: dict[Page, str] = {}
-    for index in sorted(divergences, key=lambda index: -len(line_up(run)[index].ranks)):
+
+    def prominence(index: int) -> tuple[bool, bool, int]:
+        return not divergences[index], index not in waited_in, -len(line_up(run)[index].ranks)
+
+    for index in sorted(divergences, key=prominence):
         divergence = divergences[index]
         waiting = "ranks wait" if index in waited_in else ""
         pages[run.groups[index]] = f"diverges at {divergence.seq}" if divergence else waiting

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rankscope.core.collectives import OPEN_STATES, State
+from rankscope.core.finding import Focus
 from rankscope.core.frames import Stack
 from rankscope.core.run import Rank, Run
 from rankscope.core.tables import UNKNOWN
@@ -26,6 +27,8 @@ class RankRow(NamedTuple):
     group: str = ""
     memory: int = UNKNOWN
     stack: Stack = ()
+    focus: Focus | None = None
+    """Its collective."""
 
 
 def rank_rows(reading: Reading) -> list[RankRow]:
@@ -50,14 +53,16 @@ def current_row(run: Run, rank: Rank) -> int:
 
 def _row(run: Run, rank: Rank, state: str) -> RankRow:
     memory, step, collective, group = memory_figures(rank), rank.process.step, "", ""
+    focus = None
     if (index := current_row(run, rank)) >= 0:
         row = rank.collectives[index]
         collective = wording.operation(row) + (f" #{row['seq']}" if row["seq"] > 0 else "")
         collective = f"in {collective}" if row["state"] in OPEN_STATES else collective
         collective += " failed" if row["state"] == State.FAILED else ""
         group, step = run.groups[row["group"]].label, max(step, int(row["step"]))
+        focus = Focus(int(row["issued"]), rank.number, int(row["group"]), int(row["seq"]))
     if step == UNKNOWN and len(rank.steps):
         step = int(rank.steps["step"][-1])
     held = memory.allocated_bytes if memory else UNKNOWN
     host = rank.process.host or ""
-    return RankRow(rank.number, state, host, step, collective, group, held, main_stack(rank))
+    return RankRow(rank.number, state, host, step, collective, group, held, main_stack(rank), focus)

@@ -19,6 +19,8 @@ from rankscope.tui.models.rank_rows import current_row
 NOT_KEPT = -2
 """Beside ABSENT in `Fold.rows`: the rank got that far, but the input does not have the call."""
 NO_RECORD = -3
+FINISHED = -4
+"""As NOT_KEPT, and the rank's counters say that the call ended."""
 
 _CALLS_BEFORE = 200
 _CALLS_AFTER = 50
@@ -102,6 +104,8 @@ def _with_reasons(run: Run, lined: LinedUp, number: int, rows: Rows | None) -> R
     rows = np.full(len(lined.seqs), ABSENT, np.int32) if rows is None else rows
     issued = max(lined.seqs[rows != ABSENT].max(initial=0), progress.issued if progress else 0)
     reasons = np.where(lined.seqs <= issued, NOT_KEPT, ABSENT if progress else NO_RECORD)
+    if progress and progress.completed is not None:
+        reasons[lined.seqs <= min(progress.completed, issued)] = FINISHED
     return np.where(rows == ABSENT, reasons.astype(np.int32), rows)
 
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from rich.text import Text
 from textual.app import ComposeResult
+from textual.binding import Binding
 from textual.containers import Vertical
 from textual.message import Message
 from textual.widget import Widget
@@ -26,7 +27,10 @@ M = TypeVar("M")
 
 _MOST_KEPT = 4
 _SLOW_AFTER_S = 0.3
-_NOTICE_WIDTH = 72
+_NOTICE_WIDTH = 76
+
+RANK_KEYS = Binding("right_square_bracket", "app.step_rank(1)", "Rank", key_display="[ ]")
+"""They work everywhere. This puts them in the footer of a screen that shows few ranks."""
 
 
 class NothingToShow(RankscopeError):
@@ -41,9 +45,9 @@ class Open(Message):
     finding: Finding | None = None
 
     @classmethod
-    def timeline_at(cls, rank: int, time: int) -> "Open":
-        """`time` is on that rank's clock."""
-        return cls("timeline", Finding("pause", "", _focus=Focus(time, rank)))
+    def at(cls, view: str, focus: Focus) -> "Open":
+        """For a place that no finding names."""
+        return cls(view, Finding("pause", "", _focus=focus))
 
 
 class Busy(Message):
@@ -55,8 +59,6 @@ class View(Widget, Generic[M], can_focus=False):
     View { height: 1fr; layout: vertical; }
     View > #notice { height: 1fr; }
     """
-    BY_RANK: ClassVar[bool] = False
-    """What it shows depends on the current rank."""
     WITHOUT_DATA: ClassVar[tuple[str, ...]] = ()
     """The actions that work while there is nothing to show."""
 

@@ -8,7 +8,7 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
 from rankscope.core.collectives import Group
-from rankscope.core.finding import Finding
+from rankscope.core.finding import Finding, Focus
 from rankscope.core.text import counted, name_ranks
 from rankscope.tui import sheet_text
 from rankscope.tui.dialogs.picker import Picker
@@ -123,7 +123,8 @@ class CollectivesView(View[Collectives]):
 
     def action_pick_group(self) -> None:
         pages = list(self.model.pages)
-        labels = [joined(*_describe(page), Text(self.model.pages[page], BAD)) for page in pages]
+        notes = (Text(note, BAD) for note in self.model.pages.values())
+        labels = [joined(note, *_describe(page)) for page, note in zip(pages, notes, strict=True)]
         self.app.push_screen(
             Picker("Groups", labels, pages.index(self.model.page)),
             lambda index: None if index is None else self._visit(Stop(pages[index])),
@@ -140,7 +141,8 @@ class CollectivesView(View[Collectives]):
         call = sheet_text.call_at(self.fold, self._rows.cursor)
         if call is not None and self.fold.rank:
             time = int(max(call["issued"], call["start"]))
-            self.post_message(Open.timeline_at(self.fold.rank.number, time))
+            focus = Focus(time, self.fold.rank.number, int(call["group"]))
+            self.post_message(Open.at("timeline", focus))
 
     def clicked(self, event: Lines.Clicked) -> None:
         first, _, room = self._layout(self._rows.line_width)
@@ -231,7 +233,9 @@ class CollectivesView(View[Collectives]):
             note = Text.assemble((f"↻ Deadlock: {chain}", BAD), "  each rank waits for the next")
         elif sheet.divergence:
             at = sheet.divergence
-            note = Text(f"≠ First divergence, at {at.seq}: the {at.aspect.value}", BAD)
+            note = Text(
+                f"≠ First divergence, at {at.seq}: the calls differ in {at.aspect.value}", BAD
+            )
         else:
             agree = "The calls that were issued agree.  " if sheet.group is not None else ""
             note = Text(f"{agree}○ unfinished  ✗ failed  ∅ not issued", MUTED)

@@ -13,7 +13,7 @@ from rankscope.tui import code
 from rankscope.tui.looks import MUTED, bar, fit, joined, plain, rule
 from rankscope.tui.models.flame import Node, flame
 from rankscope.tui.reading import Excerpt, Reading
-from rankscope.tui.views.base import NothingToShow, Open, View
+from rankscope.tui.views.base import RANK_KEYS, NothingToShow, Open, View
 from rankscope.tui.widgets.lines import Lines
 from rankscope.tui.widgets.panel import Panel
 from rankscope.tui.widgets.rows import Rows
@@ -23,7 +23,6 @@ Wanted = tuple[tuple[int, ...], bool]
 
 class FlameView(View[Node]):
     DEFAULT_CSS = "FlameView #details { height: 3; }"
-    BY_RANK = True
     WITHOUT_DATA = ("tree", "all_ranks")
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "choose", "Source", tooltip="Open the stack and its source"),
@@ -34,6 +33,7 @@ class FlameView(View[Node]):
         Binding("a", "all_frames", "Show or leave out library frames", show=False),
         Binding("left,h", "sideways(-1)", "Previous and next frame", show=False),
         Binding("right,l", "sideways(1)", "Previous and next frame", show=False),
+        RANK_KEYS,
     ]
 
     def parts(self) -> ComposeResult:

@@ -8,7 +8,6 @@ from textual.binding import Binding, BindingType
 
 from rankscope.core.finding import Finding
 from rankscope.core.run import Rank, Run
-from rankscope.core.source_lines import source_line
 from rankscope.core.tables import HOST_DEVICE
 from rankscope.core.text import byte_size, duration
 from rankscope.sanitizer.memory.overview import Line, memory_overview
@@ -16,7 +15,7 @@ from rankscope.tui import code, plots
 from rankscope.tui.looks import BAD, MUTED, ROLES, fit, joined, plain, rule
 from rankscope.tui.plots import Profile
 from rankscope.tui.reading import Excerpt, Reading
-from rankscope.tui.views.base import NothingToShow, View
+from rankscope.tui.views.base import RANK_KEYS, NothingToShow, View
 from rankscope.tui.widgets.panel import Panel
 from rankscope.tui.widgets.table import Column, Table
 
@@ -37,12 +36,15 @@ class Memory(NamedTuple):
 
 
 class MemoryView(View[Memory]):
-    DEFAULT_CSS = "MemoryView #plot { height: 58%; }"
-    BY_RANK = True
+    DEFAULT_CSS = """
+    MemoryView #plot { height: 58%; }
+    MemoryView.-no-history #plot { height: 3; }
+    """
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "choose", "Source", tooltip="Open the line's stack and source"),
         Binding("c,right,l", "curve(1)", "Curve", tooltip="Next curve: reserved, resident, ..."),
         Binding("left,h", "curve(-1)", "Previous curve", show=False),
+        RANK_KEYS,
     ]
 
     def parts(self) -> ComposeResult:
@@ -70,6 +72,7 @@ class MemoryView(View[Memory]):
         own = self.model.own
         if self._curve not in own.curves:
             self._curve = next(iter(own.curves), "")
+        self.set_class(not own.curves, "-no-history")
         self._table.fill(self._columns(), own.lines, lambda line: (line.frame, line.device))
         self._plot.redraw()
         self._caption.redraw()
@@ -107,9 +110,8 @@ class MemoryView(View[Memory]):
 
         def where(line: Line) -> Text:
             if line.frame is None:
-                return Text("allocated before the recording began", MUTED)
-            source = plain(f"   {source_line(line.frame, recorded_at)}", MUTED)
-            return Text.assemble(code.frame_label(line.frame), source)
+                return Text("no line: before the recording, or on a native thread", MUTED)
+            return code.frame_with_source(line.frame, recorded_at)
 
         def growth(line: Line) -> Text:
             return Text(f"+{byte_size(line.bytes_per_step)}" if line.bytes_per_step else "", BAD)
@@ -117,8 +119,9 @@ class MemoryView(View[Memory]):
         def device(line: Line) -> str:
             return "host" if line.device == HOST_DEVICE else f"GPU {line.device}"
 
+        grows = any(line.bytes_per_step for line in self.model.own.lines)
         return [
-            Column("Per step", 10, growth, lambda line: line.bytes_per_step),
+            *([Column("Per step", 10, growth, lambda line: line.bytes_per_step)] if grows else []),
             Column("Held", 8, lambda line: byte_size(line.bytes), lambda line: line.bytes),
             Column("Blocks", 7, lambda line: f"{line.blocks:,}", lambda line: line.blocks),
             Column("On", 5, device),
@@ -134,7 +137,10 @@ class MemoryView(View[Memory]):
     def _draw_plot(self, width: int, height: int) -> list[Text]:
         own, room = self.model.own, max(width - _AXIS, 1)
         if not (curve := own.curves.get(self._curve)):
-            return [Text("The input has no history of the memory.", MUTED)]
+            return [
+                Text("The input has no history of the memory.", "bold"),
+                Text("Before a snapshot, call torch.cuda.memory._record_memory_history()."),
+            ]
         compared = [one for one in self.model.compared if self._curve in one.curves]
         compared = compared[: height // 3] if compared[1:] else []
         peak = int(curve.values.max())
@@ -165,7 +171,7 @@ class MemoryView(View[Memory]):
 
 def _rank_memory(run: Run, rank: Rank) -> RankMemory:
     overview = memory_overview(run, rank)
-    curves = {one.name: plots.profile_of(one) for one in overview.curves if len(one.values)}
+    curves = {one.name: plots.profile_of(one) for one in overview.curves if one.values[1:].size}
     return RankMemory(rank.number, curves, overview.lines, overview.moment)
 
 

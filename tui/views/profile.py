@@ -15,7 +15,7 @@ from rankscope.profiler.summary.overview import RankSummary, summarize_rank
 from rankscope.profiler.summary.tally import Cost
 from rankscope.tui.looks import ACCENT, GOOD, fit, joined, rule
 from rankscope.tui.reading import Excerpt, Reading
-from rankscope.tui.views.base import NothingToShow, Open, View
+from rankscope.tui.views.base import RANK_KEYS, NothingToShow, Open, View
 from rankscope.tui.widgets.panel import Panel
 from rankscope.tui.widgets.table import Column, Table
 from rankscope.tui.wrapping import wrapped
@@ -37,11 +37,11 @@ class ProfileView(View[RankSummary]):
     ProfileView #note { height: 3; }
     ProfileView.-hints #note { height: 50%; }
     """
-    BY_RANK = True
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("right,l", "step_table(1)", "Table", key_display="← →", tooltip="Switch tables"),
         Binding("left,h", "step_table(-1)", show=False),
         Binding("enter", "choose", "Show a hint on the timeline", show=False),
+        RANK_KEYS,
     ]
 
     def parts(self) -> ComposeResult:
@@ -71,11 +71,6 @@ class ProfileView(View[RankSummary]):
         self._contents = {title: rows for title, rows in tables.items() if rows}
         self._figures.redraw()
         self._open(self._title if self._title in self._contents else next(iter(self._contents)))
-
-    def prove(self, finding: Finding) -> None:
-        if _HINTS in self._contents:
-            self._open(_HINTS)
-            self._table.move_to(self._table.index_of(finding.summary) or 0)
 
     def search(self, needle: str, direction: int) -> bool:
         return self._table.search(needle, direction)

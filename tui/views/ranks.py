@@ -11,11 +11,11 @@ from textual.binding import Binding, BindingType
 from rankscope.core.finding import Finding
 from rankscope.core.frames import user_frame
 from rankscope.core.text import byte_size, counted
-from rankscope.tui.code import frame_label
+from rankscope.tui.code import frame_label, frame_with_source, last_seen
 from rankscope.tui.looks import ACCENT, ROLES, STATES, fit, joined, rule, state_label
 from rankscope.tui.models.rank_rows import RankRow, rank_rows
 from rankscope.tui.reading import Excerpt, Reading
-from rankscope.tui.views.base import NothingToShow, View
+from rankscope.tui.views.base import NothingToShow, Open, View
 from rankscope.tui.widgets.lines import Lines
 from rankscope.tui.widgets.panel import Panel
 from rankscope.tui.widgets.rank_map import RankMap
@@ -25,17 +25,20 @@ _TROUBLED = ("stuck", "dead", "missing")
 
 
 class RanksView(View[list[RankRow]]):
+    DEFAULT_CSS = "RanksView #details { height: 3; }"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "choose", "Source", tooltip="Open the rank's stack and source"),
+        Binding("c", "collective", "Collective", tooltip="Show the rank's last collective"),
         Binding("d", "next_trouble", "Trouble", tooltip="Next blamed, stuck, dead or missing rank"),
-        Binding("space", "mark", "Choose", tooltip="Choose the rank for the timeline and export"),
+        Binding("space", "mark", "Choose the rank for the timeline and export", show=False),
     ]
 
     def parts(self) -> ComposeResult:
         self._legend, self._map = Panel(self._draw_legend), RankMap()
-        self._table = Table[RankRow]()
+        self._table, self._details = Table[RankRow](), Panel(self._draw_details, "details")
         self._followed: int | None = None
         yield from (self._legend, self._map, Panel(lambda width, _: [rule("", width)]), self._table)
+        yield self._details
 
     def prepare(self, reading: Reading, wanted: Any) -> list[RankRow]:
         if rows := rank_rows(reading):
@@ -52,6 +55,7 @@ class RanksView(View[list[RankRow]]):
         if self.place.rank != self._followed:
             self._go_to(self.place.rank)
         self._table.redraw()
+        self._details.redraw()
 
     def prove(self, finding: Finding) -> None:
         missing = self.reading.run.missing_ranks
@@ -66,8 +70,17 @@ class RanksView(View[list[RankRow]]):
         return Excerpt(self.place.chosen or (self.place.rank,))
 
     def action_choose(self) -> None:
-        if row := self._table.current:
+        row = self._table.current
+        if row and row.focus and not row.stack:
+            self.action_collective()
+        elif row:
             self.open_source(row.stack, row.number, f"rank {row.number}")
+
+    def action_collective(self) -> None:
+        if (row := self._table.current) and row.focus:
+            self.post_message(Open.at("collectives", row.focus))
+        else:
+            self.notify("The input has no collective of this rank.", severity="warning")
 
     def action_next_trouble(self) -> None:
         roles, rows = self.reading.roles, enumerate(self._table.items)
@@ -87,6 +100,7 @@ class RanksView(View[list[RankRow]]):
             if row.number in self.reading.run.ranks:
                 self.place.rank = row.number
             self._followed = self.place.rank
+            self._details.redraw()
 
     def clicked(self, event: Lines.Clicked) -> None:
         if event.lines is self._map:
@@ -111,6 +125,18 @@ class RanksView(View[list[RankRow]]):
         ]
         return [fit(joined(Text(scope, "bold"), *counts), width)]
 
+    def _draw_details(self, width: int, height: int) -> list[Text]:
+        """What a narrow table has to leave out."""
+        row, run = self._table.items[self._table.cursor], self.reading.run
+        pid = run.ranks[row.number].process.pid if row.number in run.ranks else None
+        title = joined(
+            Text(f"Rank {row.number}", "bold"), row.host, f"process {pid}" if pid else ""
+        )
+        lines = [joined(row.collective, row.group and f"group {row.group}")]
+        if frame := user_frame(row.stack):
+            lines.append(frame_with_source(frame, last_seen(run, row.number)))
+        return [rule(title, width), *(fit(line, width) for line in lines if line)]
+
     def _columns(self) -> list[Column[RankRow]]:
         rows, roles = self.model, self.reading.roles
 
@@ -129,6 +155,8 @@ class RanksView(View[list[RankRow]]):
             longest = max(len(getattr(row, field)) for row in rows)
             return min(max(longest, len(title) + 1), most)
 
+        frames = filter(None, map(user_frame, {row.stack for row in rows}))
+        place_width = max((len(f"{one.file_name}:{one.line} ") for one in frames), default=0)
         columns: list[tuple[object, Column[RankRow]]] = [
             (True, Column("Rank", 5, rank, lambda row: row.number, smallest_first=True)),
             (True, Column("State", 10, lambda row: state_label(row.state))),
@@ -157,7 +185,7 @@ class RanksView(View[list[RankRow]]):
                 any(row.memory >= 0 for row in rows),
                 Column("Memory", 8, lambda row: _known(row.memory, byte_size), lambda r: r.memory),
             ),
-            (any(row.stack for row in rows), Column("Line", 11, line, grows=True, optional=1)),
+            (place_width, Column("Line", min(place_width, 32), line, grows=True, optional=1)),
         ]
         return [column for has_data, column in columns if has_data]
 

@@ -8,7 +8,6 @@ from textual.binding import Binding, BindingType
 
 from rankscope.core.finding import Finding
 from rankscope.core.frames import Frame, user_frame
-from rankscope.core.source_lines import source_line
 from rankscope.core.text import name_ranks
 from rankscope.tui import code
 from rankscope.tui.code import Hidden
@@ -107,7 +106,7 @@ class StacksView(View[list[TreeLine]]):
         own = [(at, one) for at, one in enumerate(self.model) if self._is_of(one, rank, section)]
         same = [at for at, line in own if line.content == content]
         place = frame[:2] if frame else None
-        same = same or [at for at, line in own if place in (one[:2] for one in _frames(line))]
+        same = same or [at for at, line in own if place in [one[:2] for one in _frames(line)]]
         return same[-1] if same else None
 
     def _searched(self, line: TreeLine) -> str:
@@ -119,11 +118,9 @@ class StacksView(View[list[TreeLine]]):
             title = plain(content.title, ROLES.get(content.role, "bold"))
             role = Text(content.role, ROLES.get(content.role, ""))
             return joined(title, *map(state_label, content.states), role)
-        label = code.frame_label(content)
         if isinstance(content, Frame) and content.is_user_code:
-            source = source_line(content, code.last_seen(self.reading.run, line.rank))
-            label.append_text(plain(f"   {source}", MUTED))
-        return label
+            return code.frame_with_source(content, code.last_seen(self.reading.run, line.rank))
+        return code.frame_label(content)
 
     def _draw_line(self, index: int, width: int) -> Text:
         line = self.model[index]

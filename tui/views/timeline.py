@@ -14,7 +14,7 @@ from rankscope.tui.looks import ACCENT, MUTED, ROLES, WARNING, fit, joined, plai
 from rankscope.tui.models.lanes import Lane, RankTimeline, rank_timeline
 from rankscope.tui.reading import Excerpt, Reading
 from rankscope.tui.time_axis import Window
-from rankscope.tui.views.base import NothingToShow, Open, View
+from rankscope.tui.views.base import RANK_KEYS, NothingToShow, Open, View
 from rankscope.tui.widgets.lines import HEADER, Lines
 from rankscope.tui.widgets.panel import Panel
 from rankscope.tui.widgets.rows import Rows
@@ -34,7 +34,6 @@ class _Row(NamedTuple):
 
 class TimelineView(View[list[RankTimeline]]):
     DEFAULT_CSS = "TimelineView #details { height: 4; }"
-    BY_RANK = True
     WITHOUT_DATA = ("waiting",)
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("plus,equals_sign", "zoom(0.5)", "Zoom", key_display="+ -", tooltip="Zoom in, out"),
@@ -47,13 +46,15 @@ class TimelineView(View[list[RankTimeline]]):
         Binding("enter", "choose", "Zoom to the event", show=False),
         Binding("0", "whole", "Show the whole run", show=False),
         Binding("space", "unfold", "Show or fold a track's deeper levels", show=False),
+        RANK_KEYS,
     ]
 
     def parts(self) -> ComposeResult:
         self._lanes: list[_Row] = []
         self._unfolded: set[tuple[int, str]] = set()
         self._window = self._whole = Window(0, 1)
-        self._time = self._event = 0
+        self._time = 0
+        self._selected: tuple[Lane, int] | None = None
         self._title, self._rows = Panel(self._draw_title), Rows()
         self._details = Panel(self._draw_details, "details")
         yield from (self._title, self._rows, self._details)
@@ -61,6 +62,13 @@ class TimelineView(View[list[RankTimeline]]):
     @property
     def row(self) -> _Row:
         return self._lanes[self._rows.cursor]
+
+    @property
+    def _event(self) -> int:
+        """The cursor may reach another lane, and be drawn there, before we are told."""
+        if self._selected and self._selected[0] is self.row.lane:
+            return self._selected[1]
+        return self.row.lane.at(self._time)
 
     def wanted(self, reading: Reading) -> tuple[int, ...]:
         ranks = self.place.ranks_to_compare(reading)
@@ -87,12 +95,18 @@ class TimelineView(View[list[RankTimeline]]):
     def follow_place(self) -> None:
         if self.row.rank.number != self.place.rank:
             own = [at for at, row in enumerate(self._lanes) if row.rank.number == self.place.rank]
-            self._rows.move_to(own[0] if own else self._rows.cursor)
+            if own:
+                self._rows.move_to(own[0])
+                self._rows.call_after_refresh(self._rows.reveal_up_to, own[-1])
 
     def prove(self, finding: Finding) -> None:
         focus = finding._focus
         rank = next((one for one in self.model if one.number == focus.rank), None)
         if rank and focus.time > 0:
+            groups = self.reading.run.groups
+            track = "steps" if focus.group is None else f"group {groups[focus.group].label}"
+            if (index := self._index_of(rank.number, track, 0)) is not None:
+                self._rows.move_to(index)
             self._select(int(rank.clock.to_common(focus.time)))
             self.action_choose()
 
@@ -122,7 +136,12 @@ class TimelineView(View[list[RankTimeline]]):
         return Excerpt(tuple(one.number for one in self.model), window=window)
 
     def action_zoom(self, factor: float) -> None:
-        self._show(self._window.showing(self._time).zoomed(factor, self._time))
+        """Around the selected event if it is in view, so as not to dive into empty time."""
+        lane, event, window = self.row.lane, self._event, self._window.showing(self._time)
+        nearest = max(min(self._time, int(lane.end[event]) - 1), int(lane.start[event]))
+        if window.showing(nearest) == window:
+            self._select(nearest, event)
+        self._show(window.zoomed(factor, self._time))
 
     def action_pan(self, direction: int) -> None:
         before = self._window
@@ -198,7 +217,7 @@ class TimelineView(View[list[RankTimeline]]):
 
     def _select(self, time: int, event: int | None = None) -> None:
         self._time = time
-        self._event = self.row.lane.at(time) if event is None else event
+        self._selected = None if event is None else (self.row.lane, event)
         self._rows.redraw_line(self._rows.cursor)
         self._details.redraw()
 
@@ -257,4 +276,4 @@ class TimelineView(View[list[RankTimeline]]):
 def _short(track: str) -> str:
     if track.startswith("thread") and "(" in track:
         return track.partition("(")[2][:-1]
-    return "default_pg" if track == "group default_pg" else track
+    return track.removeprefix("group ")

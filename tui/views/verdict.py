@@ -10,6 +10,7 @@ from textual.binding import Binding, BindingType
 from rankscope.core.finding import Finding, Location
 from rankscope.core.run import Run
 from rankscope.core.text import counted, name_ranks
+from rankscope.sanitizer.memory.states import DeviceSnapshot
 from rankscope.tui import code
 from rankscope.tui.looks import GOOD, ROLES, SEVERITIES, fit, joined, plain, rule
 from rankscope.tui.reading import Excerpt, Reading
@@ -87,7 +88,9 @@ class VerdictView(View[Sequence[Finding]]):
             rank = at.ranks[0] if at.ranks else -1
             self.open_source(at.stack or (at.frame,), rank, name_ranks(at.ranks), at.frame)
         else:
-            self.notify("This finding names no line.", severity="warning")
+            self.notify(
+                "This finding names no line. Its evidence is all that there is.", severity="warning"
+            )
 
     def action_read(self, direction: int) -> None:
         self._details.action_move(direction * max(self._details.page - 2, 1))
@@ -136,14 +139,17 @@ def proving_view(run: Run, finding: Finding) -> str | None:
         rank.threads or rank.ending.stack for rank in blamed
     ):
         return "stacks"
+    own = run.ranks.get(-1 if focus.rank is None else focus.rank)
+    if finding.kind in ("crash", "hint") and own and own.facts.of(DeviceSnapshot):
+        return "memory"
     if finding.kind in ("mismatch", "deadlock", "stall", "hang", "crash"):
         if focus.group is not None and focus.rank in run.ranks:
             return "collectives"
         return "stacks" if has_stack and any(rank.threads for rank in run) else "ranks"
     if finding.kind in ("nan", "race", "drift", "resource_leak") and finding.locations:
         return None
-    by_kind = {"leak": "memory", "straggler": "waiting", "hint": "profile", "gap": "ranks"}
-    return by_kind.get(finding.kind, "timeline")
+    by_kind = {"leak": "memory", "straggler": "waiting", "gap": "ranks"}
+    return by_kind.get(finding.kind, "timeline" if own else None)
 
 
 def _title(finding: Finding) -> str:
@@ -156,7 +162,7 @@ def _details(reading: Reading, finding: Finding, width: int) -> Iterator[Text]:
     if finding.evidence:
         yield Text()
     for line in finding.evidence:
-        yield from wrapped(line, width, hang="  " in line)
+        yield from wrapped(line, width, hang=True)
     placed = [one for one in finding.machines if one.host and finding.severity != "info"]
     if placed or finding.advice:
         yield Text()

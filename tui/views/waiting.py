@@ -1,5 +1,6 @@
 """A heat map of how much of each step each rank spent waiting."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -9,7 +10,7 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
 from rankscope.core import tables
-from rankscope.core.finding import Finding
+from rankscope.core.finding import Finding, Focus
 from rankscope.core.text import duration
 from rankscope.flight_recorder.stragglers.step_times import StepTimes, step_times
 from rankscope.tui.looks import MUTED, ROLES, fit, joined, rule
@@ -20,7 +21,7 @@ from rankscope.tui.widgets.panel import Panel
 from rankscope.tui.widgets.rows import Rows
 
 _SHADES = "·░▒▓█"
-_LEVELS = (0.05, 0.25, 0.5, 0.75)
+_LEVELS = np.array([0.05, 0.25, 0.5, 0.75])
 _LEFT, _RIGHT = 14, 6
 _WIDEST_CELL = 6
 
@@ -32,6 +33,13 @@ class HeatMap:
     lasted: tables.Rows
     """Both are running totals along the steps, so that a cell of many steps costs the same."""
     row_of: dict[int, int]
+
+
+@functools.lru_cache(maxsize=1)
+def _grid(steps: int, room: int) -> tuple[tables.Rows, int]:
+    """The steps at which cells begin, and the width of a cell."""
+    edges = np.append(np.arange(0, steps, -(-steps // room)), steps)
+    return edges, min(room // (len(edges) - 1), _WIDEST_CELL)
 
 
 class WaitingView(View[HeatMap]):
@@ -95,7 +103,7 @@ class WaitingView(View[HeatMap]):
     def action_choose(self) -> None:
         times, row = self.model.times, self._rows.cursor
         middle = (int(times.start[row, self._position]) + int(times.end[row, self._position])) // 2
-        self.post_message(Open.timeline_at(times.ranks[row].number, middle))
+        self.post_message(Open.at("timeline", Focus(middle, times.ranks[row].number)))
 
     def action_timeline(self) -> None:
         self.post_message(Open("timeline"))
@@ -121,10 +129,7 @@ class WaitingView(View[HeatMap]):
         self._details.redraw()
 
     def _grid(self, width: int) -> tuple[tables.Rows, int]:
-        """The steps at which cells begin, and the width of a cell."""
-        steps, room = len(self.model.times.steps), max(width - _LEFT - _RIGHT, 1)
-        edges = np.append(np.arange(0, steps, -(-steps // room)), steps)
-        return edges, min(room // (len(edges) - 1), _WIDEST_CELL)
+        return _grid(len(self.model.times.steps), max(width - _LEFT - _RIGHT, 1))
 
     def _cell(self) -> tuple[int, int]:
         edges, _ = self._grid(self._rows.line_width)
@@ -133,21 +138,22 @@ class WaitingView(View[HeatMap]):
 
     def _draw_title(self, width: int, height: int) -> list[Text]:
         bounds = ["<5%", *(f"{level:.0%}+" for level in _LEVELS)]
-        title = Text("Share of each step spent waiting  ", "bold")
+        title = Text("Share of the time spent waiting  ", "bold")
         legend = (((f" {a}", "yellow"), f" {b}") for a, b in zip(_SHADES, bounds, strict=True))
         return [fit(Text.assemble(title, *(part for pair in legend for part in pair)), width)]
 
     def _draw_row(self, index: int, width: int) -> Text:
         model, (edges, size) = self.model, self._grid(width)
-        at = (int(edges.searchsorted(self._position, "right")) - 1) * size
         if index == HEADER:
             return self._header(edges, size)
         waited, lasted = model.waited[index], model.lasted[index]
-        shares = np.diff(waited[edges]) / np.maximum(np.diff(lasted[edges]), 1)
-        cells = "".join(_SHADES[level] * size for level in np.digitize(shares, _LEVELS).tolist())
+        first, last = edges[:-1], edges[1:]
+        shares = (waited[last] - waited[first]) / np.maximum(lasted[last] - lasted[first], 1)
+        levels = _LEVELS.searchsorted(shares, "right").tolist()
+        cells = "".join([_SHADES[level] * size for level in levels])
         row = Text(cells, "yellow")
         if index == self._rows.cursor:
-            mark = at + (size - 1) // 2
+            mark = (int(edges.searchsorted(self._position, "right")) - 1) * size + (size - 1) // 2
             row = Text.assemble(row[:mark], ("◆", "bold reverse"), row[mark + 1 :])
         number = model.times.ranks[index].number
         role = self.reading.roles.get(number, "")
@@ -156,10 +162,10 @@ class WaitingView(View[HeatMap]):
 
     def _header(self, edges: tables.Rows, size: int) -> Text:
         steps, line, room = self.model.times.steps, "", (len(edges) - 1) * size
-        for column in range(0, len(edges) - 1, -(-10 // size)) if steps[0] >= 0 else ():
-            label = f"▏{steps[edges[column]]}"
+        for column in range(0, len(edges) - 1, -(-10 // size)):
+            label = f"▏{steps[edges[column]] if steps[0] >= 0 else edges[column] + 1}"
             line = line.ljust(column * size) + label * (column * size + len(label) <= room)
-        title = Text("Rank    Step" if steps[0] >= 0 else "Rank", "bold")
+        title = Text("Rank    Step" if steps[0] >= 0 else "Rank Stretch", "bold")
         return Text.assemble(fit(title, _LEFT), (line.ljust(room), MUTED), ("   All", "bold"))
 
     def _draw_details(self, width: int, height: int) -> list[Text]:
@@ -167,7 +173,9 @@ class WaitingView(View[HeatMap]):
         waits = model.waited[:, last] - model.waited[:, first]
         lasted = int(model.lasted[row, last] - model.lasted[row, first])
         low, high = model.times.steps[[first, last - 1]].tolist()
-        when = "" if low < 0 else f"step {low}" if low == high else f"steps {low}-{high}"
+        when = f"step {low}" if low == high else f"steps {low}-{high}"
+        if low < 0:
+            when = f"stretch {first + 1} between collectives, as the input has too few steps"
         least = int(waits.argmin())
         return [
             rule(joined(Text(f"Rank {model.times.ranks[row].number}", "bold"), when), width),

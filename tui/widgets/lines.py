@@ -8,12 +8,13 @@ from rich.style import Style
 from rich.text import Text
 from textual import events
 from textual.binding import Binding, BindingType
-from textual.geometry import Size
+from textual.geometry import Region, Size
 from textual.message import Message
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
 from rankscope.tui.looks import ACCENT
+from rankscope.tui.widgets.strips import strip_of
 
 DrawLine = Callable[[int, int], Text]
 """From a line's index and the width."""
@@ -65,6 +66,7 @@ class Lines(ScrollView, can_focus=True, inherit_bindings=False):
         self._draw: DrawLine = lambda index, width: Text()
         self._header_height = 0
         self._strips: dict[tuple[int, int, bool], Strip] = {}
+        self._width, self._base = 1, Style()
 
     @property
     def line_width(self) -> int:
@@ -112,11 +114,14 @@ class Lines(ScrollView, can_focus=True, inherit_bindings=False):
     def action_edge(self, direction: int) -> None:
         self.action_move(direction * self.count)
 
+    def render_lines(self, crop: Region) -> list[Strip]:
+        self._width, self._base = self.line_width, self.rich_style  # both walk the widget tree
+        return super().render_lines(crop)
+
     def render_line(self, y: int) -> Strip:
-        index = HEADER if y < self._header_height else self._index_at(y)
-        width = self.line_width
+        index, width = HEADER if y < self._header_height else self._index_at(y), self._width
         if index >= self.count:
-            return Strip.blank(width + GUTTER, self.rich_style)
+            return Strip.blank(width + GUTTER, self._base)
         key = (index, width, self.is_cursor(index))
         if key not in self._strips:
             if len(self._strips) > _MOST_CACHED:
@@ -153,9 +158,6 @@ class Lines(ScrollView, can_focus=True, inherit_bindings=False):
         return self.scroll_offset.y + y - self._header_height
 
     def _strip(self, index: int, width: int, is_cursor: bool) -> Strip:
-        base: Style = (
-            self.get_component_rich_style("lines--cursor") if is_cursor else self.rich_style
-        )
-        line = Text.assemble(("▶ " if is_cursor else "  ", ACCENT), self._draw(index, width))
-        strip = Strip(line.render(self.app.console)).adjust_cell_length(width + GUTTER, Style())
-        return strip.apply_style(base)
+        base = self.get_component_rich_style("lines--cursor") if is_cursor else self._base
+        line = Text.assemble(("▶ ", ACCENT) if is_cursor else "  ", self._draw(index, width))
+        return strip_of(line, width + GUTTER, base)

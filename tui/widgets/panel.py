@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
-from rich.style import Style
 from rich.text import Text
 from textual.geometry import Size
 from textual.strip import Strip
 from textual.widget import Widget
+
+from rankscope.tui.widgets.strips import strip_of
 
 
 class Panel(Widget):
@@ -26,6 +27,4 @@ class Panel(Widget):
         if self._drawn is None or self._drawn[0] != self.size:
             self._drawn = self.size, self._draw(*self.size)
         lines = self._drawn[1]
-        line = Text.assemble(lines[y]) if y < len(lines) else Text()
-        strip = Strip(line.render(self.app.console)).adjust_cell_length(self.size.width, Style())
-        return strip.apply_style(self.rich_style)
+        return strip_of(lines[y] if y < len(lines) else Text(), self.size.width, self.rich_style)

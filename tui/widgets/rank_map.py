@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from rich.text import Text
 
+from rankscope.core.text import rank_ranges
 from rankscope.tui.looks import MUTED, STATES, fit, plain
 from rankscope.tui.models.rank_rows import RankRow
 from rankscope.tui.widgets.lines import Lines
@@ -101,8 +102,7 @@ def _blocks(rows: Sequence[RankRow], longest: int) -> Iterator[_Block]:
         size = longest if host else _HOSTLESS_BLOCK
         for at in range(0, len(ranks), size):
             part = ranks[at : at + size]
-            first, last = part[0].number, part[-1].number
-            yield _Block(_short(host) or (f"{first}-{last}" if part[1:] else str(first)), part)
+            yield _Block(_short(host) or rank_ranges(row.number for row in part), part)
 
 
 def _short(host: str) -> str:

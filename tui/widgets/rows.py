@@ -35,6 +35,11 @@ class Rows(Lines, inherit_bindings=True):
     def centre(self) -> None:
         self.scroll_to_line(self.cursor - self.page // 2)
 
+    def reveal_up_to(self, last: int) -> None:
+        """As much from the cursor to that row as fits."""
+        self.reveal(last)
+        self.reveal(self.cursor)
+
     def keep_on(self, index: int) -> None:
         """For new content: the cursor's row is now at `index`, and stays where it is on screen."""
         index = max(min(index, self.count - 1), 0)

@@ -6,7 +6,6 @@ from rich.text import Text
 from textual import events
 from textual.message import Message
 
-from rankscope.tui.looks import MUTED
 from rankscope.tui.widgets.panel import Panel
 
 TABS = ("verdict", "ranks", "collectives", "stacks", "timeline", "profile", "memory")
@@ -36,12 +35,11 @@ class TabBar(Panel):
                 return
 
     def _draw_tabs(self, width: int, height: int) -> list[Text]:
-        line, self._ends, gap = Text(), [], " " * (width >= 100)
+        line, self._ends, pad = Text(), [], " " * (width >= 90)
         for number, tab in enumerate(TABS, 1):
-            if tab == self._current:
-                line.append(f" {number} {tab.capitalize()} ", "bold reverse")
-            else:
-                line.append(f" {number} ", MUTED).append(f"{tab.capitalize()}{gap}")
+            label = Text.assemble((f"{pad}{number} ", "yellow"), f"{tab.capitalize()}{pad}")
+            line.append("" if pad else " ")
+            line.append_text(Text(label.plain, "bold reverse") if tab == self._current else label)
             self._ends.append(line.cell_len)
         right = Text.assemble(self._source, "  ", self._status, " ")
         if line.cell_len + right.cell_len >= width:

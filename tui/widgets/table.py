@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from rich.text import Text
 from textual.binding import Binding, BindingType
 
-from rankscope.tui.looks import HEADING, fit
+from rankscope.tui.looks import HEADING, fitted_parts
 from rankscope.tui.widgets.lines import HEADER, Lines
 from rankscope.tui.widgets.rows import Rows
 
@@ -27,7 +27,7 @@ class Column(Generic[T]):
     grows: bool = False
     """`width` is its least, and it shares what the others leave."""
     optional: int = 0
-    """On a narrow screen, the columns with the highest number go first. 0 always stays."""
+    """On a narrow screen, columns with a lower number get room first. 0 always stays."""
     smallest_first: bool = False
 
 
@@ -42,6 +42,7 @@ class Table(Rows, Generic[T]):
         self.items: list[T] = []
         self._columns: Sequence[Column[T]] = ()
         self._identity: Callable[[T], Hashable] = lambda item: None
+        self._layouts: dict[int, list[tuple[Column[T], int]]] = {}
         self._sorted_by: str | None = None
         self._reversed = False
 
@@ -54,7 +55,7 @@ class Table(Rows, Generic[T]):
     ) -> None:
         """Keeps the order that the user chose, and the cursor on its item."""
         was_on = self._identity(self.items[self.cursor]) if self.items else None
-        self._columns, self._identity = columns, identity
+        self._columns, self._identity, self._layouts = columns, identity, {}
         self.items = self._in_order(items)
         self.show(len(items), self._line, header=True)
         self.keep_on(self.index_of(was_on) or 0)
@@ -111,25 +112,23 @@ class Table(Rows, Generic[T]):
         return (column.number is not None and not column.smallest_first) != self._reversed
 
     def _layout(self, width: int) -> list[tuple[Column[T], int]]:
-        def spare() -> int:
-            return width + _GAP - sum(column.width + _GAP for column in columns)
-
-        columns = list(self._columns)
-        for column in sorted(self._columns, key=lambda one: -one.optional):
-            if column.optional and spare() < 0:
-                columns.remove(column)
-        extra = spare() // max(sum(column.grows for column in columns), 1)
+        spare, fitting = width + _GAP, set()
+        for column in sorted(self._columns, key=lambda one: one.optional):
+            if not column.optional or column.width + _GAP <= spare:
+                spare -= column.width + _GAP
+                fitting.add(column.title)
+        columns = [column for column in self._columns if column.title in fitting]
+        extra = spare // max(sum(column.grows for column in columns), 1)
         return [(one, max(one.width + extra * one.grows, min(one.width, 8))) for one in columns]
 
     def _line(self, index: int, width: int) -> Text:
-        return Text(" " * _GAP).join(
-            fit(
-                self._title(column) if index == HEADER else column.cell(self.items[index]),
-                room,
-                right=column.number is not None,
-            )
-            for column, room in self._layout(width)
-        )
+        if width not in self._layouts:
+            self._layouts = {width: self._layout(width)}
+        parts: list[Text | str] = []
+        for column, room in self._layouts[width]:
+            cell = self._title(column) if index == HEADER else column.cell(self.items[index])
+            parts += (*fitted_parts(cell, room, right=column.number is not None), " " * _GAP)
+        return Text.assemble(*parts)
 
     def _title(self, column: Column[T]) -> Text:
         if column.title != self._sorted_by:
