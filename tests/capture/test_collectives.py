@@ -2,18 +2,20 @@
 
 import pytest
 from support.jobs import record_ranks
+from support.torch_release import needs_fsdp2
 
 from rankscope.core.collectives import Call, Op, State, TensorSpec
 from rankscope.core.frames import user_frame
 from rankscope.watch.attempt_files import dumps_in, open_all
 
 JOB = """
+import contextlib
 import torch, torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Partial
+from torch.distributed import fsdp
+from torch.distributed._tensor import DTensor, Partial
 import rankscope
 
 def plain(rank, world):
@@ -48,7 +50,8 @@ def from_ddp():
         optimizer.step()
 
 def from_fsdp(mesh):
-    fully_shard(torch.nn.Linear(6, 6), mesh=mesh)(torch.ones(1, 6)).sum().backward()
+    if hasattr(fsdp, "fully_shard"):
+        fsdp.fully_shard(torch.nn.Linear(6, 6), mesh=mesh)(torch.ones(1, 6)).sum().backward()
 
 def from_dtensor(mesh):
     DTensor.from_local(torch.ones(7), mesh, [Partial()]).full_tensor().sum().item()
@@ -67,9 +70,11 @@ def async_in_compiled_code():
 
 def phantoms(rank):
     if rank == 0:
-        with FakeTensorMode():
+        # An older torch has no kernel for these, and says so only after ours has seen them.
+        with contextlib.suppress(RuntimeError), FakeTensorMode():
             dist.all_reduce(torch.ones(3))
-        dist.all_reduce(torch.ones(3, device="meta"))
+        with contextlib.suppress(RuntimeError):
+            dist.all_reduce(torch.ones(3, device="meta"))
 
 def refused(rank):
     if rank == 1:
@@ -177,7 +182,7 @@ def test_ddp_buckets_have_the_line_and_step_of_backward(job, run):
 @pytest.mark.parametrize(
     ("function", "ops"),
     [
-        ("from_fsdp", [Op.ALL_GATHER, Op.REDUCE_SCATTER]),
+        pytest.param("from_fsdp", [Op.ALL_GATHER, Op.REDUCE_SCATTER], marks=needs_fsdp2),
         ("from_dtensor", [Op.ALL_REDUCE]),
         ("in_compiled_code", [Op.ALL_REDUCE]),
         ("async_in_compiled_code", [Op.ALL_REDUCE]),

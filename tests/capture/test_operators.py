@@ -6,6 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from support.jobs import run_script
+from support.torch_release import RELEASE
 
 import rankscope
 from rankscope.core.tables import SpanKind
@@ -101,6 +102,7 @@ class Interrupting(dict):
     def items(self):
         signal.raise_signal(signal.SIGINT)
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
 interrupted = nn.Tanh()
 vars(interrupted)["_modules"] = Interrupting()
 with rankscope.profile("interrupted", detail="always"):
@@ -222,8 +224,12 @@ def test_ctrl_c_while_a_module_is_being_named_reaches_the_job(job):
     assert json.loads(job.stdout).get("interrupted")
 
 
-def test_compiles_are_spans_and_sampling_causes_none(job):
+def test_sampling_causes_no_compile(job):
     assert json.loads(job.stdout)["compiles"] == 1
+
+
+@pytest.mark.skipif(RELEASE < (2, 9), reason="torch 2.4 does not announce its compiles")
+def test_compiles_are_spans(job):
     run, rows = recorded(job, "compiled")
     spans = run.ranks[0].spans
     spans = spans[spans["kind"] == SpanKind.COMPILE]
