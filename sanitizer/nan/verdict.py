@@ -59,9 +59,8 @@ def finding_of(run: Run, cause: Sequence[Trail]) -> Finding:
     suspects = ranks_of(one.doubted for one in cause if one.doubted is not None)
     evidence = _evidence(run, cause, name_ranks(makers))
     if suspects:
-        evidence += (
-            f"A value of unknown origin then appeared on {name_ranks(suspects)}, probably this one.",
-        )
+        others = name_ranks(suspects)
+        evidence += (f"A value of unknown origin then appeared on {others}, probably this one.",)
     is_derivative = origin["node"] and origin["cause"] == Cause.MADE
     return Finding(
         "nan",
