@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from rankscope.core.capture.placement import DUMP_SUFFIX
+from rankscope.core.collectives import POINT_TO_POINT
 from rankscope.core.dump import layout
 from rankscope.core.dump.attempts import Attempt, sort_into_attempts
 from rankscope.core.dump.collectives import as_they_were, read_collectives, read_groups
@@ -122,6 +123,8 @@ def _read_rank(
     rank.threads = read_threads(process, translator, rank.notes, rank.thread_names)
     _name_main_thread(rank, process.get("main_thread", int))
     rank.ending = read_ending(process, translator, rank.notes, rank.main_thread)
+    if rank.ending.stopped_by_us:
+        _uncount_later_collectives(process, rank, group_ids)
 
     def load(table: Table) -> Rows:
         if table is COLLECTIVES:
@@ -183,6 +186,18 @@ def _name_main_thread(rank: Rank, trains: int | None) -> None:
             thread if thread.worker_pid else replace(thread, is_main=thread is found[0])
             for thread in rank.threads
         ]
+
+
+def _uncount_later_collectives(
+    process: RecordedProcess, rank: Rank, group_ids: dict[int, int]
+) -> None:
+    """A SIGTERM handler, as Lightning's, may answer our abort with the awaited one."""
+    rows = process.dump.records("collectives", issued="tick", seq="i8", group="u4", op="u1")
+    rows = rows[process.clock.times(rows["issued"]) > rank.ending.time]
+    for group, seq, op in rows[["group", "seq", "op"]].tolist():
+        progress = rank.progress.get(group_ids.get(group, 0))
+        if progress and 0 < seq <= progress.issued and op not in POINT_TO_POINT:
+            rank.progress[group_ids[group]] = replace(progress, issued=seq - 1)
 
 
 def _gaps(process: RecordedProcess, rank: Rank) -> list[Gap]:
