@@ -20,7 +20,7 @@ LAUNCHERS = {
 }
 # With no network but loopback, and no process left once the command has ended.
 ISOLATED = [
-    *("unshare", "--map-root-user", "--net", "--pid", "--fork", "--mount-proc"),
+    *("unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"),
     *("sh", "-c", 'ip link set lo up && "$@"; exit $?', "sh"),
 ]
 
@@ -40,7 +40,9 @@ def start(tmp_path):
                 "HOME": str(tmp_path),
                 "HF_HUB_OFFLINE": "1",
                 "RAY_TMPDIR": short_enough_for_sockets,
+                "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "600",
                 "RAY_USAGE_STATS_ENABLED": "0",
+                "RAY_worker_niceness": "0",  # or they starve on a busy machine
                 "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # so it looks for no outside address
             }
             command = under_run(command, *options) if recorded else command
