@@ -63,7 +63,7 @@ def byte_size(count: float) -> str:
 
 
 def _three_digits(value: float, unit: str) -> str:
-    decimals = 0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2
+    decimals = 0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2
     return f"{value:.{decimals}f} {unit}"
 
 

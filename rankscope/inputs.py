@@ -1,12 +1,11 @@
 """From the paths that a user gives to the regular files behind them."""
 
+import itertools
 import os
 import shutil
 import sys
-import tarfile
 import tempfile
-import zipfile
-import zlib
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -17,9 +16,17 @@ from rankscope.core.text import byte_size
 
 MOST_FILES = 200_000
 MOST_UNPACKED_BYTES = 256 << 30
+_LARGEST_SPARSE_FILE = 1 << 30  # twice the largest dump
 _BLOCK = 1 << 16
 _ZEROS = bytes(_BLOCK)
-_DAMAGED = (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError)
+_UNREAD_PACKINGS = {
+    b"\xfd7zXZ\0": "xz",
+    b"(\xb5/\xfd": "zstd",
+    b"BZh9": "bzip2",
+    b"7z\xbc\xaf": "7-Zip",
+    b"Rar!\x1a": "RAR",
+}
+_TOO_MANY = f"more than {MOST_FILES:,} files; give the job's own folder"
 
 
 class Inputs:
@@ -29,7 +36,7 @@ class Inputs:
         self.files: list[InputFile] = []
         self.problems: list[InputError] = []
         self._seen: set[str] = set()
-        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+        self._scratch: str | None = None
         self._unpacked_bytes = 0
 
     def add(self, given: str) -> None:
@@ -48,7 +55,9 @@ class Inputs:
             raise InputError(given, error.strerror or str(error)) from error
 
     def _add_folder(self, folder: Path) -> None:
-        found = list(_walk(folder))
+        found = list(itertools.islice(_walk(folder), MOST_FILES + 1))
+        if len(found) > MOST_FILES:
+            raise InputError(folder, _TOO_MANY)
         if not found:
             raise InputError(folder, "the folder is empty")
         for path in found:
@@ -61,6 +70,9 @@ class Inputs:
         self._seen.add(real)
         try:
             head = file.head()
+            for magic, packing in _UNREAD_PACKINGS.items():
+                if head.startswith(magic):
+                    raise InputError(file.name, f"packed with {packing}; unpack it first")
             if head[257:262] == b"ustar" or head.startswith(b"PK\x03\x04"):
                 self._unpack(file, zipped=head.startswith(b"PK"))
             else:
@@ -70,9 +82,7 @@ class Inputs:
 
     def _append(self, file: InputFile) -> None:
         if len(self.files) >= MOST_FILES:
-            raise InputError(
-                file.name, f"more than {MOST_FILES:,} files; give the job's own folder"
-            )
+            raise InputError(file.name, _TOO_MANY)
         self.files.append(file)
 
     def _unpack(self, archive: InputFile, *, zipped: bool) -> None:
@@ -81,18 +91,22 @@ class Inputs:
             for member, content in _zip_members(archive) if zipped else _tar_members(archive):
                 name = f"{archive.name}/{member}"
                 self._append(InputFile(self._spool(content, name), name))
-        except (*_DAMAGED, OSError, RuntimeError) as error:
+        except InputError:
+            raise
+        except Exception as error:  # each decompressor and header parser has errors of its own
             raise InputError(
                 archive.name, f"the archive cannot be read to its end ({error})"
             ) from error
 
     def _spool(self, content: IO[bytes], name: str) -> Path:
-        self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="rankscope-")
+        if not self._scratch:
+            self._scratch = tempfile.mkdtemp(prefix="rankscope-")
+            weakref.finalize(self, shutil.rmtree, self._scratch, ignore_errors=True)
         room = min(
             MOST_UNPACKED_BYTES,
-            self._unpacked_bytes + shutil.disk_usage(self._scratch.name).free // 2,
+            self._unpacked_bytes + shutil.disk_usage(self._scratch).free // 2,
         )
-        descriptor, path = tempfile.mkstemp(dir=self._scratch.name)
+        descriptor, path = tempfile.mkstemp(dir=self._scratch)
         with open(descriptor, "wb") as target:
             while block := content.read(_BLOCK):
                 self._unpacked_bytes += len(block)
@@ -104,10 +118,6 @@ class Inputs:
                     target.write(block)
             target.truncate()
         return Path(path)
-
-    def __del__(self) -> None:
-        if self._scratch:
-            self._scratch.cleanup()
 
 
 def _walk(folder: Path) -> Iterator[Path]:
@@ -126,14 +136,23 @@ def _is_clutter(name: str) -> bool:
 
 
 def _tar_members(archive: InputFile) -> Iterator[tuple[str, IO[bytes]]]:
-    with archive.open() as stream, tarfile.open(fileobj=stream, mode="r|") as tar:
+    import tarfile  # few inputs need it, and every command would wait for it
+
+    # Not as a stream, in which tarfile would go on skipping a damaged size long after the end.
+    with archive.open() as stream, tarfile.open(fileobj=stream, mode="r:") as tar:
         for member in tar:
+            if tar.offset <= member.offset:
+                raise tarfile.ReadError("a negative size")
+            if member.issparse() and member.size > _LARGEST_SPARSE_FILE:
+                raise tarfile.ReadError(f"a sparse file of over {byte_size(_LARGEST_SPARSE_FILE)}")
             content = tar.extractfile(member) if member.isfile() else None
             if content and not _is_clutter(member.name):
                 yield member.name, content
 
 
 def _zip_members(archive: InputFile) -> Iterator[tuple[str, IO[bytes]]]:
+    import zipfile
+
     with zipfile.ZipFile(archive.path) as zipped:
         if any(name.endswith("/data.pkl") for name in zipped.namelist()):
             raise InputError(archive.name, "a torch checkpoint, not a record of a job")

@@ -92,7 +92,10 @@ def _hints(reports: list[LogReport]) -> Iterator[Finding]:
                 advice="Call torch.distributed.destroy_process_group() at the end of the script.",
             )
         else:
-            yield Finding("hint", "The scheduler stopped the job", evidence=(str(same[0].quote),))
+            quote = same[0].quote
+            hung_up = "SIGHUP" in quote.text or "Received 1 " in quote.text
+            advice = "Its terminal closed, and nohup does not protect torchrun. Use tmux or setsid."
+            yield Finding("hint", same[0].subject, evidence=(str(quote),), advice=advice * hung_up)
 
 
 def _races(reports: list[LogReport]) -> Iterator[Finding]:

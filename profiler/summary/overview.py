@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass, replace
 from typing import Any
 
+from rankscope.core.process import Fate
 from rankscope.core.run import Rank, Run
 from rankscope.core.text import name_ranks
 from rankscope.profiler.summary.activity import Activity
@@ -18,6 +19,7 @@ from rankscope.profiler.summary.tally import Cost
 from rankscope.profiler.summary.waiting import WaitedFor, Waiting, waited_for, waiting_figures
 
 SCHEMA = 1
+_UNTIMELY = (Fate.EXCEPTION, Fate.SIGNAL, Fate.VANISHED)
 
 FindHolders = Callable[[Run, Rank], Holders | None]
 
@@ -90,8 +92,11 @@ def summarize(run: Run, path_of: int | None = None, holders: FindHolders | None 
 
 def _gaps(run: Run) -> list[str]:
     gaps = list(dict.fromkeys(gap.text for gap in run.gaps))
-    missing = run.missing_ranks
-    return [f"no record of {name_ranks(missing)}", *gaps] if missing else gaps
+    if run.missing_ranks:
+        gaps.insert(0, f"no record of {name_ranks(run.missing_ranks)}")
+    if ended := [rank.number for rank in run if rank.ending.fate in _UNTIMELY]:
+        gaps.insert(0, f"{name_ranks(ended)} did not finish; `rankscope analyze` says why")
+    return gaps
 
 
 def summary_json(run: Run, holders: FindHolders | None = None) -> dict[str, Any]:

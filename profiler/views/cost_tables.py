@@ -112,7 +112,7 @@ def _collective_row(one: CollectiveCost) -> tuple[str, ...]:
         time_cell(one.waiting_ns),
         time_cell(one.transfer_ns),
         f"{at_least}{byte_size(rate)}/s" if rate else "",
-        f"{one.op} in {one.group}",
+        f"{one.op} in {'group ' * one.group[:1].isdigit()}{one.group}",
     )
 
 
@@ -137,7 +137,7 @@ def _costs(page: Page, costs: list[Cost], counts: str) -> None:
     rows = (
         (
             *map(time_cell, (one.step_ns, one.self_ns, one.total_ns, one.gpu_ns)),
-            f"{one.count:,}",
+            f"{one.count:,}" if one.count else "",
             one.name,
         )
         for one in costs

@@ -52,6 +52,7 @@ def test_a_hung_job(tmp_path):
     options = ("--hang-after", "3", "--abort-on-hang")
     job = record_ranks(tmp_path, TRAINING.replace("HANG", "True"), *options)
     assert job.status == 124, job.stderr
+    assert "Ranks 0-1 did not finish" in rankscope_cli("summary", job.dumps).stdout
     for path in exports(job, tmp_path):
         unended, findings, asleep = query(
             path,

@@ -115,12 +115,55 @@ def test_a_failure_deep_in_a_long_log_keeps_its_line_number(load, tmp_path):
         job_logs.torchrun_fails({0: -9}, summary=False),
         "srun: error: node3: task 2: Bus error\n",
         "Killed\n",
+        "[node1:224  :0:224] Caught signal 11 (Segmentation fault: address not mapped)\n",
+        "[node1:2997] Signal: Bus error (7)\n",
+        "[ERROR] [launch.py:434:sigkill_handler] ['python', 'a.py'] exits with return code = -9\n",
+        "SyntaxError: invalid syntax\n",
     ],
     ids=lambda piece: piece[:20],
 )
 def test_no_kind_of_failure_is_skipped_over(load, piece):
-    run = load(STEP * 3000 + piece)
-    assert run.follows_failure or run.unplaced_endings or any(rank.ending.quotes for rank in run)
+    for run in (load(STEP * 3000 + piece), load(piece)):
+        assert run.follows_failure or run.unplaced_endings or any(one.ending.quotes for one in run)
+
+
+@pytest.mark.parametrize("prefix", ["[1,mpirank:3,algo-1]<stderr>:", "[3]<stderr>:"])
+def test_mpi_launchers_name_the_rank(load, prefix):
+    assert load(prefixed(prefix, traceback("KeyError: 1"))).ranks[3].ending.error_type == "KeyError"
+
+
+def test_a_traceback_is_read_under_a_prefix_that_nobody_knows(load):
+    text = "".join(
+        f"vit-large [stderr] +{number:03}ms {line}"
+        for number, line in enumerate(traceback("KeyError: 1").splitlines(True))
+    )
+    (ending,) = load(text).unplaced_endings
+    assert (ending.error_type, [frame.line for frame in ending.stack]) == ("KeyError", [41, 64])
+
+
+def test_a_traceback_inside_a_warning_is_no_failure(load):
+    warning = prefixed("W0101 10:00:00.1 12 convert_frame.py:1125] ", traceback("KeyError: 1"))
+    assert not load(warning).unplaced_endings
+
+
+@pytest.mark.parametrize(("counts", "failed"), [(range(10), False), ([7] * 10, True)])
+def test_only_a_progress_bar_that_moves_shows_an_exception_was_caught(load, counts, failed):
+    bars = "".join(f"\r {count}%|█ | {count}/100 [00:10<01:00, 1.2it/s]" for count in counts)
+    assert bool(load(traceback("OSError: truncated") + bars).unplaced_endings) == failed
+
+
+def test_a_launcher_whose_terminal_closed_says_so(load):
+    run = load("api.py:704] Received Signals.SIGHUP death signal, shutting down workers\n")
+    (finding,) = rankscope.analyze(run)
+    assert finding.kind == "hint" and "nohup" in finding.advice
+
+
+@pytest.mark.parametrize(
+    "text", ["Rank 3 was slow.\n", '```json\n{"a": [' + "1, " * 30_000], ids=["prose", "json"]
+)
+def test_other_text_does_not_pass_for_a_healthy_log(load, text):
+    with pytest.raises(InputError, match="known format"):
+        load(text)
 
 
 def test_standard_input(monkeypatch):

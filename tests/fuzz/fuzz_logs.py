@@ -1,9 +1,4 @@
-"""Fuzzes the log reader from the bytes of a log to the verdict.
-
-pip install atheris
-PYTHONPATH=tests python tests/fuzz/fuzz_logs.py -max_total_time=600 -timeout=20 CORPUS \\
-    ../shared/data/logs
-"""
+"""Fuzzes the log reader from the bytes of a log to the verdict."""
 
 import contextlib
 import random
@@ -11,19 +6,14 @@ import sys
 import tempfile
 
 import atheris
-from support import job_logs
 from support.fuzz_coverage import instrument
+from write_seeds import logs
 
 import rankscope
 import rankscope.flight_recorder.readers.logs.assembly
 from rankscope.core.errors import InputError
 
-KNOWN_LINES = [
-    line.encode()
-    for name, text in vars(job_logs).items()
-    if name.isupper()
-    for line in text.splitlines()
-]
+KNOWN_LINES = [line for log in logs() for line in log.splitlines()]
 
 
 def mutate(data, most_bytes, seed):

@@ -1,9 +1,4 @@
 // Fuzzes the native trace parser: no crash, and the same rows however the input is divided.
-//
-//   clang++ -std=c++17 -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
-//     -Inative tests/fuzz/kineto_parser.cpp native/parsers/kineto/[ejt]*.cpp -o build/fuzz
-//   python tests/fuzz/fuzz_trace_readers.py kineto --write-seeds build/corpus
-//   build/fuzz -max_total_time=600 -timeout=5 -max_len=4096 build/corpus
 
 #include <cstdint>
 #include <cstdlib>

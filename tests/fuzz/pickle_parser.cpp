@@ -1,9 +1,5 @@
-// Fuzzes the native pickle and Flight Recorder parsers. From the project's root:
-//
-//   clang++ -std=c++17 -g -O1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
-//     -Inative tests/fuzz/pickle_parser.cpp \
-//     native/parsers/pickle/{document,machine,flight_dump}.cpp -o build/fuzz_pickle
-//   build/fuzz_pickle -max_total_time=600 -timeout=10 CORPUS ../shared/data/flight/*
+// Fuzzes the native pickle and Flight Recorder parsers.
+
 #include "parsers/pickle/flight_dump.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {

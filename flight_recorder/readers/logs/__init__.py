@@ -18,6 +18,8 @@ _SIGNS = (
     r"|Error: (?:CUDA|HIP|NCCL) |terminate called after throwing an instance of '\w"
     r"|Fatal Python error: \w|Traceback \(most recent call last\) ─|pid=\d+[,)]"
     r"|distributed/\S+\.py:\d+\] |world size \d|\d%\|.{0,200}\| *\d+/\d+ \["
+    r"|\{'(?:\w+_)?loss': '?\d|exits with return code = -?\d|Detected \d+ oom.kill"
+    r"|\d\] (?:Caught signal \d|\*\*\* Process received signal)"
     r"|(?i:\b(?:step|epoch|iter\w{0,5})\W{1,8}\d+\b[^\n]{0,200}loss\W{1,4}\d+\.\d)"
 )
 
@@ -30,15 +32,25 @@ def _recognizes(file: InputFile, head: bytes) -> bool:
         return False
     if re.search(_SIGNS, text):
         return True
-    if len(head) < HEAD_BYTES or "\0" in text:
+    if "\0" in text:
         return False
+    if len(head) < HEAD_BYTES:
+        return file.named_by_user and _holds_evidence(file)
     return (
         file.named_by_user or file.gzipped or bool(re.search(_SIGNS, _tail(file, head, encoding)))
     )
 
 
+def _holds_evidence(file: InputFile) -> bool:
+    """A few pasted lines may lack every sign of a job, and still tell how it ended."""
+    from rankscope.flight_recorder.readers.logs.scanning import scan
+
+    return not scan(file, lambda done, total: None).is_empty
+
+
 def _is_json(text: str) -> bool:
-    return re.match(r'\s*(?:\{\s*"|\[\s*\{\s*")', text) is not None
+    """Also behind a code fence or a comment: as a log, it would pass for a healthy job's."""
+    return re.match(r'(?:(?:```|//).*\n)?\s*(?:\{\s*"|\[\s*\{\s*")', text) is not None
 
 
 def _tail(file: InputFile, head: bytes, encoding: str) -> str:

@@ -14,6 +14,7 @@ from rankscope.flight_recorder.readers.logs.lines import Line
 from rankscope.flight_recorder.readers.logs.prefixes import Origin
 
 DEEPEST_STACK = 500
+_KINDS = ("works", "counters", "failures", "exits", "stack_dumps", "reports")
 
 
 class GroupLabel(NamedTuple):
@@ -159,16 +160,19 @@ class Evidence:
     restart_line: int | None = None
     """Set if the file goes on with another run after that line."""
 
+    @property
+    def is_empty(self) -> bool:
+        return not any(getattr(self, kind) for kind in _KINDS)
+
     def lines_about_processes(self) -> list[Line]:
         """Their origins are those of the processes that they tell of."""
         return [dump.line for dump in self.stack_dumps] + [exit.line for exit in self.exits]
 
     def between(self, after: int, until: int | None) -> "Evidence":
         last = math.inf if until is None else until
-        kinds = ("works", "counters", "failures", "exits", "stack_dumps", "reports")
         kept = {
             kind: [one for one in getattr(self, kind) if after < one.line.number <= last]
-            for kind in kinds
+            for kind in _KINDS
         }
         return dataclasses.replace(self, restart_line=until, **kept)  # type: ignore[arg-type]
 

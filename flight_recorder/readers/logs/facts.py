@@ -6,7 +6,8 @@ from rankscope.core.frames import Stack
 from rankscope.core.process import Quote, ThreadState
 
 GROUP_LEFT_OPEN = "destroy_process_group() was not called"
-STOPPED_FROM_OUTSIDE = "stopped from outside"
+STOPPED_FROM_OUTSIDE = "The scheduler stopped the job"
+LAUNCHER_STOPPED = "A signal from outside told torchrun to stop the job"
 
 
 class LogReport(NamedTuple):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 from rankscope.flight_recorder.readers.logs.evidence import Evidence, Exit, Report, written_by
-from rankscope.flight_recorder.readers.logs.facts import STOPPED_FROM_OUTSIDE
+from rankscope.flight_recorder.readers.logs.facts import LAUNCHER_STOPPED, STOPPED_FROM_OUTSIDE
 from rankscope.flight_recorder.readers.logs.lines import Line
 from rankscope.flight_recorder.readers.logs.prefixes import Origin
 from rankscope.flight_recorder.readers.logs.signals import SIGKILL, SIGTERM, signal_named
@@ -39,6 +39,12 @@ class LauncherScanner:
             rf"Detected \d+ oom.kill event|OOMKilled|[Oo]ut of memory: Kill(?:ed)? process ({_N})"
             r"|killed due to the node running low on memory": self._out_of_memory,
             rf"A worker died or was killed(?:.{{0,1500}}?Worker PID: ({_N}))?": self._ray,
+            # The signal handlers of UCX and Open MPI, which NVIDIA's containers load.
+            rf"\[[\w.-]{{1,99}}: *({_N})[\d :]{{0,30}}\] (?:Caught signal \d+ \(|Signal: )"
+            r"(Segmentation fault|Bus error|Illegal instruction|Floating point exception)": (
+                self._fault_handler
+            ),
+            r"Received (?:Signals\.)?\w+ death signal": self._told_to_stop,
             rf"exits with return code = (-?{_N})": self._deepspeed,
             rf"^(?:\S+: line \d+: +({_N}) )?(Killed|Segmentation fault|Aborted|Bus error"
             r"|Illegal instruction|Floating point exception)"
@@ -124,6 +130,13 @@ class LauncherScanner:
     def _ray(self, line: Line, match: re.Match[str]) -> None:
         about = line._replace(origin=Origin(pid=int(match[1]) if match[1] else None))
         self._add(Exit(about, None, vague=True))
+
+    def _fault_handler(self, line: Line, match: re.Match[str]) -> None:
+        about = line._replace(origin=line.origin._replace(pid=int(match[1])))
+        self._add(Exit(about, -(signal_named(match[2]) or 0)))
+
+    def _told_to_stop(self, line: Line, match: re.Match[str]) -> None:
+        self._evidence.reports.append(Report(line, "hint", LAUNCHER_STOPPED))
 
     def _deepspeed(self, line: Line, match: re.Match[str]) -> None:
         self._add(Exit(written_by(line), int(match[1]), vague=True), many_ranks=True)

@@ -1,7 +1,6 @@
 """The words that every line of interest, or the first line of its report, holds."""
 
 import heapq
-import re
 
 MARKS = (
     "Traceback (",
@@ -29,7 +28,7 @@ MARKS = (
     "srun: ",
     "slurmstepd",
     "illed",
-    " signal ",
+    " signal",
     "core dumped",
     "Segmentation fault",
     "Bus error",
@@ -42,8 +41,6 @@ MARKS = (
     "WORLD_SIZE",
     "MEMBER: ",
 )
-
-PROGRESS = re.compile(r"(?i)\b(?:step|epoch|iter(?:ation)?|batch|loss)s?\W{1,8}\d")
 
 
 class Marks:

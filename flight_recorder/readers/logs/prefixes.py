@@ -29,7 +29,7 @@ _PREFIX = re.compile(
         (
             r"\[rank(?P<torch>\d{1,6})\[?\]:(?P<traceback> |$)?",
             r"\[rank(?:: |=)(?P<rank>\d{1,6})\] (?!Child process)(?:\|\| )?",  # Lightning
-            r"\[\d+,(?P<mpi>\d{1,6})\]<std(?:out|err)>:",
+            r"\[(?:\d+,(?:mpirank:)?)?(?P<mpi>\d{1,6})(?:,[\w-]+)?\]<std(?:out|err)>:",
             r"\[[A-Za-z_]+(?P<local>\d{1,3})\]:",  # torchrun --tee
             r" *(?P<task>\d{1,6}):(?: |$)",  # srun -l
             r"\([^()]{0,80}?pid=(?P<pid>\d{1,9})(?:, ip=(?P<ip>[\w.:]+))?\) ?",  # Ray, vLLM

@@ -7,8 +7,9 @@ from rankscope.core.reading import InputFile
 from rankscope.flight_recorder.readers.logs.evidence import Evidence, Scanner
 from rankscope.flight_recorder.readers.logs.launchers import LauncherScanner
 from rankscope.flight_recorder.readers.logs.lines import Line, messages, text_blocks
-from rankscope.flight_recorder.readers.logs.marks import PROGRESS, Marks
+from rankscope.flight_recorder.readers.logs.marks import Marks
 from rankscope.flight_recorder.readers.logs.native_errors import NativeErrorScanner
+from rankscope.flight_recorder.readers.logs.prefixes import Origin
 from rankscope.flight_recorder.readers.logs.sanitizers import (
     ComputeSanitizerScanner,
     HostSanitizerScanner,
@@ -28,6 +29,8 @@ _FINISHED = re.compile(
     r"(?i)\b(?:finished|completed?|done)\W*$|training (?:is )?(?:finished|complete)"
 )
 _FINISH_WEIGHT = 5
+_PROGRESS = re.compile(r"(?i)\b(?:step|epoch|iter(?:ation)?|batch|loss)s?\W{1,8}\d")
+_BAR = re.compile(r"\d%\|[^|]{0,200}\| *(\d+/\d+) \[")
 
 
 def scan(file: InputFile, progress: Callable[[int, int], None]) -> Evidence:
@@ -62,6 +65,7 @@ def _previous_line(block: str, position: int) -> int:
 class _LineReader:
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = evidence
+        self._bars: dict[Origin, str] = {}
         self._scanners: list[Scanner] = [
             ComputeSanitizerScanner(evidence),
             WatchdogScanner(evidence),
@@ -85,8 +89,17 @@ class _LineReader:
         if world := _WORLD_SIZE.search(text):
             evidence.world_size = max(evidence.world_size, int(world[1] or world[2] or world[3]))
         elif evidence.failures or evidence.stack_dumps:
-            weight = _FINISH_WEIGHT if _FINISHED.search(text) else PROGRESS.search(text) is not None
-            evidence.progress_lines.setdefault(line.origin.stream, []).extend(
-                [line.number] * weight
-            )
+            lines = evidence.progress_lines.setdefault(line.origin.stream, [])
+            lines += [line.number] * self._progress(line)
         return "ProcessGroupNCCL" in text or "WorkNCCL" in text
+
+    def _progress(self, line: Line) -> int:
+        """How strongly the line shows that the job goes on."""
+        if bar := _BAR.search(line.text):
+            # tqdm draws its last state again as the process dies.
+            before = self._bars.get(line.origin.stream, bar[1])
+            self._bars[line.origin.stream] = bar[1]
+            return before != bar[1]
+        if _FINISHED.search(line.text):
+            return _FINISH_WEIGHT
+        return _PROGRESS.search(line.text) is not None

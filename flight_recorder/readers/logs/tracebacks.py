@@ -30,7 +30,13 @@ _TYPE_NAME = re.compile(
     r"|\.Empty|Unsupported)$"
 )
 _CUSTOM_TYPE = re.compile(r"(?:^|\.)[A-Z][a-z]+(?:[A-Z]\w+)?$")
-_TORCH_ERROR = re.compile(r"(?:torch\.[\w.]+Error|RuntimeError|OutOfMemoryError): ")
+_TORCH_ERROR = re.compile(
+    r"(?:torch\.[\w.]+Error|(?:Runtime|OutOfMemory|Syntax|Indentation)Error): "
+)
+_TITLE = "Traceback (most recent call last)"
+# torch and others log what they have caught in this way, with the logger's prefix on every line.
+_MILD_LEVEL = re.compile(r"\b[IWV]\d{4} |(?i:warn|debug|retry)|\[(?:__\w+|INFO)\]")
+_DIGITS_ALIKE = str.maketrans("123456789", "0" * 9)
 _HARMLESS_NEXT = re.compile(
     r"Exception (?:ignored|in thread) |--- Logging error ---|Error in atexit"
 )
@@ -70,8 +76,10 @@ class TracebackScanner:
         self._announced: dict[Origin, Line] = {}
         """The line that said what the origin's next traceback is."""
         self._message_lines_left: dict[Origin, int] = {}
+        self._prefixes: dict[Origin, str] = {}
 
     def feed(self, line: Line) -> bool:
+        line = self._without_unknown_prefix(line)
         text, origin = line.text, line.origin
         if header := _HEADER.match(text):
             self._begin(line, header)
@@ -88,6 +96,16 @@ class TracebackScanner:
         else:
             return False
         return True
+
+    def _without_unknown_prefix(self, line: Line) -> Line:
+        """What stands before a traceback's title may be any tool's prefix for all of its lines."""
+        before, title, _ = line.text.partition(_TITLE)
+        if title and before and not _HEADER.match(line.text) and not _MILD_LEVEL.search(before):
+            self._prefixes[line.origin] = before.translate(_DIGITS_ALIKE)
+        prefix = self._prefixes.get(line.origin)
+        if prefix and line.text[: len(prefix)].translate(_DIGITS_ALIKE) == prefix:
+            return line._replace(text=line.text[len(prefix) :])
+        return line
 
     def _begin(self, line: Line, header: re.Match[str]) -> None:
         self._message_lines_left.pop(line.origin, None)
