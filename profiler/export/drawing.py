@@ -35,7 +35,9 @@ def draw_run(run: Run, selection: Selection, findings: Sequence[Finding], writer
     for rank in selection.ranks:
         writer.begin_process(FIRST_PID + rank.number, f"rank {rank.number}", _machine(rank))
         drawn = _rank_tracks(run, rank, selection, collective_flows[rank.number], ids)
-        count += _write([_ending(rank, selection, bounds)], bounds.first, writer)
+        own = [finding for finding in findings if rank.number in finding.culprits]
+        marks = markers.finding_track(run, selection, own, bounds), _ending(rank, selection, bounds)
+        count += _write(marks, bounds.first, writer)
         count += _write(drawn, bounds.first, writer)
         count += _write_memory(rank, selection, bounds.first, writer)
     writer.finish()

@@ -1,4 +1,4 @@
-"""Single moments: the findings, and how each process ended."""
+"""The findings, and how each process ended."""
 
 from collections.abc import Sequence
 
@@ -40,14 +40,14 @@ def ending_track(rank: Rank, time: int) -> Track:
     """It also stretches the trace to the end of a hang, and with it every open slice."""
     ending, main = rank.ending, rank.main_thread
     marker = look(
-        _FATES[ending.fate],
+        "stopped by --abort-on-hang" if ending.stopped_by_us else _FATES[ending.fate],
         "process",
         error=": ".join(filter(None, (ending.error_type, ending.message))),
         exit_code=ending.exit_code,
         signal=ending.signal,
         stack="\n".join(map(str, ending.stack or (main.stack if main else ()))),
     )
-    return _moments("process", [(time, marker)])
+    return _track("process", [(time, time, marker)])
 
 
 def margin_track(bounds: Bounds) -> Track | None:
@@ -56,21 +56,24 @@ def margin_track(bounds: Bounds) -> Track | None:
         return None
     time = bounds.last_opened + max((bounds.last - bounds.first) // 20, 1000)
     marker = look("what never ended is drawn up to here", "process")
-    return _moments("margin", [(time, marker)]) if time > bounds.last else None
+    return _track("margin", [(time, time, marker)]) if time > bounds.last else None
 
 
 def finding_track(
     run: Run, selection: Selection, findings: Sequence[Finding], bounds: Bounds
 ) -> Track:
-    moments = []
+    """An error lasts to the end, since a viewer writes a slice's name on it and not a moment's."""
+    marks = []
     is_partial = selection.steps is not None or selection.window is not None
     for finding in findings:
         time = _time_of(run, selection, finding)
         if time is None:
             time = bounds.last if finding.severity == "error" else bounds.first
         if bounds.first <= time <= bounds.last or not is_partial:
-            moments.append((min(max(time, bounds.first), bounds.last), _look_of(finding)))
-    return _moments("findings", moments)
+            start = min(max(time, bounds.first), bounds.last)
+            end = bounds.last if finding.severity == "error" else start
+            marks.append((start, end, _look_of(finding)))
+    return _track("findings", marks)
 
 
 def _time_of(run: Run, selection: Selection, finding: Finding) -> int | None:
@@ -99,8 +102,7 @@ def _look_of(finding: Finding) -> Look:
     )
 
 
-def _moments(name: str, moments: list[tuple[int, Look]]) -> Track:
-    times = np.array([time for time, _ in moments], np.int64)
-    slices = slices_between(times, times)
-    slices["look"] = np.arange(len(moments))
-    return Track(name, slices, [marker for _, marker in moments])
+def _track(name: str, marks: list[tuple[int, int, Look]]) -> Track:
+    slices = slices_between(*np.array([mark[:2] for mark in marks], np.int64).reshape(-1, 2).T)
+    slices["look"] = np.arange(len(marks))
+    return Track(name, slices, [mark[2] for mark in marks])

@@ -206,8 +206,8 @@ def test_a_run_with_no_times(suffix, tmp_path):
     run = Run()
     run.rank(3).ending = Ending(Fate.EXCEPTION, error_type="ValueError")
     export(run, tmp_path / f"log.{suffix}", findings=[Finding("crash", "It broke", culprits=(3,))])
-    assert query(tmp_path / f"log.{suffix}", "select name, ts from drawn order by rank") == [
-        [("crash: It broke", 0), ("raised an exception", 0)]
+    assert query(tmp_path / f"log.{suffix}", "select rank, name, ts from drawn order by 1, 2") == [
+        [(-1, "crash: It broke", 0), (3, "crash: It broke", 0), (3, "raised an exception", 0)]
     ]
 
 

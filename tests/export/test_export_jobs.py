@@ -54,12 +54,14 @@ def test_a_hung_job(tmp_path):
     assert job.status == 124, job.stderr
     assert "Ranks 0-1 did not finish" in rankscope_cli("summary", job.dumps).stdout
     for path in exports(job, tmp_path):
-        unended, findings, asleep = query(
+        unended, findings, asleep, endings = query(
             path,
             "select rank, name from drawn where dur = -1 and category = 'collective'",
-            "select name from drawn where category = 'finding'",
+            "select rank from drawn where name glob 'stall: Rank 1*' and dur > 2e9 order by 1",
             "select name from drawn where category = 'sample' and rank = 1 and dur > 2e9",
+            "select name from drawn where category = 'process' and rank >= 0",
         )
+        assert endings == [("stopped by --abort-on-hang",)] * 2
         assert unended == [(0, "barrier")]
-        assert any(name.startswith("stall: Rank 1") for (name,) in findings)
+        assert findings == [(-1,), (1,)]
         assert (f"job.py:{job.line('time.sleep')} in main",) in asleep

@@ -17,6 +17,7 @@ def samples():
 @pytest.mark.parametrize("sample", samples())
 def test_both_formats_hold_the_run(sample, tmp_path):
     run = rankscope.load(shared(f"data/{sample}"))
+    findings = rankscope.analyze(run)
     for suffix in FORMATS:
-        export(run, tmp_path / f"trace.{suffix}", findings=rankscope.analyze(run))
+        export(run, tmp_path / f"trace.{suffix}", findings=findings)
         assert_same_as_run(tmp_path / f"trace.{suffix}", run)

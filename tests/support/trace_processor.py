@@ -4,6 +4,8 @@ import os
 import runpy
 import shutil
 from collections import Counter
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -29,6 +31,7 @@ left join thread_track on thread_track.id = track_id
 left join thread using (utid)
 join process on process.upid = coalesce(thread.upid, process_track.upid)
 """
+_QUICK_WASM = Path(__file__).with_name("quick_wasm.js")
 _PRIME = 1_000_003  # keeps sums of times and of products within 64 bits
 
 
@@ -37,7 +40,8 @@ def query(path, *statements):
     if not shutil.which("node"):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("the trace processor needs Node.js")
     ask = runpy.run_path(str(shared("tools/perfetto_sql.py")))["query"]
-    _, errors, *results = ask(path, [_SLICES, ERRORS, *statements])
+    with mock.patch.dict(os.environ, NODE_OPTIONS=f'--require "{_QUICK_WASM}"'):
+        _, errors, *results = ask(path, [_SLICES, ERRORS, *statements])
     assert errors == []
     return [[tuple(row.values()) for row in rows] for rows in results]
 
