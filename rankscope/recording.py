@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import operator
 import os
 import sys
@@ -14,6 +15,7 @@ from rankscope import sessions
 from rankscope.core.capture.identity import Standing
 from rankscope.core.capture.settings import Settings, split_names
 from rankscope.core.capture.source import shield
+from rankscope.core.capture.stalls import unless_stalled
 from rankscope.core.errors import UsageError
 from rankscope.core.span_kind import SpanKind
 
@@ -57,7 +59,7 @@ class Recording:
         self._outer = (outer.settings, list(outer.sources)) if outer else None
         if outer:
             # A process has one dump. It is linked from here, where the caller will look for it.
-            _link_into(Path(settings.output), outer)
+            _link_into(Path(settings.output), Path(outer.settings.output, outer.path.name))
             settings = dataclasses.replace(settings, output=outer.settings.output)
         self._session = sessions.begin(settings)
         if self._session:
@@ -125,7 +127,12 @@ _begin_span, _end_span = (
 )
 
 
-def _link_into(folder: Path, session: "Session") -> None:
-    with contextlib.suppress(OSError):
+@functools.lru_cache(maxsize=64)
+def _link_into(folder: Path, dump: Path) -> None:
+    def link() -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / session.path.name).symlink_to(Path(session.settings.output, session.path.name))
+        (folder / dump.name).symlink_to(dump)
+
+    if folder != dump.parent:
+        with contextlib.suppress(OSError, RuntimeError):  # the latter if no thread can start
+            unless_stalled(folder, link)

@@ -1,26 +1,31 @@
 """The one recording session of this process, however it was started."""
 
 import atexit
-import contextlib
+import functools
 import os
 import sys
 from typing import TYPE_CHECKING
 
 from rankscope import catalog
+from rankscope.core.capture.interruptions import contained, is_interruption
 from rankscope.core.capture.settings import Settings
 from rankscope.core.errors import UsageError
 
 if TYPE_CHECKING:
     from rankscope.core.capture.session import Session
 
+_MOST_OPEN_DUMPS = 8  # each holds a descriptor, and a job may record every epoch into a new folder
+
 current: "Session | None" = None
 _by_folder: "dict[str, Session]" = {}
+"""The least recently used first."""
 _inherited: "list[Session]" = []
 _warned: set[str] = set()
+_sources = functools.cache(catalog.sources)
 
 
 def check_names(settings: Settings) -> None:
-    sources = catalog.sources()
+    sources = _sources()
     sanitizers = [*(source.name for source in sources if source.is_sanitizer), "all"]
     for what, given, known in (
         ("sanitizer", settings.sanitize, sanitizers),
@@ -31,32 +36,49 @@ def check_names(settings: Settings) -> None:
 
 
 def begin(settings: Settings) -> "Session | None":
-    """Never raises: a job that cannot be recorded is warned once, and trains on."""
+    """A job that cannot be recorded is warned once, and trains on."""
     global current
+    was_recording = current is not None
     try:
         if sys.platform != "linux":
             raise OSError("recording needs Linux")
-        from rankscope.core.capture.session import Session
-
-        sources = catalog.sources()
+        sources = _sources()
         while _inherited:
             _inherited.pop().stop()
-        if settings.output not in _by_folder or not _by_folder[settings.output].path.exists():
-            _by_folder[settings.output] = Session(settings)
-        current = _by_folder[settings.output]
+        current = current or _session_for(settings)
         current.start(settings, sources)
-    except Exception as error:
+    except BaseException as error:
+        if is_interruption(error):
+            if not was_recording:
+                end()
+            raise
         cause = getattr(error, "strerror", None) or error
         warn_once(f"cannot record into {settings.output}: {cause}. Training goes on without it.")
         end()
     return current
 
 
+def _session_for(settings: Settings) -> "Session":
+    from rankscope.core.capture.session import Session
+
+    # On a free-threaded Python that import has turned the GIL on, unless it is forced off.
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        raise OSError("recording needs the GIL, which PYTHON_GIL=0 or -X gil=0 keeps off")
+    known = _by_folder.pop(settings.output, None)
+    if known and not known.path.exists():
+        known.recorder.close()
+        known = None
+    session = _by_folder[settings.output] = known or Session(settings)
+    if len(_by_folder) > _MOST_OPEN_DUMPS:
+        _by_folder.pop(next(iter(_by_folder))).recorder.close()
+    return session
+
+
 def end() -> None:
     global current
     session, current = current, None
     if session:
-        with contextlib.suppress(Exception):
+        with contained():
             session.stop()
 
 
@@ -64,7 +86,7 @@ def warn_once(message: str) -> None:
     # Not `warnings`, which the job may have turned into errors.
     if message not in _warned:
         _warned.add(message)
-        with contextlib.suppress(Exception):
+        with contained():
             print(f"rankscope: {message}", file=sys.stderr, flush=True)
 
 

@@ -25,7 +25,8 @@ class _Finder:
 
     def cancel(self) -> None:
         # A new list, because another thread may be in the middle of the old one.
-        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+        if self in sys.meta_path:
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

@@ -16,11 +16,13 @@ from rankscope._native import capture
 from rankscope.core.capture import identity, placement
 from rankscope.core.capture.events import CollectiveCall, Signal
 from rankscope.core.capture.import_hook import when_imported
+from rankscope.core.capture.interruptions import contained, is_interruption
 from rankscope.core.capture.settings import DETAILS, Settings
 from rankscope.core.capture.source import Source, Unavailable
 from rankscope.core.capture.torch_support import require_native_hooks
 
 T = TypeVar("T")
+_DEEPEST_STACK = 256  # as in native/python/frame_walk.h
 _PACKAGES = ("core", "flight_recorder", "profiler", "sanitizer")
 
 
@@ -31,7 +33,9 @@ class Session:
         """Raises OSError if the dump cannot be made."""
         self.settings = settings
         self.process = identity.describe_process()
-        self.path = _new_dump_path(Path(settings.output), self.process)
+        self.place = placement.place_of(Path(settings.output))
+        placement.require_room(self.place.folder, settings.dump_mib << 20)
+        self.path = self.place.folder / _dump_name(self.process)
         self.recorder = capture.Recorder.create(os.fsencode(self.path), settings.dump_mib << 20)
         self.active = False
         self.counts_own_steps = False
@@ -54,7 +58,8 @@ class Session:
         self._step_at_start = 0
         self._finished = self._has_raised = False
         self.raised.connect(lambda _: setattr(self, "_has_raised", True))
-        self._cancel_waits: list[Callable[[], None]] = []
+        self._await_torch: list[type[Source]] = []
+        self._cancel_wait: Callable[[], None] = lambda: None
         capture.hide_folders(_own_folders())
         status = self.path.stat()
         self.describe(**self.process, inode=[status.st_dev, status.st_ino])
@@ -75,13 +80,15 @@ class Session:
             self.gap(f"there is no heartbeat, because its thread could not start ({error})")
         wanted = [source for source in sources if _is_wanted(source, settings)]
         self._start_sources([source for source in wanted if not source.needs_torch])
-        later = [source for source in wanted if source.needs_torch]
-        self._cancel_waits.append(when_imported("torch", lambda: self._torch_imported(later)))
+        later = [one for one in wanted if one.needs_torch and one not in self._await_torch]
+        self._await_torch += later
+        self._cancel_wait()
+        self._cancel_wait = when_imported("torch", self._torch_imported)
 
     def stop(self) -> None:
         self.stop_sources(self.sources)
-        while self._cancel_waits:
-            self._cancel_waits.pop()()
+        self._cancel_wait()
+        self._await_torch = []
         if self.active:
             capture.end_steps()
             capture.stop_heartbeat()
@@ -90,10 +97,12 @@ class Session:
 
     def stop_sources(self, names: Iterable[str]) -> None:
         for name in reversed(list(names)):
-            source = self.sources.pop(name)
-            source.guard(source.finish)()
-            with contextlib.suppress(Exception):
-                source.stop()
+            if source := self.sources.pop(name, None):
+                try:
+                    source.guard(source.finish)()
+                finally:
+                    with contained():
+                        source.stop()
 
     def finish_at_exit(self) -> None:
         if not self._finished:
@@ -138,7 +147,9 @@ class Session:
 
     def intern_frames(self, outermost_first: Sequence[tuple[str, int, str]]) -> int:
         own = _own_folders()
-        frames = [frame for frame in outermost_first if not frame[0].startswith(own)][-256:]
+        frames = [frame for frame in outermost_first if not frame[0].startswith(own)]
+        if len(frames) > _DEEPEST_STACK:
+            frames[:-_DEEPEST_STACK] = [("", 0, "(outer frames left out)")]
         return self.recorder.intern_frames(
             [(_encoded(file), line, _encoded(name)) for file, line, name in frames]
         )
@@ -171,9 +182,14 @@ class Session:
             self.describe(standing=standing)
 
     def fail(self, source: Source, error: Exception) -> None:
-        """Mutes a source. Its hooks stay until `stop`, since one of them is running right now."""
-        source.running = False
+        """Mutes a source. Its hooks stay until `stop`, since one of them is running right now.
+
+        An error that the job's own signal handler raised is not the source's, and is raised again.
+        """
         known = isinstance(error, Unavailable)
+        if not known and is_interruption(error):
+            raise error
+        source.running = False
         problem = error if isinstance(error, Unavailable) else Unavailable(repr(error)[:300])
         self.problems[source.name] = problem
         if not problem.expected:
@@ -182,7 +198,8 @@ class Session:
                 f"the {source.name} source {cause}: {problem}", problem.advice, source=source.name
             )
 
-    def _torch_imported(self, sources: list[type[Source]]) -> None:
+    def _torch_imported(self) -> None:
+        sources, self._await_torch = self._await_torch, []
         torch: Any = sys.modules["torch"]
         with contextlib.suppress(AttributeError):
             self.describe_changes(
@@ -211,12 +228,11 @@ def _is_wanted(source: type[Source], settings: Settings) -> bool:
     return asked_for and source.name not in settings.disable
 
 
-def _new_dump_path(output: Path, process: dict[str, Any]) -> Path:
-    output.mkdir(parents=True, exist_ok=True)
+def _dump_name(process: dict[str, Any]) -> str:
     host = re.sub(r"[^\w.-]", "_", process["host"])[:64]
     rank = "" if process["rank"] is None else f"-rank{process['rank']}"
     name = f"{time.strftime('%Y%m%d-%H%M%S')}{rank}-{host}-{process['pid']}-{process['token'][:4]}"
-    return placement.mapping_folder(output) / (name + placement.DUMP_SUFFIX)
+    return name + placement.DUMP_SUFFIX
 
 
 def _own_folders() -> tuple[str, ...]:

@@ -19,7 +19,7 @@ def write_snapshot(source: Path, target: Path, *, is_live: bool) -> None:
     """Replaces `target` in one step."""
     descriptor, scratch = tempfile.mkstemp(dir=target.parent, prefix=".copying-")
     try:
-        with source.open("rb", buffering=0) as original, open(descriptor, "wb") as copy:
+        with open(descriptor, "wb") as copy, source.open("rb", buffering=0) as original:
             dump = _opened(source)
             start = original.read(layout.HEADER_BYTES)
             copy.write(start)
@@ -38,16 +38,15 @@ def write_snapshot(source: Path, target: Path, *, is_live: bool) -> None:
 
 
 def refresh_status(source: Path, target: Path) -> None:
-    """Updates a copy's heartbeat and threads, which is enough only while the rank is idle."""
-    dump, old = _opened(source), _opened(target)
+    """Updates a copy's heartbeat, threads and notes, which suffices while the rank is idle."""
     with source.open("rb", buffering=0) as original, target.open("r+b") as copy:
         header = original.read(layout.SECTION_BYTES)
-        for name in dump.sections.keys() & old.sections.keys() & {"threads"}:
-            _copy_section(original, copy, dump.sections[name])
-        for name in (
-            "stacks",
-            "strings",
-        ):  # these only grow; the last page may have been incomplete
+        dump, old = _opened(source), _opened(target)
+        for name in dump.sections.keys() & old.sections.keys() & {"threads", "notes"}:
+            if name == "threads" or dump.sections[name].head != old.sections[name].head:
+                _copy_section(original, copy, dump.sections[name])
+        # These only grow. The last page may have been incomplete.
+        for name in ("stacks", "strings"):
             known = max(0, old.sections[name].used_bytes - 4096)
             _copy_section(original, copy, dump.sections[name], skip=known)
         copy.seek(0)

@@ -1,4 +1,5 @@
 from rankscope.core.capture.source import Source
+from rankscope.flight_recorder.c10d.groups import Groups
 
 
 class Scopes(Source):
@@ -11,6 +12,8 @@ class Scopes(Source):
 
         capture.start_user_scopes()
         self.on_stop(capture.stop_user_scopes)
+        if "collectives" in self.session.sources:
+            self.session.kept(Groups).log.retire_unobserved()
 
 
 SOURCE = Scopes

@@ -5,6 +5,7 @@
 
 #include <system_error>
 
+#include "capture/collections.h"
 #include "capture/endings.h"
 #include "capture/heartbeat.h"
 #include "capture/shield.h"
@@ -60,6 +61,7 @@ void bind_recorder(nb::module_& module) {
       .def_static("create", &create_recorder, kBorrowed)
       .def("activate", &Recorder::activate)
       .def("deactivate", &Recorder::deactivate)
+      .def("close", &Recorder::close)
       .def_prop_ro("step", &Recorder::step)
       .def_prop_ro(
           "facts", [](Recorder& self) { return &self.facts; }, kBorrowed)
@@ -73,17 +75,6 @@ void bind_recorder(nb::module_& module) {
              return self.begin_span(SpanKind{kind}, name, current_stack(self));
            })
       .def("end_span", &Recorder::end_span)
-      .def("add_span",
-           [](Recorder& self, uint8_t kind, StringId name, Tick start) {
-             self.spans.push(SpanRecord{start,
-                                        now(),
-                                        this_thread(),
-                                        name,
-                                        current_stack(self),
-                                        self.step(),
-                                        SpanKind{kind},
-                                        {}});
-           })
       .def(
           "ring",
           [](Recorder& self, std::string name, size_t bytes, size_t capacity, std::string columns,
@@ -102,6 +93,7 @@ void bind_collective_log(nb::module_& module) {
           "calls", [](CollectiveLog& self) { return &self.calls; }, kBorrowed)
       .def("add_group", &CollectiveLog::add_group)
       .def("join_group", &CollectiveLog::join_group)
+      .def("retire_unobserved", &CollectiveLog::retire_unobserved)
       .def("set_progress", &CollectiveLog::set_progress)
       .def("issue",
            [](CollectiveLog& self, uint32_t group, uint8_t op, uint32_t call, int32_t peer,
@@ -132,6 +124,7 @@ void bind(nb::module_& module) {
   module.def("start_heartbeat", &start_heartbeat);
   module.def("stop_heartbeat", &stop_heartbeat);
   module.def("set_sampling", &set_sampling);
+  module.def("on_collection", &on_collection);
   module.def("watch_endings", &watch_endings);
   module.def("unwatch_signals", &unwatch_signals);
   module.def("note_exit", &note_exit);

@@ -55,6 +55,10 @@ bool is_ours(const struct sigaction& action) {
 
 void on_signal(int signal, siginfo_t* info, void* context) {
   const int earlier_errno = errno;
+  if (signal == SIGBUS && info && Recorder::recover_from_fault(info->si_addr)) {
+    errno = earlier_errno;
+    return;
+  }
   Watched* entry = watched;
   while (entry->signal != signal) ++entry;
   struct sigaction current;
@@ -96,7 +100,8 @@ void watch_endings() {
   provide_alternate_stack();
   for (Watched& entry : watched) {
     struct sigaction current;
-    if (entry.installed || sigaction(entry.signal, nullptr, &current) != 0) continue;
+    if (sigaction(entry.signal, nullptr, &current) != 0) continue;
+    if (entry.installed && current.sa_handler != SIG_DFL) continue;
     // A request to stop is only fatal if nobody handles it, and never for a container's process 1.
     const bool fatal = current.sa_handler == SIG_DFL && getpid() != 1;
     if (entry.is_fault ? current.sa_handler == SIG_IGN : !fatal) continue;
@@ -110,6 +115,7 @@ void watch_endings() {
 
 void unwatch_signals() {
   for (Watched& entry : watched) {
+    if (entry.signal == SIGBUS) continue;  // the dump stays mapped, and frees are still noted in it
     struct sigaction current;
     // Under a later handler ours stays `installed`: installing it again would make the chain a
     // loop.

@@ -1,25 +1,43 @@
 #include "capture/heartbeat.h"
 
 #include <pthread.h>
-#include <signal.h>
 
-#include <chrono>
-#include <condition_variable>
+#include <cinttypes>
+#include <cstdio>
 #include <map>
 #include <random>
-#include <thread>
+#include <utility>
 
 #include "python/sampler.h"
+#include "recorder/background_thread.h"
 #include "recorder/step_log.h"
 
 namespace rankscope {
 namespace {
 
-constexpr int64_t kLongestAnchorGapNs = 10'000'000'000;
+constexpr int64_t kSecond = 1'000'000'000;
+constexpr int64_t kLongestAnchorGapNs = 10 * kSecond;
+constexpr int64_t kShortestFreezeNs = 2 * kSecond;
 
 struct Heartbeat {
+  // Built for a glibc before 2.30, std::condition_variable waits by the wall clock, which can step.
+  Heartbeat() {
+    pthread_condattr_t attributes;
+    pthread_condattr_init(&attributes);
+    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+    pthread_cond_init(&wake, &attributes);
+    pthread_condattr_destroy(&attributes);
+  }
+
+  // The caller holds the mutex.
+  void pause_until(int64_t time_ns) {
+    const timespec time{time_ns / kSecond, time_ns % kSecond};
+    while (!stopping && pthread_cond_timedwait(&wake, mutex.native_handle(), &time) == 0) {
+    }
+  }
+
   std::mutex mutex;
-  std::condition_variable wake;
+  pthread_cond_t wake;
   bool stopping = false;
   std::thread thread;
   Sampler* sampler = nullptr;
@@ -34,17 +52,30 @@ Heartbeat& heartbeat() {
   return *instance;
 }
 
-void beat(Heartbeat& state, Recorder& recorder) {
-  pthread_setname_np(pthread_self(), "rankscope");
+// The watcher takes this time off the rank's waits, or a suspended job would wake up to an abort.
+void note_freeze(Recorder& recorder, int64_t lasted_ns) {
+  char text[256];
+  std::snprintf(text, sizeof text,
+                R"({"kind":"gap","tick":%)" PRIu64 R"(,"step":%d,"frozen_ns":%)" PRId64
+                R"(,"text":"the process was stopped for %d s, as by SIGSTOP or a debugger"})",
+                now(), recorder.step(), lasted_ns, static_cast<int>(lasted_ns / kSecond));
+  push_text(recorder.notes, text);
+}
+
+void beat(Heartbeat& state, Recorder& recorder, int64_t time) {
   // 20 Hz on average. The jitter keeps the samples from locking on to a step of the same period.
   std::minstd_rand random(this_thread());
-  std::uniform_int_distribution<int> pause_us(40'000, 60'000);
+  std::uniform_int_distribution<int> pause_ns(40'000'000, 60'000'000);
   int64_t next_anchor_ns = 0;
-  std::unique_lock lock(state.mutex);
-  while (!state.wake.wait_for(lock, std::chrono::microseconds(pause_us(random)),
-                              [&] { return state.stopping; })) {
-    store_relaxed(recorder.header().heartbeat, now());
-    if (const int64_t time = read_clock_ns(CLOCK_MONOTONIC); time >= next_anchor_ns) {
+  std::lock_guard lock(state.mutex);
+  while (true) {
+    state.pause_until(read_clock_ns(CLOCK_MONOTONIC) + pause_ns(random));
+    const Tick tick = now();  // first, so that a freeze in between is noted before it shows
+    const int64_t earlier = std::exchange(time, read_clock_ns(CLOCK_MONOTONIC));
+    if (time - earlier >= kShortestFreezeNs) note_freeze(recorder, time - earlier);
+    if (state.stopping) return;
+    store_release(recorder.header().heartbeat, tick);
+    if (time >= next_anchor_ns) {
       recorder.add_anchor();
       const int64_t age = time - recorder.header().first_anchor.monotonic_ns;
       next_anchor_ns = time + std::min(age, kLongestAnchorGapNs);
@@ -64,16 +95,9 @@ void start_heartbeat() {
   Recorder* recorder = Recorder::active();
   if (!recorder || state.thread.joinable()) return;
   state.stopping = false;
-  // The thread inherits this mask, so it never takes a signal that the job's threads wait for.
-  struct AllBlocked {
-    sigset_t all, earlier;
-    AllBlocked() {
-      sigfillset(&all);
-      pthread_sigmask(SIG_SETMASK, &all, &earlier);
-    }
-    ~AllBlocked() { pthread_sigmask(SIG_SETMASK, &earlier, nullptr); }
-  } blocked;
-  state.thread = std::thread(beat, std::ref(state), std::ref(*recorder));
+  state.thread = background_thread(
+      "rankscope",
+      [&state, recorder, time = read_clock_ns(CLOCK_MONOTONIC)] { beat(state, *recorder, time); });
 }
 
 void stop_heartbeat() {
@@ -83,7 +107,7 @@ void stop_heartbeat() {
     std::lock_guard lock(state.mutex);
     state.stopping = true;
   }
-  state.wake.notify_one();
+  pthread_cond_signal(&state.wake);
   state.thread.join();
 }
 

@@ -74,6 +74,19 @@ void CollectiveLog::withdraw(RecordId id) {
   mark(id, CollectiveState::kFailed);
 }
 
+void CollectiveLog::retire_unobserved() {
+  const RecordId head = ring_.head();
+  for (RecordId id = head; id > last_retired_ && head - id < ring_.capacity(); --id) {
+    auto* record = ring_.find<CollectiveRecord>(id);
+    if (!record || record->flags & CollectiveRecord::kOnDevice) continue;
+    auto issued = static_cast<uint8_t>(CollectiveState::kIssued);
+    __atomic_compare_exchange_n(&record->state, &issued,
+                                static_cast<uint8_t>(CollectiveState::kRetired), false,
+                                __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+  }
+  last_retired_ = head;
+}
+
 void CollectiveLog::mark(RecordId id, CollectiveState state) {
   CollectiveRecord* record = find(id);
   if (!record) return;

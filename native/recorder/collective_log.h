@@ -16,6 +16,7 @@ enum class CollectiveState : uint8_t {  // as in core/collectives.py
   kStarted,
   kDone,
   kFailed,
+  kRetired,
 };
 
 struct CollectiveRecord {
@@ -50,11 +51,14 @@ class CollectiveLog {
  public:
   explicit CollectiveLog(Recorder& recorder);
 
-  // The caller serialises these four; the GIL does that.
+  // The caller serialises these five; the GIL does that.
   RecordId add_group();
   void join_group(RecordId group, int64_t origin);
   RecordId issue(CollectiveRecord record);  // assigns its time, step, thread and sequence number
   void withdraw(RecordId id);               // the call raised, so the peers never saw it
+  // For when starts are observed again. A call on the host that has none by now may have had it
+  // unobserved, and would otherwise seem to be queued for ever.
+  void retire_unobserved();
 
   // Any thread may call these.
   void mark(RecordId id, CollectiveState state);
@@ -76,6 +80,7 @@ class CollectiveLog {
   Ring& ring_;
   Ring& overdue_;
   Ring& groups_;
+  RecordId last_retired_ = 0;
   std::map<std::tuple<uint32_t, uint8_t, int32_t, int32_t>, int64_t> message_counts_;
 };
 

@@ -3,12 +3,14 @@
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <stdexcept>
 #include <system_error>
+#include <utility>
 
 #include "recorder/clock.h"
 
@@ -17,6 +19,9 @@ namespace rankscope {
 DumpFile::DumpFile(const std::string& path, size_t bytes) : bytes_(bytes) {
   descriptor_ = open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
   if (descriptor_ < 0) throw std::system_error(errno, std::generic_category());
+  if (descriptor_ <= STDERR_FILENO) {  // the job has closed that stream, and may still write to it
+    close(std::exchange(descriptor_, fcntl(descriptor_, F_DUPFD_CLOEXEC, STDERR_FILENO + 1)));
+  }
   // Readers tell a live writer by this lock, which the kernel drops however the process ends.
   while (flock(descriptor_, LOCK_EX) != 0 && errno == EINTR) {
   }
@@ -95,12 +100,36 @@ size_t DumpFile::scaled(size_t at_default_size) const {
   return std::max<size_t>(1, at_default_size * bytes_ / kDefaultDumpBytes);
 }
 
+bool DumpFile::leave_file() {
+  return mmap(header_, bytes_, PROT_READ | PROT_WRITE,
+              MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0) != MAP_FAILED;
+}
+
 void DumpFile::disown() {
   if (descriptor_ < 0) return;
-  mmap(header_, bytes_, PROT_READ | PROT_WRITE,
-       MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  close(descriptor_);
-  descriptor_ = -1;
+  leave_file();
+  close(std::exchange(descriptor_, -1));
+}
+
+bool DumpFile::recover_from_fault(const void* address) {
+  struct stat status;
+  if (fstat(descriptor_, &status) != 0) return false;
+  const auto size = static_cast<size_t>(status.st_size);
+  const bool inside =
+      reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(header_) < bytes_;
+  // A handler in front of ours, such as faulthandler's, raises the signal anew without the address.
+  const bool is_ours = inside || (size < bytes_ && !has_failed_);
+  if (!is_ours || !leave_file()) return false;
+  if (has_failed_.exchange(true)) return true;
+  // Without this mark, and the lock that we keep, the rank would seem to be stuck or dead.
+  const Tick time = now();
+  if (size >= sizeof(Header)) {
+    (void)!pwrite(descriptor_, &time, sizeof time, offsetof(Header, detached_at));
+  }
+  constexpr char kWarning[] =
+      "rankscope: the dump was cut short or its disk has failed. Training goes on without it.\n";
+  (void)!write(STDERR_FILENO, kWarning, sizeof kWarning - 1);
+  return true;
 }
 
 }  // namespace rankscope

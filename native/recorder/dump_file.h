@@ -1,6 +1,7 @@
 // The memory-mapped file of one process, from which sources carve their sections.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -40,14 +41,19 @@ class DumpFile {
   // Makes the file recognisable. Until then a reader takes it for one that is half-written.
   void publish();
 
-  // For a forked child: every pointer into the mapping stays valid, but leads to private memory.
+  // Closes the file. Every pointer into the mapping stays valid, but leads to blank private memory.
   void disown();
+  // Whether a SIGBUS was this file's doing. If so, writers go on in private memory.
+  // Async-signal-safe.
+  bool recover_from_fault(const void* address);
 
  private:
+  bool leave_file();
   Section& add_section(const RingSpec& spec, size_t slot_bytes, size_t bytes);
 
   const size_t bytes_;
   int descriptor_ = -1;
+  std::atomic<bool> has_failed_{false};
   Header* header_ = nullptr;
   size_t used_ = sizeof(Header);
   std::mutex mutex_;

@@ -1,7 +1,8 @@
 // From a 64-bit hash to a small id. It takes no lock, so a signal handler may use it.
 #pragma once
 
-#include <cstdlib>
+#include <sys/mman.h>
+
 #include <new>
 #include <optional>
 
@@ -21,9 +22,14 @@ class IdCache {
 
   // `slots` is a power of two. They are never freed: other threads may be reading at exit.
   explicit IdCache(size_t slots)
-      : slots_(static_cast<uint64_t*>(std::calloc(slots, 8))), mask_(slots - 1) {
-    if (!slots_) throw std::bad_alloc();
+      : slots_(static_cast<uint64_t*>(
+            mmap(nullptr, slots * 8, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0))),
+        mask_(slots - 1) {
+    if (slots_ == MAP_FAILED) throw std::bad_alloc();
   }
+
+  // Forgets all entries, and gives their memory back.
+  void release() { madvise(slots_, (mask_ + 1) * 8, MADV_DONTNEED); }
 
   std::optional<uint32_t> find(uint64_t hash) const {
     for (uint64_t probe = 0; probe < kMostProbes; ++probe) {

@@ -65,6 +65,18 @@ void Recorder::deactivate() {
   store_relaxed(header().detached_at, now());
 }
 
+void Recorder::close() {
+  file.disown();
+  strings.release_cache();
+  stacks.release_cache();
+}
+
+bool Recorder::recover_from_fault(const void* address) {
+  Recorder* recorder = newest_;
+  while (recorder && !recorder->file.recover_from_fault(address)) recorder = recorder->older_;
+  return recorder;
+}
+
 void Recorder::after_fork_in_child() {
   active_ = nullptr;
   latest_ = nullptr;

@@ -51,6 +51,10 @@ class Recorder {
 
   void activate();
   void deactivate();
+  // Gives back the file of one that will never be active again.
+  void close();
+  // As in DumpFile, for all of this process's dumps.
+  static bool recover_from_fault(const void* address);
 
   Header& header() const { return file.header(); }
   int32_t step() const { return load_relaxed(header().step); }

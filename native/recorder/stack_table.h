@@ -38,6 +38,8 @@ class StackTable {
   std::optional<StackId> recall(uint64_t hash) const { return ids_.find(hash); }
   void remember(uint64_t hash, StackId id) { ids_.insert(hash, id); }
 
+  void release_cache() { ids_.release(); }
+
  private:
   bool has_room(StackPriority priority) const {
     return nodes_.head() < nodes_.capacity() / (priority == StackPriority::kSample ? 2 : 1);

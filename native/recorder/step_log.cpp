@@ -53,11 +53,13 @@ std::atomic<bool> is_detailed{false};
 
 Schedule& schedule() {
   static Schedule* instance = [] {
-    // Another thread may have held the lock at the fork, so the child starts afresh.
-    pthread_atfork(nullptr, nullptr, [] {
-      new (instance) Schedule;
-      is_detailed = false;
-    });
+    // Listeners take locks of torch's, which a child must not inherit from the heartbeat.
+    pthread_atfork([] { schedule().mutex.lock(); }, [] { schedule().mutex.unlock(); },
+                   [] {
+                     if (instance->scheduler_statistics >= 0) close(instance->scheduler_statistics);
+                     new (instance) Schedule;
+                     is_detailed = false;
+                   });
     return new Schedule;
   }();
   return *instance;
@@ -144,6 +146,9 @@ void update_timed_detail() {
   Schedule& state = schedule();
   std::lock_guard lock(state.mutex);
   if (!state.ring || state.detail != Detail::kSampled || state.steps_seen) return;
+  // The heartbeat outlives the interpreter, and the listeners' libraries are being destroyed then.
+  const Recorder* recorder = Recorder::active();
+  if (!recorder || load_relaxed(recorder->header().exited_at)) return;
   const bool early = read_clock_ns(CLOCK_MONOTONIC) - state.began_ns < kFirstDetailedNs;
   // By the wall clock, so that all ranks sample the same moments.
   set_detailed(state,

@@ -19,6 +19,8 @@ class StringTable {
   StringId intern(std::string_view text) { return intern(text, section_.bytes / 4 * 3); }
   StringId intern_for_frame(std::string_view text) { return intern(text, section_.bytes); }
 
+  void release_cache() { ids_.release(); }
+
  private:
   StringId intern(std::string_view text, uint64_t usable_bytes);
 

@@ -1,7 +1,9 @@
 """Runs the job with a watcher beside it, and gives the verdict at its end."""
 
+import contextlib
 import dataclasses
 import os
+import signal
 import tempfile
 import threading
 import time
@@ -10,14 +12,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
+from rankscope.core.capture import placement
 from rankscope.core.capture.settings import Settings
+from rankscope.core.capture.stalls import Stalled, unless_stalled
+from rankscope.core.dump.attempts import Attempt
 from rankscope.core.dump.reader import OtherAttempt, run_of
 from rankscope.core.errors import UsageError
 from rankscope.core.process import Fate
+from rankscope.core.run import Run
 from rankscope.launch.job import Job, require_linux
 from rankscope.verdict import find_all
 from rankscope.watch import housekeeping
 from rankscope.watch.announcer import Announcer
+from rankscope.watch.host_lock import remove_host_lock, take_host_lock
 from rankscope.watch.watcher import POLL_S, Watcher
 
 ABORTED = 124
@@ -37,49 +44,65 @@ class Policy:
 
 def supervise(command: Sequence[str], settings: Settings, policy: Policy) -> int:
     require_linux()
-    _check_writable(Path(settings.output))
-    output = Path(os.path.abspath(settings.output))
-    job = Job(command, dataclasses.replace(settings, output=str(output)))
-    watching = _Watching(output, job, policy)
-    watching.start()
-    while (status := job.wait(POLL_S)) is None:
-        job.reap_orphans()
-    watching.job_ended.set()
-    watching.join(_VERDICT_LIMIT_S)
+    output, run_id = Path(os.path.abspath(settings.output)), os.urandom(8).hex()
+    with contextlib.ExitStack() as undo:
+        try:
+            place = placement.place_of(output)
+            unless_stalled(output, lambda: _try_writing(output))
+        except OSError as error:
+            cause = error.strerror or error
+            raise UsageError(f"{settings.output}: cannot write dumps there: {cause}") from error
+        # It tells the ranks on this host that they need start no watcher.
+        with contextlib.suppress(OSError):
+            if lock := take_host_lock(place.real_output, run_id):
+                undo.enter_context(lock)
+                undo.callback(remove_host_lock, lock.name)
+        job = Job(command, dataclasses.replace(settings, output=str(output)), run_id)
+        undo.callback(job.signals.close)
+        announcer = Announcer(place.real_output, policy.on_hang, policy.stream)
+        watching = _Watching(
+            Watcher(place.real_output, run_id, place.folder, announcer), job, policy
+        )
+        watching.start()
+        status = job.wait()
+        watching.job_ended.set()
+        _await_verdict(watching, job.signals.received)
     return ABORTED if watching.aborted else status
+
+
+def _await_verdict(watching: threading.Thread, signals: list[int]) -> None:
+    """A further Ctrl-C or SIGTERM cuts it short, but not the one that has just ended the job."""
+    signals.clear()
+    deadline = time.monotonic() + _VERDICT_LIMIT_S
+    while watching.is_alive() and time.monotonic() < deadline:
+        if {signal.SIGINT, signal.SIGTERM} & set(signals):
+            return
+        watching.join(POLL_S)
 
 
 class _Watching(threading.Thread):
     """Apart from the main thread, which must forward signals whatever happens here."""
 
-    def __init__(self, output: Path, job: Job, policy: Policy) -> None:
+    def __init__(self, watcher: Watcher, job: Job, policy: Policy) -> None:
         super().__init__(daemon=True)
         self.job_ended = threading.Event()
         self.aborted = False
-        self._output = output
+        self._watcher = watcher
+        self._output = watcher.local.output
+        self._announcer = watcher.announcer
         self._job = job
         self._policy = policy
-        self._announcer = Announcer(output, policy.on_hang, policy.stream)
 
     def run(self) -> None:
         try:
-            watcher = Watcher(self._output, self._job.run_id, self._announcer)
-            self._watch(watcher)
-            self._conclude(watcher)
+            self._watch(self._watcher)
+            self._conclude(self._watcher)
         except Exception as error:
             self._announcer.say(f"there is no verdict, because of {error!r}")
 
     def _watch(self, watcher: Watcher) -> None:
-        errors = set()
         while not self.job_ended.wait(POLL_S):
-            try:
-                hangs = watcher.look()
-            except Exception as error:  # the next look may well succeed
-                if type(error) not in errors:
-                    self._announcer.say(f"could not look at the job: {error!r}")
-                errors.add(type(error))
-                continue
-            if hangs and self._policy.abort_on_hang:
+            if watcher.look() and self._policy.abort_on_hang:
                 self._announcer.wait_for_hook()
                 self._announcer.say("ending the job, as --abort-on-hang asks")
                 self.aborted = True
@@ -90,45 +113,47 @@ class _Watching(threading.Thread):
                 return
 
     def _conclude(self, watcher: Watcher) -> None:
-        watcher.local.poll()
-        attempts = watcher.files.own_attempts(other_hosts=False)
+        leads = watcher.finish()
+        attempts = watcher.files.reading(lambda: watcher.files.own_attempts(other_hosts=False))
         if not attempts:
             self._announcer.say(
-                "nothing was recorded: the command started no Python that imported torch"
+                "nothing was recorded on this host: no Python that imported torch has left a dump"
             )
             return
-        leads = watcher.lease is None or watcher.lease.is_ours
-        if watcher.lease:
-            watcher.lease.release()
         if leads or (attempts[-1].world_size or 1) <= _LARGEST_JOB_THAT_ALL_HOSTS_READ:
             self._give_verdict(watcher)
         else:
             self._announcer.say(
                 f"for the verdict, see the first host or: rankscope analyze {self._output}"
             )
-        housekeeping.remove_non_ranks(watcher.local, attempts)
+        with contextlib.suppress(Stalled):
+            unless_stalled(self._output, lambda: self._tidy(attempts, leads=leads))
+
+    def _tidy(self, attempts: list[Attempt], *, leads: bool) -> None:
+        housekeeping.remove_non_ranks(self._watcher.local, attempts)
         if self._policy.keep and leads:
             housekeeping.keep_newest(self._output, self._policy.keep)
 
     def _give_verdict(self, watcher: Watcher) -> None:
         deadline = time.monotonic() + _OTHER_HOSTS_FINISH_S
         while True:
-            *earlier, last = watcher.files.own_attempts(other_hosts=True)
-            run = run_of(last)
+            run = watcher.files.reading(self._last_attempt)
             if time.monotonic() > deadline or all(
                 rank.ending.fate not in (Fate.RUNNING, Fate.UNKNOWN) for rank in run
             ):
                 break
             time.sleep(1)
             watcher.local.poll()
-        for attempt in earlier:
-            run.facts.add(OtherAttempt(None, attempt))
         self._announcer.at_the_end(run, find_all(run), after_abort=self.aborted)
 
+    def _last_attempt(self) -> Run:
+        *earlier, last = self._watcher.files.own_attempts(other_hosts=True)
+        run = run_of(last)
+        for attempt in earlier:
+            run.facts.add(OtherAttempt(None, attempt))
+        return run
 
-def _check_writable(output: Path) -> None:
-    try:
-        output.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=output).close()
-    except OSError as error:
-        raise UsageError(f"{output}: cannot write dumps there: {error.strerror}") from error
+
+def _try_writing(folder: Path) -> None:
+    with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+        file.write(b"\0")

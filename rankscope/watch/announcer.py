@@ -16,6 +16,7 @@ from rankscope.core.run import Run
 from rankscope.core.text import printable
 from rankscope.report import print_findings, print_verdict
 from rankscope.verdict import json_report
+from rankscope.watch.shared_files import replace_text
 
 _ON_HANG_LIMIT_S = 60
 
@@ -61,10 +62,9 @@ class Announcer:
 
     def save(self, run: Run, findings: Sequence[Finding]) -> Path | None:
         path = self._output / f"verdict-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}.json"
-        scratch = path.with_name(f".{path.name}")
         try:
-            scratch.write_text(json.dumps(json_report(run, findings), indent=2) + "\n")
-            scratch.replace(path)
+            text = json.dumps(json_report(run, findings), indent=2) + "\n"
+            replace_text(path, text, make_folder=True)
         except OSError:
             return None
         return path

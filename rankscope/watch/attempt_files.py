@@ -1,14 +1,18 @@
 """Finds the attempt that a watcher's own ranks belong to, among all that its folder holds."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TypeVar
 
 from rankscope.core.capture.placement import DUMP_SUFFIX
+from rankscope.core.capture.stalls import Stalled, is_stalled, unless_stalled
 from rankscope.core.dump.attempts import Attempt, sort_into_attempts
 from rankscope.core.dump.recorded_process import RecordedProcess
 from rankscope.core.errors import InputError
 from rankscope.watch.local_ranks import LocalRanks, opened
+
+T = TypeVar("T")
 
 
 def open_all(paths: Iterable[Path]) -> list[RecordedProcess]:
@@ -28,10 +32,23 @@ class AttemptFiles:
         self._local = local
         self._earlier: set[str] = set()
 
+    def reading(self, work: Callable[[], T]) -> T:
+        """Does work on `own_attempts`, and again without the output folder if that stalls."""
+        try:
+            return unless_stalled(self._local.output, work)
+        except Stalled:
+            return work()
+
     def own_attempts(self, *, other_hosts: bool) -> list[Attempt]:
         """Oldest first. An elastic job has several."""
-        paths = {path.name: path for path in dumps_in(self._local.output)} if other_hosts else {}
-        paths |= {rank.path.name: rank.path for rank in self._local.all}
+        output = self._local.output
+        answers = not is_stalled(output)
+        paths = {path.name: path for path in dumps_in(output)} if other_hosts and answers else {}
+        paths |= {
+            rank.name: rank.path
+            for rank in self._local.all
+            if answers or rank.path.parent != output
+        }
         attempts = sort_into_attempts(
             open_all(path for name, path in paths.items() if name not in self._earlier)
         )

@@ -40,12 +40,12 @@ class IdleRanks:
             for rank in ranks
             if rank.idle >= _EARLY * rank.process.hang_after
             and self._handled.get(rank) != rank.active_at
-            and not rank.header.detached_at
         }
         if not idle or time.monotonic() < self._next_look:
             return
         self._next_look = time.monotonic() + max(0.5, ranks[0].process.hang_after / 20)
-        for attempt in self._files.own_attempts(other_hosts=False)[-1:]:
+        attempts = self._files.reading(lambda: self._files.own_attempts(other_hosts=False))
+        for attempt in attempts[-1:]:
             run = run_of(attempt)
             for number, process in attempt.ranks.items():
                 local = idle.get(process.token)

@@ -11,6 +11,9 @@ import time
 from pathlib import Path
 from typing import Any
 
+from rankscope.core.capture.stalls import unless_stalled
+from rankscope.watch.shared_files import replace_text
+
 _EXPIRES_AFTER_S = 10.0
 _RENEW_EVERY_S = 1.0
 _HEAD_START_S = 2.0
@@ -51,11 +54,11 @@ class Lease:
     def release(self) -> None:
         if self.is_ours:
             with contextlib.suppress(OSError):
-                self._path.unlink()
+                unless_stalled(self._path.parent, self._path.unlink)
 
     def _read(self, now: float) -> dict[str, Any]:
         try:
-            content = self._path.read_bytes()
+            content = unless_stalled(self._path.parent, self._path.read_bytes)
             holder = json.loads(content)
         except (OSError, ValueError):
             return {}
@@ -65,7 +68,5 @@ class Lease:
         return holder if isinstance(holder, dict) else {}
 
     def _write(self, holder: dict[str, Any]) -> None:
-        scratch = self._path.with_name(f"{self._path.name}-{self._token}")
         with contextlib.suppress(OSError):
-            scratch.write_text(json.dumps(holder))
-            scratch.replace(self._path)
+            replace_text(self._path, json.dumps(holder))

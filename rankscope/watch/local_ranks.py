@@ -1,6 +1,7 @@
 """The processes that one watcher looks after: those of its own run, on its own host."""
 
 import contextlib
+import operator
 import os
 import socket
 import time
@@ -11,16 +12,15 @@ from rankscope.core.capture import identity, placement
 from rankscope.core.dump import layout
 from rankscope.core.dump.observations import add_observation
 from rankscope.core.dump.recorded_process import RecordedProcess
-from rankscope.core.dump.snapshots import refresh_status, write_snapshot
+from rankscope.core.dump.snapshots import write_snapshot
 from rankscope.core.dump.threads import thread_rows
 from rankscope.core.errors import InputError
 from rankscope.core.reading import InputFile
 from rankscope.watch.cgroups import oom_counter_of, oom_kills
+from rankscope.watch.mirror import Mirror
 
-_MIRROR_EVERY_S = 30.0
-_MIRROR_IN_TROUBLE_S = 3.0
-_STATUS_EVERY_S = 1.0
 IDLE_AFTER_S = 1.25
+_PROGRESS = operator.attrgetter("activity", "step", "detached_at")
 
 
 def opened(path: Path) -> RecordedProcess:
@@ -30,6 +30,7 @@ def opened(path: Path) -> RecordedProcess:
 class LocalRank:
     def __init__(self, path: Path, process: RecordedProcess, output: Path) -> None:
         self.path = path
+        self.name = path.name
         self.process = process
         self.header = process.dump.header
         self.alive = True
@@ -37,95 +38,120 @@ class LocalRank:
         # From another container's namespace, the number would be some other process's.
         same_namespace = process.get("pid_namespace", str) == identity.namespace("pid")
         self.pid = process.get("pid", int) if same_namespace else None
-        self._mirror = output / path.name if path.parent != output else None
-        self._mirrored_at = self._status_at = -_MIRROR_EVERY_S + time.monotonic()
+        self._output = output
+        self._file = path.open("rb")  # keeps the dump within reach if somebody deletes it
+        self._mirror = Mirror(output / path.name) if path.parent != output else None
         self._oom_counter = oom_counter_of(self.pid) if self.pid else None
         self._oom_kills = self._kills_at_last_poll = oom_kills(self._oom_counter)
 
     @property
     def idle(self) -> float:
-        """Seconds since it last issued or finished a collective, or finished a step."""
+        """Seconds since a collective was issued or ended, a step ended, or it left `profile`."""
         return time.monotonic() - self.active_at
+
+    @property
+    def is_mirrored(self) -> bool:
+        """Its dump in the output folder is a copy that we have yet to complete."""
+        return self._mirror is not None
 
     def poll(self) -> None:
         kills = oom_kills(self._oom_counter)
-        self.alive = self.process.is_alive() is True
-        with self.path.open("rb") as file:
-            header = layout.parse_header(file.read(layout.SECTION_BYTES), str(self.path))
-        if (header.activity, header.step) != (self.header.activity, self.header.step):
+        is_deleted = not self.path.exists()
+        if is_deleted:
+            self.path = Path(f"/proc/self/fd/{self._file.fileno()}")
+            self.process = opened(self.path)
+        self.alive = self.process.is_alive() is not False
+        start = os.pread(self._file.fileno(), layout.SECTION_BYTES, 0)
+        header = layout.parse_header(start, self.name)
+        if _PROGRESS(header) != _PROGRESS(self.header):
             self.active_at = time.monotonic()
         is_beating = header.heartbeat != self.header.heartbeat
         self.header = header
+        if is_deleted and not self._mirror and not header.detached_at:
+            self._mirror = Mirror(self._output / self.name, was_deleted=True)
         if self.process.standing < identity.Standing.MEMBER or not self.alive:
             self.process = opened(self.path)
         if not self.alive:
             # The kernel counts a kill well before a large victim has let go of its lock.
             recently = max(kills, oom_kills(self._oom_counter)) > self._oom_kills
             self.observe("ended", out_of_memory=recently)
+            if not self._mirror and self.path.parent == self._output:
+                self._file.close()
+                if not self.process.standing:  # a job may start thousands of helpers
+                    write_snapshot(self.path, self.path, is_live=False)
         elif is_beating:  # so it has outlived the kills that we counted at the last poll
             self._oom_kills, self._kills_at_last_poll = self._kills_at_last_poll, kills
 
     def observe(self, kind: str, **data: object) -> None:
         add_observation(self.path, kind, **data)
-        self._mirrored_at = time.monotonic() - _MIRROR_EVERY_S
+        if self._mirror:
+            self._mirror.hurry()
 
     def freeze(self) -> None:
         """Says that whatever happens to it from now on is our doing."""
         self.observe("aborted", threads=thread_rows(opened(self.path).dump))
 
-    def mirror(self, *, trouble: bool) -> None:
+    def mirror(self, *, trouble: bool, at_once: bool) -> None:
         if self._mirror is None:
             return
-        now = time.monotonic()
-        is_current = self._mirrored_at > self.active_at
-        age = now - self._mirrored_at
-        settled = self.idle >= IDLE_AFTER_S or trouble
-        if age >= _MIRROR_EVERY_S or (not is_current and settled and age >= _MIRROR_IN_TROUBLE_S):
-            write_snapshot(self.path, self._mirror, is_live=self.alive)
-            self._mirrored_at = self._status_at = now
-            if not self.alive:
+        if at_once:
+            self._mirror.hurry()
+        is_recording = not self.header.detached_at
+        if self.alive:
+            settled = self.idle >= IDLE_AFTER_S or trouble
+            self._mirror.follow(
+                self.path, self.active_at, settled=settled, is_recording=is_recording
+            )
+        elif self._mirror.complete(self.path, was_recording=is_recording):
+            with contextlib.suppress(OSError):
                 self.path.unlink()  # it lies in shared memory
-                self.path, self._mirror = self._mirror, None
-        elif is_current and now - self._status_at >= _STATUS_EVERY_S:
-            refresh_status(self.path, self._mirror)
-            self._status_at = now
+            self._file.close()
+            self.path, self._mirror = self._mirror.target, None
 
 
 class LocalRanks:
-    def __init__(self, output: Path, run_id: str | None) -> None:
+    def __init__(self, output: Path, run_id: str | None, folder: Path) -> None:
+        """`folder` is where this host's ranks map their dumps."""
         self.output = output
+        self.folder = folder
         self.all: list[LocalRank] = []
+        self.mirror_problem: OSError | None = None
+        """Why the last copy that failed did so."""
         self._run_id = run_id
-        self._folder = placement.mapping_folder(output)
         self._seen: set[str] = set()
 
     @property
     def living(self) -> list[LocalRank]:
         return [rank for rank in self.all if rank.alive]
 
-    def poll(self, *, trouble: bool = False) -> None:
+    def poll(self, *, trouble: bool = False, at_once: bool = False) -> None:
         self.all += self._new()
-        for rank in self.all:
-            # A deleted folder or a full disk ends the mirroring, and never the watching.
+        for rank in self.living:
             with contextlib.suppress(OSError, InputError):
-                if rank.alive:
-                    rank.poll()
-                rank.mirror(trouble=trouble)
+                rank.poll()
+        for rank in self.all:
+            try:
+                rank.mirror(trouble=trouble, at_once=at_once)
+            except OSError as error:
+                self.mirror_problem = error
+            except InputError:  # the copy is gone, or the dump was cut short
+                continue
 
     def _new(self) -> Iterator[LocalRank]:
         try:
-            names = set(os.listdir(self._folder)) - self._seen
+            names = set(os.listdir(self.folder)) - self._seen
         except OSError:
             return
         for name in sorted(name for name in names if name.endswith(placement.DUMP_SUFFIX)):
-            path = self._folder / name
+            path = self.folder / name
             try:
                 process = opened(path)
             except InputError:
                 continue  # it is still being created
             self._seen.add(name)
             if self._is_ours(process) and not path.is_symlink():
-                yield LocalRank(path, process, self.output)
+                with contextlib.suppress(OSError):
+                    yield LocalRank(path, process, self.output)
 
     def _is_ours(self, process: RecordedProcess) -> bool:
         if (

@@ -1,26 +1,13 @@
-"""Starts the host's watcher for a job that uses `rankscope.profile` without `rankscope run`."""
+"""Starts a watcher for a rank that has none: one in `profile` alone, or on a host without `run`."""
 
-import fcntl
 import os
 import subprocess
 import sys
-from pathlib import Path
-from typing import BinaryIO
 
-from rankscope.core.capture import identity, placement
+from rankscope.core.capture.identity import RUN_ID
 from rankscope.core.capture.self_tests import IN_SELF_TEST
-from rankscope.core.capture.source import Source
-
-
-def take_host_lock(output: Path) -> BinaryIO | None:
-    """None if a watcher has it. It is held until the file is closed."""
-    lock = (placement.host_folder(output) / "watcher.lock").open("ab")
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        lock.close()
-        return None
-    return lock
+from rankscope.core.capture.source import Source, Unavailable
+from rankscope.watch.host_lock import take_host_lock
 
 
 class HostWatcher(Source):
@@ -29,20 +16,31 @@ class HostWatcher(Source):
     needs_torch = False
 
     def start(self) -> None:
-        if identity.RUN_ID in os.environ or IN_SELF_TEST in os.environ:
+        self._start_unless_running()
+
+    def finish(self) -> None:
+        # If the watcher was killed, nobody else would bring the dump to the output folder.
+        if self.session.place.is_mirrored:
+            self._start_unless_running()
+
+    def _start_unless_running(self) -> None:
+        place, run_id = self.session.place, self.session.process["run"]
+        if IN_SELF_TEST in os.environ or not (lock := take_host_lock(place.real_output, run_id)):
             return
-        output = Path(self.session.settings.output)
-        if lock := take_host_lock(output):
+        with lock:
+            if not sys.executable or getattr(sys, "frozen", False):  # it would start the job anew
+                raise Unavailable("this program has no Python to run it", "Use `rankscope run`.")
+            watcher = [sys.executable, "-m", "rankscope.watch.detached", str(place.real_output)]
             # Through a shell that exits at once, so that it is no child of the rank: launchers
             # kill those, and a job's own `os.wait` must not find it. It inherits the lock.
-            watcher = [sys.executable, "-m", "rankscope.watch.detached", str(output)]
-            with lock:
-                subprocess.run(
-                    ["/bin/sh", "-c", '"$@" &', "sh", *watcher],
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.DEVNULL,
-                    cwd="/",
-                    pass_fds=[lock.fileno()],
-                    start_new_session=True,
-                    check=True,
-                )
+            subprocess.run(
+                ["/bin/sh", "-c", '"$@" &', "sh", *watcher, run_id or "", place.folder, lock.name],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                cwd="/",
+                # Without a run's id it is not recorded, as a second rank of this number.
+                env={**os.environ, RUN_ID: "", "OPENBLAS_NUM_THREADS": "1"},
+                pass_fds=[lock.fileno()],
+                start_new_session=True,
+                check=True,
+            )

@@ -1,17 +1,20 @@
 """Looks at a running job a few times a second, and analyzes it when there is reason to."""
 
+import contextlib
 import hashlib
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from rankscope.core.dump.reader import run_of
+from rankscope.core.errors import InputError
 from rankscope.core.finding import Finding
 from rankscope.core.process import Fate
 from rankscope.core.run import Run
 from rankscope.core.text import duration, name_ranks
 from rankscope.flight_recorder.analyzers import failures
 from rankscope.flight_recorder.waiting.blocking import main_stack, warming_up
-from rankscope.flight_recorder.waiting.situation import Situation, hang_after_ns, situation_of
+from rankscope.flight_recorder.waiting.situation import hang_after_ns, situation_of
 from rankscope.verdict import complete
 from rankscope.watch.announcer import Announcer
 from rankscope.watch.attempt_files import AttemptFiles
@@ -25,9 +28,18 @@ _NEWS_TRAVEL_S = 2.5
 _COST_SHARE = 0.01  # of one core, while all is well
 
 
+class _Examined(NamedTuple):
+    run: Run
+    findings: list[Finding]
+    longest_wait_ns: int
+    cost_s: float
+
+
 class Watcher:
-    def __init__(self, output: Path, run_id: str | None, announcer: Announcer) -> None:
-        self.local = LocalRanks(output, run_id)
+    def __init__(
+        self, output: Path, run_id: str | None, folder: Path, announcer: Announcer
+    ) -> None:
+        self.local = LocalRanks(output, run_id, folder)
         self.files = AttemptFiles(self.local)
         self.announcer = announcer
         self.lease: Lease | None = None
@@ -39,11 +51,39 @@ class Watcher:
 
     def look(self) -> bool:
         """Whether the job hangs beyond hope, so that it may be aborted."""
+        try:
+            return self._look()
+        except Exception as error:  # the next look may well succeed
+            self._say_once(type(error), f"could not look at the job: {error!r}")
+            return False
+
+    def finish(self) -> bool:
+        """Brings the dumps home. Returns whether the last verdict is this watcher's to give."""
+        self.local.poll(at_once=True)
+        if left := [one for one in self.local.all if one.is_mirrored and not one.alive]:
+            cause = getattr(self.local.mirror_problem, "strerror", "they are damaged")
+            kept = all(one.path.parent == self.local.folder for one in left)
+            self.announcer.say(
+                f"could not copy the last of the dumps to {self.local.output}: {cause}"
+                + (f". They stay on this host, in {self.local.folder}" if kept else "")
+            )
+        if self.lease is None:
+            return any(not one.process.rank for one in self.local.all)
+        self.lease.release()
+        return self.lease.is_ours
+
+    def _look(self) -> bool:
         self.local.poll(trouble=bool(self.lease and self.lease.news.get("trouble")))
+        if problem := self.local.mirror_problem:
+            self._say_once(
+                problem.errno, f"cannot write to {self.local.output} for now: {problem.strerror}"
+            )
+        # After `profile` the job may delete the folder, and a renewed lease would get in its way.
         ranks = [
             rank
             for rank in self.local.living
-            if rank.process.standing or rank.process.rank is not None
+            if (rank.process.standing or rank.process.rank is not None)
+            and not rank.header.detached_at
         ]
         if not ranks:
             return False
@@ -60,7 +100,8 @@ class Watcher:
     def announce_abort(self) -> None:
         """Gives other hosts' watchers time to freeze their evidence before connections break."""
         for rank in self.local.living:
-            rank.freeze()
+            with contextlib.suppress(OSError, InputError):
+                rank.freeze()
         self.local.poll()
         if self.lease and self.lease.is_ours:
             self.lease.news["abort"] = True
@@ -88,23 +129,16 @@ class Watcher:
         return now >= self._due or (fell_idle and now - self._analyzed_at >= 10 * self._cost)
 
     def _analyze(self, lease: Lease) -> bool:
-        began, cpu = time.monotonic(), time.thread_time()
-        attempts = self.files.own_attempts(other_hosts=True)
-        if not attempts:
+        began = time.monotonic()
+        examined = self.files.reading(self._examine)
+        if examined is None:
             return False
-        run = run_of(attempts[-1])
-        situation = situation_of(run)
-        running = [rank.number for rank in run if rank.ending.fate in (Fate.RUNNING, Fate.UNKNOWN)]
-        longest = situation.longest(running)
+        run, findings, longest, self._cost = examined
         hangs = longest >= hang_after_ns(run)
-        # The launcher usually ends a job that has crashed, and then the verdict comes anyway.
-        findings = [
-            complete(run, one)
-            for one in failures.analyze(run)
-            if hangs or one.kind in ("mismatch", "deadlock")
-        ]
-        self._analyzed_at, self._cost = began, time.thread_time() - cpu
-        pause = max(_ANALYZE_EVERY_S, self._cost / _COST_SHARE)
+        self._analyzed_at = began
+        # A wait may begin unannounced, as one in `init_process_group` does.
+        pause = min(max(_ANALYZE_EVERY_S, self._cost / _COST_SHARE), hang_after_ns(run) / 1e9)
+        pause = max(pause, 10 * self._cost)
         if hangs:
             pause = max(1.0, 10 * self._cost)
         elif longest >= 0:
@@ -112,7 +146,23 @@ class Watcher:
         self._due = began + pause
         lease.news["trouble"] = longest >= hang_after_ns(run) / 2
         self._tell(run, findings, lease, hangs=hangs and bool(findings))
-        return hangs and bool(findings) and not self._may_yet_arrive(situation, findings)
+        return hangs and bool(findings) and not self._may_yet_arrive(run, findings)
+
+    def _examine(self) -> _Examined | None:
+        """It changes nothing, since it is left behind if the output folder stalls."""
+        cpu = time.thread_time()
+        attempts = self.files.own_attempts(other_hosts=True)
+        if not attempts:
+            return None
+        run = run_of(attempts[-1])
+        longest = _longest_wait(run)
+        # The launcher usually ends a job that has crashed, and then the verdict comes anyway.
+        findings = [
+            complete(run, one)
+            for one in failures.analyze(run)
+            if longest >= hang_after_ns(run) or one.kind in ("mismatch", "deadlock")
+        ]
+        return _Examined(run, findings, longest, time.thread_time() - cpu)
 
     def _tell(self, run: Run, findings: list[Finding], lease: Lease, *, hangs: bool) -> None:
         path = None
@@ -133,8 +183,8 @@ class Watcher:
                 self.announcer.say(f"the wait ended after about {lasted}, so it was only a pause")
             self._hanging_since = None
 
-    def _may_yet_arrive(self, situation: Situation, findings: list[Finding]) -> bool:
-        ranks = situation.run.ranks
+    def _may_yet_arrive(self, run: Run, findings: list[Finding]) -> bool:
+        ranks = run.ranks
         for finding in (one for one in findings if one.kind == "stall"):
             # Where the whole script runs inside an import, the waiting ranks are "importing" too.
             usual = {warming_up(main_stack(ranks[one])) for one in finding.victims[:1]}
@@ -152,3 +202,19 @@ class Watcher:
         if key not in self._said:
             self._said.add(key)
             self.announcer.say(message)
+
+
+def _longest_wait(run: Run) -> int:
+    """Of the ranks that still run, less the time in which the waiting rank was stopped."""
+    longest = -1
+    for number, waits in situation_of(run).waits.items():
+        rank = run.ranks[number]
+        if rank.ending.fate not in (Fate.RUNNING, Fate.UNKNOWN):
+            continue
+        freezes = [
+            (one.time, one.data["frozen_ns"]) for one in rank.notes if "frozen_ns" in one.data
+        ]
+        for wait in (one for one in waits if one.lasted >= 0):
+            frozen = sum(min(max(0, end - wait.since), lasted) for end, lasted in freezes)
+            longest = max(longest, wait.lasted - frozen, 0)
+    return longest

@@ -1,0 +1,65 @@
+"""Keeps a copy of one dump in the output folder, where the dump itself does not lie."""
+
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from rankscope.core.capture.stalls import unless_stalled
+from rankscope.core.dump.snapshots import refresh_status, write_snapshot
+
+_COPY_EVERY_S = 30.0
+_COPY_IN_TROUBLE_S = 3.0
+_STATUS_EVERY_S = 1.0
+
+
+class Mirror:
+    """It raises OSError while the folder is full or does not answer, and tries again later."""
+
+    def __init__(self, target: Path, *, was_deleted: bool = False) -> None:
+        self.target = target
+        self._lost_while_recording = was_deleted
+        self._copied_at = self._status_at = -math.inf
+        # Whoever deletes the folder may not have finished, and a new file would make that fail.
+        self._tried_at = time.monotonic() if was_deleted else -math.inf
+
+    def hurry(self) -> None:
+        self._tried_at = -math.inf
+
+    def follow(self, source: Path, active_at: float, *, settled: bool, is_recording: bool) -> None:
+        now = time.monotonic()
+        age = now - self._tried_at
+        is_current = self._copied_at > active_at and self._copied_at >= self._tried_at
+        if is_current and not is_recording:
+            return
+        if age >= _COPY_EVERY_S or (not is_current and settled and age >= _COPY_IN_TROUBLE_S):
+            self._tried_at = now
+            try:
+                self._do(lambda: write_snapshot(source, self.target, is_live=True))
+            except FileNotFoundError:  # the job may be about to make the folder itself
+                self._lost_while_recording |= is_recording
+            else:
+                self._copied_at = self._status_at = now
+        elif is_current and now - self._status_at >= _STATUS_EVERY_S:
+            self._copied_at, copied_at = -math.inf, self._copied_at  # not current if this fails
+            self._do(lambda: refresh_status(source, self.target))
+            self._copied_at, self._status_at = copied_at, now
+
+    def complete(self, source: Path, *, was_recording: bool) -> bool:
+        """For a process that has ended. Whether there is nothing more to do."""
+
+        def copy() -> None:
+            # A folder that was deleted after the recording, such as a temporary one, stays so.
+            if was_recording or self._lost_while_recording:
+                self.target.parent.mkdir(parents=True, exist_ok=True)
+            if self.target.parent.exists():
+                write_snapshot(source, self.target, is_live=False)
+
+        if time.monotonic() - self._tried_at < _COPY_IN_TROUBLE_S:
+            return False
+        self._tried_at = time.monotonic()
+        self._do(copy)
+        return True
+
+    def _do(self, work: Callable[[], None]) -> None:
+        unless_stalled(self.target.parent, work)
