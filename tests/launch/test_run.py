@@ -9,7 +9,9 @@ import sys
 import pytest
 from support.command_line import rankscope_cli
 from support.jobs import finish, job_environment, record_script, run_script, under_run, write_script
+from support.live_jobs import AS_RANK, live_job
 
+import rankscope
 from rankscope.core.process import Fate
 
 WITH_WORKERS = """
@@ -29,8 +31,6 @@ if __name__ == "__main__":
     torch.multiprocessing.spawn(main, nprocs=2) if sys.argv[1:] else main()
 """
 
-# With these a process is recorded from its start, and need not spend seconds importing torch.
-AS_RANK = {"RANK": "0", "WORLD_SIZE": "1"}
 STEPPING = """
 import rankscope
 with rankscope.profile() as recording:
@@ -98,9 +98,7 @@ def test_a_handler_that_was_there_first_still_runs(tmp_path):
 
 
 def started(folder, source, *options):
-    command = under_run([sys.executable, str(write_script(folder, source))], *options)
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen(command, cwd=folder, env=job_environment(**AS_RANK), text=True, **pipes)
+    return live_job(folder, source, run=options, env=AS_RANK)
 
 
 def test_signals_are_forwarded_and_a_stopped_job_has_no_error(tmp_path):
@@ -183,3 +181,14 @@ def test_doctor_starts_each_source_and_says_which_are_off(tmp_path):
         "FAIL",
     ]
     assert done.returncode == 1
+
+
+def test_a_rank_on_a_host_without_run_gets_a_watcher_that_mirrors_it(tmp_path):
+    """As when `run` starts `srun`. Another output folder stands in for the other host."""
+    script = write_script(tmp_path, STEPPING)
+    elsewhere = tmp_path / "elsewhere"
+    command = under_run(["env", f"RANKSCOPE_OUTPUT={elsewhere}", sys.executable, script])
+    job = finish(command, script, {**AS_RANK, "RANKSCOPE_MIRROR": "1"})
+    assert job.status == 0 and "nothing was recorded on this host" in job.stderr
+    (dump,) = elsewhere.glob("*.rsdump")
+    assert rankscope.load(dump).ranks[0].ending.exit_code == 0

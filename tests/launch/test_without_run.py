@@ -8,6 +8,7 @@ import psutil
 import pytest
 from support.command_line import rankscope_cli
 from support.jobs import job_environment, write_script
+from support.live_jobs import watchers_of
 
 JOB = """
 import os, signal, torch, torch.distributed as dist, rankscope
@@ -44,12 +45,7 @@ def hanging(tmp_path_factory):
 def test_the_hosts_one_watcher_prints_the_verdict_and_kills_nothing(hanging):
     job, folder, verdict = hanging
     assert verdict.startswith("STALL") and "rank 1" in verdict
-    watchers = [
-        one
-        for one in psutil.process_iter(["cmdline"])
-        if str(folder / "dumps") in (one.info["cmdline"] or ())
-    ]
-    assert len(watchers) == 1 and job.poll() is None
+    assert len(watchers_of(folder / "dumps")) == 1 and job.poll() is None
 
 
 def test_analyze_reads_the_running_job(hanging):

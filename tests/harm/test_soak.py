@@ -1,0 +1,11 @@
+import sys
+from pathlib import Path
+
+from support.jobs import finish
+
+
+def test_a_short_soak_does_no_harm(tmp_path):
+    soak = Path(__file__).with_name("soak.py")
+    job = finish([sys.executable, soak, "--minutes=0", "--entries=100"], tmp_path / "soak")
+    assert job.status == 0, job.stdout + job.stderr
+    assert job.stdout.count("100 of 100 losses are bit-identical") == 2
