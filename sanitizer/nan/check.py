@@ -136,8 +136,15 @@ class NanCheck:
         # Sentinels, infinite bounds and the norm of a gradient that is then skipped are all read.
         is_result = origin.cause <= Cause.COMPILED and not origin.place.node
         is_number = place.operator == self._intern("item") and origin.cause is Cause.MADE
+        if event is Event.READ and self._marks_empty_entries(origin, place):
+            return
         if event is Event.LOSS or (is_result and (value == Value.NAN or is_number)):
             self._log.reached(origin, event, value, place)
+
+    def _marks_empty_entries(self, origin: Origin, read: Place) -> bool:
+        """A table of ratios has 0/0 for an absent class, and is made for the likes of `nanmean`."""
+        is_ratio = origin.place.operator == self._intern("div") and not origin.place.module
+        return is_ratio and read.operator != self._intern("item")
 
     def _is_scalers_business(self, origin: Origin) -> bool:
         is_pole = origin.place.operator in map(self._intern, _WITH_POLES)

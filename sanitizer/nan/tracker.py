@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from rankscope.sanitizer.nan.records import ON_PURPOSE_IF_INFINITE, Cause, Value
 
-_MOST_STORAGES = 1 << 16
+_MOST_STORAGES = 1 << 14
+"""Masks fill the table over time, and it must stay too small to be taken for a leak."""
 
 
 @dataclass(slots=True)

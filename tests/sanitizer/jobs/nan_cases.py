@@ -267,7 +267,9 @@ def harmless(rank):
         torch.tensor(-math.inf).item()
         labels = torch.tensor([1.0, math.nan, 2.0, 3.0])
         counts = torch.tensor([0.0, 1.0])
-        share = torch.where(counts > 0, counts / counts, 0)  # <- harmless
+        ratios = counts / counts  # <- harmless
+        ratios.tolist()
+        share = torch.where(counts > 0, ratios, 0)
         out = model(x[None], causal)[0]
         known = ~labels.isnan()
         return F.mse_loss(out[known, 0], labels[known]) * share.sum() + (out * 0).norm()
