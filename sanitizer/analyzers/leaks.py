@@ -9,7 +9,10 @@ from rankscope.core.text import byte_size, capitalized, columns, counted, name_r
 from rankscope.sanitizer.memory import wording
 from rankscope.sanitizer.memory.keeper_notes import Keeper, Keeping, keepers_of
 from rankscope.sanitizer.memory.leaks import Leak, Place, leaks_of
+from rankscope.sanitizer.resources.kinds import Kind
+from rankscope.sanitizer.resources.leftovers import LEAST_GROWTH, leftovers_of
 
+_MOST_BYTES_OF_A_THREAD = 1 << 20
 _ADVICE = {
     Place.TENSORS: "Bound what keeps them, or keep less: `.item()`, `.detach()` or a `.clone()`.",
     Place.OUTSIDE: "Look for objects or arrays that pile up, or a graph, as by `total += loss`.",
@@ -30,11 +33,25 @@ def analyze(run: Run) -> Iterator[Finding]:
     causes: dict[object, list[Leak]] = {}
     for rank in run:
         for leak in leaks_of(run, rank):
+            if _comes_with_resources(run, leak):
+                continue
             frame = leak.lines[0].frame if leak.lines else None
             line = frame and (frame.file_name, frame.line)
             causes.setdefault((leak.place, leak.device == HOST_DEVICE, line), []).append(leak)
     for leaks in sorted(causes.values(), key=lambda own: -max(one.bytes_per_ns for one in own)):
         yield _finding(leaks)
+
+
+def _comes_with_resources(run: Run, leak: Leak) -> bool:
+    """Then the `resource_leak` finding is the one that names the cause."""
+    history = leak.history
+    if leak.place is Place.SHARED:
+        leftovers = leftovers_of(run, history)
+        return any(one.growth and one.kind is Kind.SHARED_MEMORY for one in leftovers)
+    if leak.place is Place.TENSORS:
+        return False
+    threads = history.growth("threads", LEAST_GROWTH["threads"])
+    return bool(threads and leak.growth.per_turn <= threads.per_turn * _MOST_BYTES_OF_A_THREAD)
 
 
 def _finding(leaks: Sequence[Leak]) -> Finding:

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 from rankscope.core.finding import Finding, Focus, locate, ranks_of
 from rankscope.core.run import Rank, Run
-from rankscope.core.text import capitalized, columns, name_ranks
+from rankscope.core.text import byte_size, capitalized, columns, name_ranks
 from rankscope.sanitizer.memory import wording
 from rankscope.sanitizer.memory.history import History
 from rankscope.sanitizer.memory.tables import USAGE
 from rankscope.sanitizer.resources.kinds import Kind
 from rankscope.sanitizer.resources.leftovers import (
+    LEAST_GROWTH,
     RESOURCES,
     Leftover,
     has_finished,
@@ -19,7 +20,6 @@ from rankscope.sanitizer.resources.leftovers import (
 )
 from rankscope.sanitizer.resources.phrases import WORDS, count_of, outlook, rate_of, trend
 
-_LEAST_GROWTH = {"descriptors": 12, "threads": 8}
 _USERS_OF = {
     "descriptors": (Kind.FILE, Kind.SOCKET, Kind.SHARED_MEMORY, Kind.PROCESS_GROUP),
     "threads": (Kind.THREAD, Kind.PROCESS_GROUP),
@@ -114,6 +114,9 @@ def _evidence(leftover: Leftover) -> Iterator[str]:
         yield f"  for example {leftover.example}"
     if leftover.growth:
         yield from trend(leftover.history, leftover.growth, WORDS[leftover.kind].many)
+        if leftover.kind is Kind.SHARED_MEMORY:
+            gain = leftover.history.gain("shared", leftover.growth)
+            yield from [f"Its shared memory grew by {byte_size(gain)}."] if gain > 0 else ()
         for what, kinds in _USERS_OF.items():
             yield from outlook(leftover.history, what) if leftover.kind in kinds else ()
     elif leftover.implicit and leftover.kind is not Kind.WORK:
@@ -128,7 +131,7 @@ def _unexplained_growth(
     histories: Sequence[History], growing: Sequence[Leftover]
 ) -> Iterator[Finding]:
     explained = {(one.rank.number, one.kind) for one in growing}
-    for what, least in _LEAST_GROWTH.items():
+    for what, least in LEAST_GROWTH.items():
         found = [
             (history, growth)
             for history in histories
@@ -159,7 +162,7 @@ def _commonest(rank: Rank) -> Iterator[str]:
     notes = [note for note in rank.notes if note.kind == "descriptors"]
     for note in notes[-1:]:
         alike, example = note.data.get("alike"), note.data.get("example")
-        if type(alike) is int and alike >= _LEAST_GROWTH["descriptors"] and type(example) is str:
+        if type(alike) is int and alike >= LEAST_GROWTH["descriptors"] and type(example) is str:
             yield f"At step {note.step}, {alike:,} of its descriptors led to the like of {example}."
 
 

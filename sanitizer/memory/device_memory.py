@@ -1,5 +1,6 @@
 """Writes what torch's CUDA caching allocator says into one dump. It never calls CUDA itself."""
 
+import inspect
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -83,7 +84,11 @@ class DeviceMemory:
     def _snapshot(self) -> tuple[Held, dict[int, int]]:
         from rankscope.sanitizer.memory.snapshot_content import StackDecoder, sort_by_device
 
-        devices = sort_by_device(self._torch.cuda.memory_snapshot(), sys.maxsize)
+        snapshot = self._torch.cuda.memory_snapshot
+        # A trace that the job records may be huge, and each of its stacks would be symbolized.
+        can_omit = "include_traces" in inspect.signature(snapshot).parameters
+        segments = snapshot(include_traces=False) if can_omit else snapshot()
+        devices = sort_by_device(segments, sys.maxsize)
         decoder = StackDecoder()
         ids: dict[object, int] = {(): 0}
         held: Held = {}

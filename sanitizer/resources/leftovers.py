@@ -30,6 +30,7 @@ RESOURCES = Table(
     ),
 )
 RESOURCE_TRACKS = Table("resource_tracks", HOST_TRACKS.dtype)
+LEAST_GROWTH = {"descriptors": 12, "threads": 8}
 
 # These hand the resource to their caller. Any other library keeps it, and has to close it.
 _HANDS_IT_OVER = re.compile(

@@ -45,10 +45,11 @@ def main(rank, world_size):
     sys.path.insert(0, ".")
     weight = torch.nn.Parameter(torch.ones(2))
     optimizer = torch.optim.SGD([weight], lr=0.1)
-    loader = torch.utils.data.DataLoader(range(50), num_workers=1)
+    loader = torch.utils.data.DataLoader(torch.ones(1, 1 << 18).expand(50, -1), num_workers=1)
     for step, batch in enumerate(loader):  # batches
         (careless if rank else careful)(step, KEPT)
-        KEPT.append(batch if rank else batch.clone())
+        KEPT.append(batch if rank else batch[:, :4].clone())
+        batch.sum()  # which makes its pages resident
         work = dist.all_reduce(torch.ones(1), async_op=True)  # never awaited
         if rank == 0 or step != 7:
             work.wait()
@@ -100,6 +101,11 @@ def test_growth_comes_first_and_the_careful_rank_is_not_blamed(findings):
     assert re.search(r"its limit of [\d,]+ descriptors in about", findings[0].evidence[-1])
 
 
+def test_the_bytes_of_leaked_blocks_are_part_of_their_finding(findings):
+    (finding,) = [one for one in findings if "shared memory a step" in one.summary]
+    assert re.search(r"Its shared memory grew by [\d.]+ MiB", "".join(finding.evidence))
+
+
 def test_an_import_is_given_as_a_chain(job, findings):
     (finding,) = [one for one in findings if one.locations[0].file.endswith("inner.py")]
     chain = f"job.py:{job.line('# imports')} -> outer.py:1 -> inner.py:2"
@@ -130,10 +136,14 @@ def test_running_out_of_descriptors_names_the_line_that_holds_most(tmp_path):
 def test_descriptors_and_threads_are_watched_without_the_sanitizer(tmp_path):
     source = """
     import os, threading, rankscope
+
+    def hold(own_memory):
+        threading.Event().wait()
+
     with rankscope.profile("dumps") as recording:
         for step in range(40):
             os.pipe()
-            threading.Thread(target=threading.Event().wait, daemon=True).start()
+            threading.Thread(target=hold, args=[b"x" * 600_000], daemon=True).start()
             recording.step()
     """
     descriptors, threads = run_script(tmp_path, source).findings()
