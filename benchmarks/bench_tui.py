@@ -33,11 +33,11 @@ RUNS = {
 CODES = {"up": "A", "down": "B", "right": "C", "left": "D", "pageup": "5~", "pagedown": "6~"}
 SCREENS = {
     "verdict": ("1", "down up"),
-    "ranks": ("2", "up pageup S S pagedown d"),
-    "collectives": ("3", "up pageup right left d"),
-    "stacks": ("4", "down up"),
+    "ranks": ("2", "up pageup n S S pagedown d"),
+    "collectives": ("3", "up pageup n right left d"),
+    "stacks": ("4", "down n up"),
     "flame": ("f", "down down + - up up"),
-    "timeline": ("5", "down right + d a - up"),
+    "timeline": ("5", "down right + d a n - up"),
     "heat map": ("w", "up right left pageup pagedown"),
     "profile": ("6", "down up right left"),
     "memory": ("7", "down up right left"),
@@ -106,6 +106,10 @@ def costs_of(key, terminals):
     return [end - start for start, end in zip(before, now, strict=True)]
 
 
+def seconds(costs):
+    return " / ".join(f"{cost:.2f}" for cost in costs) + " s"
+
+
 def compare(what, small, large):
     """Each has a list of costs for each key. Reports the key with the worst ratio."""
     ratios = {key: paired_ratio(large[key], small[key]) for key in small}
@@ -120,11 +124,11 @@ def key_presses(folder):
         terminals = [stack.enter_context(contextlib.closing(Terminal(one))) for one in commands]
         for terminal in terminals:
             terminal.wait_for_verdict()
-        costs_of("1", terminals)
+        for key in ("1", "/all\r"):
+            costs_of(key, terminals)
         report("Keys, over the same key with 4 ranks", " / ".join(RUNS))
         for screen, (opening, keys) in SCREENS.items():
-            first = " / ".join(f"{cost:.2f}" for cost in costs_of(opening, terminals))
-            report(f"{screen}: prepared once, in the background", f"{first} s")
+            report(f"{screen}: prepared in the background", seconds(costs_of(opening, terminals)))
             costs = [{} for _ in RUNS]
             for _ in range(ROUNDS):
                 for key in keys.split():
@@ -132,6 +136,8 @@ def key_presses(folder):
                         own.setdefault(key, []).append(cost)
             for name, large in list(zip(RUNS, costs, strict=True))[1:]:
                 compare(f"  {name}", costs[0], large)
+            if screen == "profile":
+                report("  another rank, in the background", seconds(costs_of("]", terminals)))
 
 
 def show(name, folder):

@@ -1,10 +1,11 @@
 """Styles and small pieces of text. Each meaning has a word or a sign as well as a colour."""
 
 import zlib
+from collections.abc import Iterable
 
 from rich.cells import cell_len
 from rich.terminal_theme import TerminalTheme
-from rich.text import Text
+from rich.text import Span, Text
 
 from rankscope.core.text import printable
 
@@ -51,7 +52,7 @@ def plain(text: str, style: str = "") -> Text:
 
 def fit(text: Text | str, width: int, *, right: bool = False) -> Text:
     """Exactly that wide."""
-    return Text.assemble(*fitted_parts(text, width, right=right))
+    return concatenated(fitted_parts(text, width, right=right))
 
 
 def fitted_parts(text: Text | str, width: int, *, right: bool = False) -> tuple[Text | str, ...]:
@@ -64,6 +65,17 @@ def fitted_parts(text: Text | str, width: int, *, right: bool = False) -> tuple[
         text = Text(text) if isinstance(text, str) else text.copy()
         text.truncate(width, overflow="ellipsis")
     return (" " * spare, text) if right else (text, " " * spare)
+
+
+def concatenated(parts: Iterable[Text | str]) -> Text:
+    """As `Text.assemble`, which is slow for many parts."""
+    line, spans = "", list[Span]()
+    for part in parts:
+        if isinstance(part, Text):
+            own = (Span(0, len(part), part.style), *part.spans)
+            spans += [span.move(len(line)) for span in own if span.style]
+        line += str(part)
+    return Text(line, spans=spans)
 
 
 def rule(title: Text | str, width: int) -> Text:

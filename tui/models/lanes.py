@@ -1,7 +1,7 @@
 """A rank's tracks as lanes of events, indexed so that drawing costs the same however many."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -32,6 +32,7 @@ class Lane:
     is_open: Rows
     look: Rows
     looks: Sequence[Look]
+    _found: dict[str, Rows] = field(default_factory=dict)
 
     def at(self, time: int) -> int:
         """The event at that time, or else the nearest."""
@@ -39,6 +40,14 @@ class Lane:
         if before + 1 < len(self.start) and time >= self.end[before]:
             return before + int(self.start[before + 1] - time < time - self.end[before])
         return before
+
+    def starts_of(self, needle: str) -> Rows:
+        """Of the events with that in their name. The last answer is kept for the next match."""
+        if needle not in self._found:
+            named = np.array([needle in one.name.lower() for one in self.looks])
+            self._found.clear()
+            self._found[needle] = self.start[named[self.look]] if named.any() else self.start[:0]
+        return self._found[needle]
 
     def columns(self, edges: Rows) -> tuple[Rows, Rows]:
         """For each column between the edges: its event or -1, and the share that events cover.

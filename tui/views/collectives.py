@@ -48,6 +48,7 @@ class CollectivesView(View[Collectives]):
         self._shown: Collectives | None = None
         self._stop: Stop | None = None
         self._column, self._has_steps = 0, False
+        self._matches: dict[str, list[int]] = {}
         self._title, self._rows = Panel(self._draw_title, "title"), Rows()
         self._stacks = Panel(self._draw_stacks, "stacks")
         yield from (self._title, self._rows, self._stacks)
@@ -74,7 +75,7 @@ class CollectivesView(View[Collectives]):
     def present(self) -> None:
         before, self._shown, sheet = self._shown, self.model, self.sheet
         was_at = self._rows.cursor
-        self._page = self.model.page
+        self._page, self._matches = self.model.page, {}
         self._column = sheet.fold_of.get(self.place.rank, 0)
         self._has_steps = any(
             fold.rank and len(fold.rank.collectives) and fold.rank.collectives["step"][-1] >= 0
@@ -104,8 +105,10 @@ class CollectivesView(View[Collectives]):
         if number.isdecimal() and len(number) < 18 and int(number) in self.sheet.labels:
             self._go_to(int(number))
             return True
-        matches = sheet_text.matching_positions(self.reading.run, self.sheet, needle)
-        return self._rows.move_to_match(matches, direction)
+        if needle not in self._matches:
+            found = sheet_text.matching_positions(self.reading.run, self.sheet, needle)
+            self._matches = {needle: found}
+        return self._rows.move_to_match(self._matches[needle], direction)
 
     def excerpt(self) -> Excerpt:
         step = self._step_at(self._rows.cursor)

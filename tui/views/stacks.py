@@ -72,9 +72,9 @@ class StacksView(View[list[TreeLine]]):
                     return
 
     def search(self, needle: str, direction: int) -> bool:
-        lines = enumerate(self.model)
-        matches = [at for at, line in lines if needle in self._searched(line).lower()]
-        return self._rows.move_to_match(matches, direction)
+        return self._rows.move_to_next(
+            lambda at: needle in self._searched(self.model[at]).lower(), direction
+        )
 
     def excerpt(self) -> Excerpt:
         return Excerpt(self.place.chosen or tuple(sorted(self.line.ranks)))

@@ -115,10 +115,8 @@ class TimelineView(View[list[RankTimeline]]):
         rank, found = self.row.rank, []
         after = int(self.row.lane.start[self._event]) + max(direction, 0)
         for track in rank.tracks:
-            named = np.array([needle in one.name.lower() for one in track.lanes[0].looks])
-            for depth, lane in enumerate(track.lanes if named.any() else ()):
-                starts = lane.start[named[lane.look]]
-                if len(starts):
+            for depth, lane in enumerate(track.lanes):
+                if len(starts := lane.starts_of(needle)):
                     at = int(starts.searchsorted(after)) - (direction < 0)
                     wraps, start = not 0 <= at < len(starts), int(starts[at % len(starts)])
                     found.append((wraps, -start if direction < 0 else start, track.name, depth))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from rich.text import Text
 
 from rankscope.core.text import rank_ranges
-from rankscope.tui.looks import MUTED, STATES, fit, plain
+from rankscope.tui.looks import MUTED, STATES, concatenated, fitted_parts, plain
 from rankscope.tui.models.rank_rows import RankRow
 from rankscope.tui.widgets.lines import Lines
 
@@ -73,14 +73,14 @@ class RankMap(Lines):
         self.show(len(self._lines), self._line)
 
     def _line(self, index: int, width: int) -> Text:
-        line = Text()
+        parts: list[Text | str] = []
         for label, ranks in self._lines[index]:
             # Hosts differ at the end of their names.
             label = label if len(label) <= _LONGEST_HOST else f"…{label[1 - _LONGEST_HOST :]}"
-            line.append_text(fit(plain(label, MUTED), self._label_width, right=True)).append(" ")
-            line.append_text(self._signs(ranks))
-            line.append(" " * (self._block_width - self._label_width - 1 - len(ranks)))
-        return line
+            parts += fitted_parts(plain(label, MUTED), self._label_width, right=True)
+            gap = " " * (self._block_width - self._label_width - 1 - len(ranks))
+            parts += (" ", self._signs(ranks), gap)
+        return concatenated(parts)
 
     def _signs(self, ranks: Sequence[RankRow]) -> Text:
         runs: list[list[str]] = []

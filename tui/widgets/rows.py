@@ -1,7 +1,7 @@
 """Lines with a cursor."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from textual.message import Message
 
@@ -59,6 +59,14 @@ class Rows(Lines, inherit_bindings=True):
             position = bisect.bisect_left(matches, self.cursor + direction)
         self.move_to(matches[position % len(matches)])
         return True
+
+    def move_to_next(self, is_match: Callable[[int], bool], direction: int) -> bool:
+        """As `move_to_match`, but it looks no further than the nearest."""
+        first, step = self.cursor + direction, direction or 1
+        rows = ((first + at * step) % self.count for at in range(self.count))
+        if (found := next(filter(is_match, rows), None)) is not None:
+            self.move_to(found)
+        return found is not None
 
     def action_move(self, lines: int) -> None:
         self.move_to(self.cursor + lines, centre=False)

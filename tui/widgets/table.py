@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from rich.text import Text
 from textual.binding import Binding, BindingType
 
-from rankscope.tui.looks import HEADING, fitted_parts
+from rankscope.tui.looks import HEADING, concatenated, fitted_parts
 from rankscope.tui.widgets.lines import HEADER, Lines
 from rankscope.tui.widgets.rows import Rows
 
@@ -64,12 +64,11 @@ class Table(Rows, Generic[T]):
         return next((at for at, one in enumerate(self.items) if self._identity(one) == key), None)
 
     def search(self, needle: str, direction: int) -> bool:
-        matches = [
-            index
-            for index, item in enumerate(self.items)
-            if any(needle in str(column.cell(item)).lower() for column in self._columns)
-        ]
-        return self.move_to_match(matches, direction)
+        def is_match(index: int) -> bool:
+            cells = (column.cell(self.items[index]) for column in self._columns)
+            return any(needle in str(cell).lower() for cell in cells)
+
+        return self.move_to_next(is_match, direction)
 
     def action_sort_next(self) -> None:
         titles = [column.title for column, _ in self._layout(self.line_width)]
@@ -128,7 +127,7 @@ class Table(Rows, Generic[T]):
         for column, room in self._layouts[width]:
             cell = self._title(column) if index == HEADER else column.cell(self.items[index])
             parts += (*fitted_parts(cell, room, right=column.number is not None), " " * _GAP)
-        return Text.assemble(*parts)
+        return concatenated(parts)
 
     def _title(self, column: Column[T]) -> Text:
         if column.title != self._sorted_by:
