@@ -1,5 +1,6 @@
 """Stacks and source code as lines of text."""
 
+import functools
 import itertools
 import re
 from collections.abc import Iterable
@@ -37,7 +38,9 @@ def comparable(stack: Stack) -> Stack:
     return (*inner, *(one._replace(function=one.function.rpartition(".")[2]) for one in python))
 
 
+@functools.lru_cache(maxsize=1024)
 def frame_label(frame: Frame | Hidden) -> Text:
+    """Callers share the result, so none may change it."""
     if isinstance(frame, Hidden):
         return Text(f"⋯ {counted(len(frame.frames), 'library frame')}", MUTED)
     if not frame.is_user_code:

@@ -1,5 +1,6 @@
 """Styles and small pieces of text. Each meaning has a word or a sign as well as a colour."""
 
+import functools
 import zlib
 from collections.abc import Iterable
 
@@ -60,7 +61,8 @@ def fitted_parts(text: Text | str, width: int, *, right: bool = False) -> tuple[
     if width <= 0:
         return ()
     text = printable(text) if isinstance(text, str) else text
-    spare = width - cell_len(str(text))
+    characters = text if isinstance(text, str) else text.plain
+    spare = width - (len(characters) if characters.isascii() else cell_len(characters))
     if spare < 0:
         text = Text(text) if isinstance(text, str) else text.copy()
         text.truncate(width, overflow="ellipsis")
@@ -90,6 +92,7 @@ def joined(*parts: Text | str | None) -> Text:
     return Text.assemble((" · ", MUTED)).join(texts)
 
 
+@functools.cache
 def state_label(state: str) -> Text:
     sign, style = STATES[state]
     return Text(f"{sign} {state}", style)

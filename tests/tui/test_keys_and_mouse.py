@@ -97,6 +97,17 @@ async def test_mouse(job):
         assert "Next blamed, stuck, dead or missing rank" in user.text
 
 
+async def test_dragging_the_scrollbar(job):
+    async with opened(job) as user:
+        await user.press("3")
+        assert user.lines[15].endswith("▐") and not user.lines[4].endswith("▐")
+        await user.pilot.mouse_down(offset=(79, 15))
+        await user.pilot.hover(offset=(60, 2))
+        await user.pilot.mouse_up(offset=(60, 2))
+        await user.pilot.hover(offset=(79, 10))
+        assert user.lines[4].split()[0] == "1" and user.lines[4].endswith("▐")
+
+
 async def test_zoom_and_pan_choose_what_is_exported(job):
     asked = []
 

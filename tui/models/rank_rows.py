@@ -6,7 +6,7 @@ import numpy as np
 
 from rankscope.core.collectives import OPEN_STATES, State
 from rankscope.core.finding import Focus
-from rankscope.core.frames import Stack
+from rankscope.core.frames import Frame, Stack, user_frame
 from rankscope.core.run import Rank, Run
 from rankscope.core.tables import UNKNOWN
 from rankscope.flight_recorder import wording
@@ -27,6 +27,7 @@ class RankRow(NamedTuple):
     group: str = ""
     memory: int = UNKNOWN
     stack: Stack = ()
+    frame: Frame | None = None
     focus: Focus | None = None
     """Its collective."""
 
@@ -64,5 +65,7 @@ def _row(run: Run, rank: Rank, state: str) -> RankRow:
     if step == UNKNOWN and len(rank.steps):
         step = int(rank.steps["step"][-1])
     held = memory.allocated_bytes if memory else UNKNOWN
-    host = rank.process.host or ""
-    return RankRow(rank.number, state, host, step, collective, group, held, main_stack(rank), focus)
+    host, stack = rank.process.host or "", main_stack(rank)
+    return RankRow(
+        rank.number, state, host, step, collective, group, held, stack, user_frame(stack), focus
+    )

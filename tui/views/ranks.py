@@ -9,7 +9,6 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
 from rankscope.core.finding import Finding
-from rankscope.core.frames import user_frame
 from rankscope.core.text import byte_size, counted
 from rankscope.tui.code import frame_label, frame_with_source, last_seen
 from rankscope.tui.looks import ACCENT, ROLES, STATES, fit, joined, rule, state_label
@@ -133,29 +132,29 @@ class RanksView(View[list[RankRow]]):
             Text(f"Rank {row.number}", "bold"), row.host, f"process {pid}" if pid else ""
         )
         lines = [joined(row.collective, row.group and f"group {row.group}")]
-        if frame := user_frame(row.stack):
-            lines.append(frame_with_source(frame, last_seen(run, row.number)))
+        if row.frame:
+            lines.append(frame_with_source(row.frame, last_seen(run, row.number)))
         return [rule(title, width), *(fit(line, width) for line in lines if line)]
 
     def _columns(self) -> list[Column[RankRow]]:
         rows, roles = self.model, self.reading.roles
 
-        def rank(row: RankRow) -> Text:
-            return Text.assemble(("+" * (row.number in self.place.chosen), ACCENT), str(row.number))
+        def rank(row: RankRow) -> Text | str:
+            is_chosen = row.number in self.place.chosen
+            return Text(f"+{row.number}", ACCENT) if is_chosen else str(row.number)
 
-        def role(row: RankRow) -> Text:
-            word = roles.get(row.number, "")
-            return Text(word, ROLES.get(word, ""))
+        def role(row: RankRow) -> Text | str:
+            word = roles.get(row.number)
+            return Text(word, ROLES[word]) if word else ""
 
         def line(row: RankRow) -> Text | str:
-            frame = user_frame(row.stack)
-            return frame_label(frame) if frame else ""
+            return frame_label(row.frame) if row.frame else ""
 
         def widest(title: str, field: str, most: int) -> int:
             longest = max(len(getattr(row, field)) for row in rows)
             return min(max(longest, len(title) + 1), most)
 
-        frames = filter(None, map(user_frame, {row.stack for row in rows}))
+        frames = {row.frame for row in rows if row.frame}
         place_width = max((len(f"{one.file_name}:{one.line} ") for one in frames), default=0)
         columns: list[tuple[object, Column[RankRow]]] = [
             (True, Column("Rank", 5, rank, lambda row: row.number, smallest_first=True)),

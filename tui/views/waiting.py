@@ -13,7 +13,7 @@ from rankscope.core import tables
 from rankscope.core.finding import Finding, Focus
 from rankscope.core.text import duration
 from rankscope.flight_recorder.stragglers.step_times import StepTimes, step_times
-from rankscope.tui.looks import MUTED, ROLES, fit, joined, rule
+from rankscope.tui.looks import MUTED, ROLES, concatenated, fit, joined, rule
 from rankscope.tui.reading import Excerpt, Reading
 from rankscope.tui.views.base import NothingToShow, Open, View
 from rankscope.tui.widgets.lines import HEADER, Lines
@@ -151,14 +151,14 @@ class WaitingView(View[HeatMap]):
         shares = (waited[last] - waited[first]) / np.maximum(lasted[last] - lasted[first], 1)
         levels = _LEVELS.searchsorted(shares, "right").tolist()
         cells = "".join([_SHADES[level] * size for level in levels])
-        row = Text(cells, "yellow")
+        row = [Text(cells, "yellow")]
         if index == self._rows.cursor:
             mark = (int(edges.searchsorted(self._position, "right")) - 1) * size + (size - 1) // 2
-            row = Text.assemble(row[:mark], ("◆", "bold reverse"), row[mark + 1 :])
+            row = [row[0][:mark], Text("◆", "bold reverse"), row[0][mark + 1 :]]
         number = model.times.ranks[index].number
         role = self.reading.roles.get(number, "")
-        label = fit(Text(f"{number:<4} {role}", ROLES.get(role, "")), _LEFT)
-        return Text.assemble(label, row, f"{waited[-1] / max(lasted[-1], 1):{_RIGHT}.0%}")
+        label = Text(f"{number:<4} {role}".ljust(_LEFT), ROLES.get(role, ""))
+        return concatenated([label, *row, f"{waited[-1] / max(lasted[-1], 1):{_RIGHT}.0%}"])
 
     def _header(self, edges: tables.Rows, size: int) -> Text:
         steps, line, room = self.model.times.steps, "", (len(edges) - 1) * size

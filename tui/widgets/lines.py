@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from rich.style import Style
 from rich.text import Text
 from textual import events
 from textual.binding import Binding, BindingType
@@ -13,7 +12,7 @@ from textual.message import Message
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
-from rankscope.tui.looks import ACCENT
+from rankscope.tui.looks import ACCENT, MUTED, concatenated, fitted_parts
 from rankscope.tui.widgets.strips import strip_of
 
 DrawLine = Callable[[int, int], Text]
@@ -22,14 +21,12 @@ DrawLine = Callable[[int, int], Text]
 GUTTER = 2
 HEADER = -1
 _MOST_CACHED = 512
+_CURSOR, _THUMB = Text("▶ ", ACCENT), Text("▐", MUTED)
 
 
 class Lines(ScrollView, can_focus=True, inherit_bindings=False):
     DEFAULT_CSS = """
-    Lines {
-        height: 1fr; overflow-x: hidden;
-        scrollbar-size: 0 1; scrollbar-gutter: stable; scrollbar-background: $background;
-    }
+    Lines { height: 1fr; overflow-x: hidden; scrollbar-size: 0 0; }
     Lines > .lines--cursor { background: $primary 25%; }
     Lines:ansi > .lines--cursor { background: ansi_default; text-style: bold; }
     """
@@ -65,12 +62,11 @@ class Lines(ScrollView, can_focus=True, inherit_bindings=False):
         self.count = 0
         self._draw: DrawLine = lambda index, width: Text()
         self._header_height = 0
-        self._strips: dict[tuple[int, int, bool], Strip] = {}
-        self._width, self._base = 1, Style()
+        self._strips: dict[tuple[int, int, bool, bool], Strip] = {}
 
     @property
     def line_width(self) -> int:
-        return max(self.scrollable_content_region.width - GUTTER, 1)
+        return max(self.size.width - GUTTER - 1, 1)
 
     @property
     def page(self) -> int:
@@ -115,30 +111,48 @@ class Lines(ScrollView, can_focus=True, inherit_bindings=False):
         self.action_move(direction * self.count)
 
     def render_lines(self, crop: Region) -> list[Strip]:
-        self._width, self._base = self.line_width, self.rich_style  # both walk the widget tree
-        return super().render_lines(crop)
-
-    def render_line(self, y: int) -> Strip:
-        index, width = HEADER if y < self._header_height else self._index_at(y), self._width
-        if index >= self.count:
-            return Strip.blank(width + GUTTER, self._base)
-        key = (index, width, self.is_cursor(index))
-        if key not in self._strips:
-            if len(self._strips) > _MOST_CACHED:
-                self._strips.clear()
-            self._strips[key] = self._strip(*key)
-        return self._strips[key]
+        """Textual's own way, with borders and a scrollbar widget, doubles the cost of a page."""
+        width, base, top, thumb = self.line_width, self.rich_style, self._index_at(0), self._thumb
+        filters, background = self.get_line_filters(), self.background_colors[1]
+        if len(self._strips) > _MOST_CACHED:
+            self._strips.clear()
+        strips = []
+        for y in crop.line_range:
+            index = HEADER if y < self._header_height else min(top + y, self.count)
+            is_cursor = index < self.count and self.is_cursor(index)
+            key = (index, width, is_cursor, y in thumb)
+            if key not in self._strips:
+                style = self.get_component_rich_style("lines--cursor") if is_cursor else base
+                line = self._line_with_margins(*key)
+                self._strips[key] = strip_of(line, GUTTER + width + 1, style)
+                for one in filters:
+                    self._strips[key] = self._strips[key].apply_filter(one, background)
+            strips.append(self._strips[key].crop(crop.x, crop.right))
+        return strips
 
     def notify_style_update(self) -> None:
         super().notify_style_update()
         self._strips.clear()
 
     def on_click(self, event: events.Click) -> None:
-        if offset := event.get_content_offset(self):
+        if (offset := event.get_content_offset(self)) and not self._is_on_scrollbar(event):
             index = HEADER if offset.y < self._header_height else self._index_at(offset.y)
             if index < self.count:
                 self.clicked(index)
                 self.post_message(self.Clicked(self, index, offset.x - GUTTER, event.chain > 1))
+
+    def on_mouse_down(self, event: events.MouseDown) -> None:
+        if self._is_on_scrollbar(event):
+            self.capture_mouse()
+            self.on_mouse_move(event)
+
+    def on_mouse_move(self, event: events.MouseEvent) -> None:
+        if self.app.mouse_captured is self:
+            share = (event.y - self._header_height) / max(self.page - 1, 1)
+            self.scroll_to_line(round(share * (self.count - self.page)))
+
+    def on_mouse_up(self) -> None:
+        self.release_mouse()
 
     def on_mouse_scroll_down(self, event: events.MouseScrollDown) -> None:
         self._wheel(event, 1)
@@ -154,10 +168,23 @@ class Lines(ScrollView, can_focus=True, inherit_bindings=False):
     def clicked(self, index: int) -> None:
         """For subclasses, before the message goes out."""
 
+    @property
+    def _thumb(self) -> range:
+        """The scrollbar's lines on screen."""
+        page, hidden = self.page, self.count - self.page
+        if hidden <= 0:
+            return range(0)
+        length = max(page * page // self.count, 1)
+        first = self._header_height + round(self.scroll_offset.y * (page - length) / hidden)
+        return range(first, first + length)
+
+    def _is_on_scrollbar(self, event: events.MouseEvent) -> bool:
+        return event.x == self.size.width - 1 and bool(self._thumb)
+
+    def _line_with_margins(self, index: int, width: int, is_cursor: bool, has_thumb: bool) -> Text:
+        line = self._draw(index, width) if index < self.count else ""
+        parts = (*fitted_parts(line, width), _THUMB) if has_thumb else (line,)
+        return concatenated((_CURSOR if is_cursor else "  ", *parts))
+
     def _index_at(self, y: int) -> int:
         return self.scroll_offset.y + y - self._header_height
-
-    def _strip(self, index: int, width: int, is_cursor: bool) -> Strip:
-        base = self.get_component_rich_style("lines--cursor") if is_cursor else self._base
-        line = Text.assemble(("▶ ", ACCENT) if is_cursor else "  ", self._draw(index, width))
-        return strip_of(line, width + GUTTER, base)

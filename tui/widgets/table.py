@@ -127,7 +127,7 @@ class Table(Rows, Generic[T]):
         for column, room in self._layouts[width]:
             cell = self._title(column) if index == HEADER else column.cell(self.items[index])
             parts += (*fitted_parts(cell, room, right=column.number is not None), " " * _GAP)
-        return concatenated(parts)
+        return concatenated(parts[:-1])
 
     def _title(self, column: Column[T]) -> Text:
         if column.title != self._sorted_by:
