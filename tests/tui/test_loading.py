@@ -74,7 +74,7 @@ async def test_following_keeps_the_place(tmp_path, monkeypatch):
         assert user.lines[0].endswith("paused") and "at 61" in user.text
         state["steps"] = 40
         await user.press("p")
-        assert user.lines[0].endswith("dumps") and "at 81" in user.text
+        assert user.lines[0].endswith("Memory") and "at 81" in user.text
 
 
 async def test_a_running_job_is_read_again_by_itself(tmp_path, monkeypatch):

@@ -42,6 +42,6 @@ class TabBar(Panel):
             line.append_text(Text(label.plain, "bold reverse") if tab == self._current else label)
             self._ends.append(line.cell_len)
         right = Text.assemble(self._source, "  ", self._status, " ")
-        if line.cell_len + right.cell_len >= width:
+        if line.cell_len + right.cell_len + 4 > width:
             right = self._status
         return [Text.assemble(line, " " * max(width - line.cell_len - right.cell_len, 1), right)]
