@@ -345,3 +345,12 @@ def test_a_log_adds_what_the_dumps_lack(load):
     assert len(members(run)) == 1
     assert run.stacks[run.ranks[0].collectives["stack"][-1]][1].line == 88
     assert failures(run) == {2: "KeyError"}
+
+
+def test_ray_reports_the_error_and_line_of_its_task(load):
+    (ending,) = load(
+        traceback("ray.exceptions.RayTaskError(KeyError): ray::Worker.update() (pid=55)")
+        + '  File "/srv/worker.py", line 7, in update\n    batch["label"]\n'
+        + "KeyError: 'label'\n"
+    ).unplaced_endings
+    assert (ending.error_type, ending.stack[0].line) == ("KeyError", 7)

@@ -168,6 +168,8 @@ class TracebackScanner:
             _chain(traceback.follows, failure, traceback.wraps)
             return
         self._latest[line.origin] = failure
+        if failure.error_type.endswith("RayTaskError"):  # the task's frames follow with no title
+            self._open[line.origin] = _Open(line, follows=failure, wraps=True)
         from_launcher = any(_LAUNCHER_FILES.search(frame.file) for frame in frames[:4])
         failure.vague = from_launcher or failure.error_type.endswith(_LAUNCHER_ERRORS)
         at_exit = bool(frames) and frames[0].function == "_run_finalizers"
