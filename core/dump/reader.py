@@ -174,16 +174,9 @@ def _thread_names(rank: Rank) -> dict[int, str]:
 
 def _name_main_thread(rank: Rank, trains: int | None) -> None:
     """Where a framework trains on another thread, the process's first one only serves it."""
-    if trains is None:
-        return
-    own = [thread for thread in rank.threads if thread.worker_pid is None]
-    # Python 3.10 does not tell the sampler a thread's id, so there the user's code must.
-    found = [thread for thread in own if thread.id == trains] or [
-        thread for thread in own if any(frame.is_user_code for frame in thread.stack)
-    ]
-    if found:
+    if any(thread.id == trains for thread in rank.threads):
         rank.threads = [
-            thread if thread.worker_pid else replace(thread, is_main=thread is found[0])
+            thread if thread.worker_pid else replace(thread, is_main=thread.id == trains)
             for thread in rank.threads
         ]
 

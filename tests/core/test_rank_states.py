@@ -24,8 +24,8 @@ def test_a_collective_that_only_our_abort_set_off_does_not_clear_the_stalled_ran
     assert (stall.kind, stall.culprits) == ("stall", (1,))
 
 
-@pytest.mark.parametrize(("named", "main"), [(None, 1000), (77, 77), (12345, 77)])
-def test_the_thread_that_trains_is_the_main_one_even_if_its_id_is_unknown(named, main, tmp_path):
+@pytest.mark.parametrize(("named", "main"), [(None, 1000), (77, 77), (12345, 1000)])
+def test_the_thread_that_trains_is_the_main_one_while_it_lives(named, main, tmp_path):
     dump = SyntheticDump(0, 1, identity={"main_thread": named})
     serving = dump.stack(("/opt/site-packages/ray/worker.py", 1, "main_loop"))
     training = dump.stack(("/srv/train.py", 10, "train"))

@@ -26,8 +26,8 @@ def follow_docstring(name, folder):
 def test_the_profiled_loop(tmp_path):
     job = follow_docstring("profiled_loop.py", tmp_path)
     assert job.status == 0, job.stderr
-    assert "40 steps" in job.stdout and (tmp_path / "trace.pftrace").exists()
-    assert job.findings() == []
+    assert "DataLoader" in job.stdout and (tmp_path / "trace.pftrace").exists()
+    assert job.findings() == [] and job.load().ranks[0].process.step == 40
 
 
 def test_the_hang(tmp_path):

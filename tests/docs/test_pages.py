@@ -26,6 +26,7 @@ for folder in sorted(pathlib.Path.cwd().glob("block*")):
     model = torch.nn.Linear(4, 4)
     given = {"rankscope": rankscope, "torch": torch, "model": model, "loader": torch.ones(3, 2, 4)}
     given["optimizer"] = torch.optim.SGD(model.parameters())
+    given["train"] = lambda *_: None
     exec(compile(*json.loads(pathlib.Path("source").read_text()), "exec"), given)
 """
 
