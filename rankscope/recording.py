@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import operator
 import os
 import sys
@@ -127,7 +126,6 @@ _begin_span, _end_span = (
 )
 
 
-@functools.lru_cache(maxsize=64)
 def _link_into(folder: Path, dump: Path) -> None:
     def link() -> None:
         folder.mkdir(parents=True, exist_ok=True)

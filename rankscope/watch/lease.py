@@ -17,6 +17,7 @@ from rankscope.watch.shared_files import replace_text
 _EXPIRES_AFTER_S = 10.0
 _RENEW_EVERY_S = 1.0
 _HEAD_START_S = 2.0
+_DELETION_TAKES_S = 3.0
 
 
 class Lease:
@@ -29,7 +30,8 @@ class Lease:
         self._token = os.urandom(8).hex()
         self._content = b""
         self._first_asked = self._changed_at = self._read_at = 0.0
-        self._has_changed = False
+        self._has_changed = self._is_written = False
+        self._hands_off_until = 0.0
 
     def update(self, lowest_rank: int, *, at_once: bool = False) -> None:
         now = time.monotonic()
@@ -48,7 +50,10 @@ class Lease:
         else:
             self.is_ours = lowest_rank == 0 or now - self._first_asked >= _HEAD_START_S
             self.news = {}
-        if self.is_ours:
+        if self._is_written and not holder:
+            # The job may be deleting the folder, and a new file would make that fail.
+            self._is_written, self._hands_off_until = False, now + _DELETION_TAKES_S
+        if self.is_ours and (at_once or now >= self._hands_off_until):
             self._write({"token": self._token, "rank": lowest_rank, "beat": now, "news": self.news})
 
     def release(self) -> None:
@@ -70,3 +75,4 @@ class Lease:
     def _write(self, holder: dict[str, Any]) -> None:
         with contextlib.suppress(OSError):
             replace_text(self._path, json.dumps(holder))
+            self._is_written = True

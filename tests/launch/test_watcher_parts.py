@@ -1,8 +1,11 @@
+import types
+
 import pytest
 from support.simulation import Fault, Simulation
 
 import rankscope
 from rankscope.flight_recorder import py_spy
+from rankscope.watch import lease
 from rankscope.watch.cgroups import oom_counter_of, oom_kills
 from rankscope.watch.lease import Lease
 
@@ -53,6 +56,19 @@ def test_an_abort_that_an_earlier_attempt_left_behind_is_not_obeyed(tmp_path):
     for _ in range(2):
         follower.update(8, at_once=True)
     assert follower.news == {}
+
+
+def test_the_leader_keeps_out_of_a_folder_that_is_being_emptied(tmp_path, monkeypatch):
+    leader = Lease(tmp_path, "job")
+
+    def files_after_an_update_at(second):
+        monkeypatch.setattr(lease, "time", types.SimpleNamespace(monotonic=lambda: second))
+        leader.update(0)
+        return list(tmp_path.iterdir())
+
+    (file,) = files_after_an_update_at(100)
+    file.unlink()
+    assert [files_after_an_update_at(second) for second in (101, 102, 105)] == [[], [], [file]]
 
 
 def test_a_refused_ptrace_says_how_to_allow_it(tmp_path, monkeypatch):
