@@ -1,6 +1,7 @@
 """Runs real jobs over loopback. Each `import torch` costs seconds, so share a job between tests."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -76,7 +77,8 @@ def finish(command, script, env=None):
         text=True,
         timeout=JOB_LIMIT_S,
     )
-    return Job(done.returncode, done.stdout, done.stderr, script, script.parent / "dumps")
+    stdout = re.sub(r"(?m)^\[Gloo\] Rank .*\n", "", done.stdout)  # torch 2.9 prints these
+    return Job(done.returncode, stdout, done.stderr, script, script.parent / "dumps")
 
 
 def run_script(folder, source, *, env=None):
