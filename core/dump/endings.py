@@ -35,7 +35,9 @@ def read_ending(
             "message": str(raised.data.get("message")),
         }
         return Ending(Fate.EXCEPTION, raised.time, stack, **names, **common)
-    if signalled >= 0 and not survived:
+    # A launcher stops the ranks that are left, also one that is already shutting down.
+    was_exiting = header.signal not in _FAULTS and 0 < header.exited_at < header.signalled_at
+    if signalled >= 0 and not survived and not was_exiting:
         own = translator.stack(header.signal_stack) if header.signal in _FAULTS else ()
         by_parent = header.signal_sender == process.get("parent_pid", int)
         return Ending(
@@ -46,7 +48,7 @@ def read_ending(
             sent_by_parent=by_parent,
             **common,
         )
-    if header.exited_at and (exit_code is not None or not alive):
+    if header.exited_at and (exit_code is not None or was_exiting or not alive):
         stack = translator.stack(header.exit_stack)
         return Ending(Fate.EXITED, clock.time(header.exited_at), stack, **common)
     if header.detached_at:

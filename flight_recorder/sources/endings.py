@@ -1,5 +1,6 @@
 """Records how the process ends: its exception, its fatal signal or its exit status."""
 
+import _sitebuiltins
 import os
 import sys
 import types
@@ -22,13 +23,16 @@ class Endings(Source):
         self.on_stop(capture.unwatch_signals)
         self.subscribe(self.session.raised, self._record)
         self.patch(sys, "excepthook", forwarding(sys.excepthook, self.guard(self._uncaught)))
-        self.patch(sys, "exit", forwarding(sys.exit, self.guard(self._exit_requested)))
+        requested = self.guard(self._exit_requested)
+        self.patch(sys, "exit", forwarding(sys.exit, requested))
+        quitter = _sitebuiltins.Quitter  # the class of `exit` and `quit`
+        self.patch(quitter, "__call__", forwarding(quitter.__call__, requested))
         self.patch(os, "_exit", forwarding(os._exit, self.guard(self._exiting_at_once)))
 
     def _uncaught(self, kind: object, error: BaseException, _: types.TracebackType | None) -> None:
         self.session.raised.emit(error)
 
-    def _exit_requested(self, *_: object) -> None:
+    def _exit_requested(self, *_: object, **__: object) -> None:
         self._capture.note_exit_request()
 
     def _exiting_at_once(self, status: int) -> None:

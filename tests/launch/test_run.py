@@ -12,6 +12,7 @@ from support.jobs import finish, job_environment, record_script, run_script, und
 from support.live_jobs import AS_RANK, live_job
 
 import rankscope
+from rankscope.core.frames import user_frame
 from rankscope.core.process import Fate
 
 WITH_WORKERS = """
@@ -192,3 +193,18 @@ def test_a_rank_on_a_host_without_run_gets_a_watcher_that_mirrors_it(tmp_path):
     assert job.status == 0 and "nothing was recorded on this host" in job.stderr
     (dump,) = elsewhere.glob("*.rsdump")
     assert rankscope.load(dump).ranks[0].ending.exit_code == 0
+
+
+def test_a_rank_that_is_stopped_while_it_shuts_down_has_exited_at_its_line(tmp_path):
+    source = """
+    import signal
+    class Slow:
+        def __del__(self, stop=signal.raise_signal, number=signal.SIGTERM):
+            stop(number)
+    slow = Slow()
+    exit(code=0)  # here
+    """
+    job = record_script(tmp_path, source, env=AS_RANK)
+    ending = job.load().ranks[0].ending
+    assert (job.status, ending.fate) == (128 + signal.SIGTERM, Fate.EXITED)
+    assert user_frame(ending.stack).line == job.line("# here")
