@@ -10,6 +10,9 @@ from rankscope.core.source_lines import source_line
 from rankscope.core.text import counted, name_ranks
 
 MOST_ROWS = 8
+SAME_CALLS = (
+    "Every rank must make the same calls: give each the same number of batches, and stop together."
+)
 _LONGEST_SOURCE = 70
 
 
@@ -19,7 +22,13 @@ def operation(row: Any) -> str:
     if op not in POINT_TO_POINT:
         return op.label
     peer = f"rank {row['peer']}" if row["peer"] >= 0 else "any rank"
+    peer += f" with tag {row['tag']}" if row["tag"] > 0 else ""
     return f"send to {peer}" if op is Op.SEND else f"recv from {peer}"
+
+
+def the(call: str) -> str:
+    """`the all_reduce`, and `the collective` for `a collective`"""
+    return f"the {call.removeprefix('a ')}"
 
 
 def tensors(specs: tuple[TensorSpec, ...]) -> str:
@@ -44,6 +53,15 @@ def place(rank: Rank, stack: Stack) -> tuple[str, str]:
     ] + "..."
 
 
+def call_at(run: Run, rank: Rank, row: int) -> str:
+    """`all_reduce in group default_pg at train.py:7 in main`"""
+    call = rank.collectives[row]
+    frame = user_frame(run.stacks[call["stack"]])
+    return f"{operation(call)} in group {run.groups[call['group']].label}" + (
+        f" at {frame}" if frame else ""
+    )
+
+
 def fold(cells_of: Mapping[int, tuple[str, ...]]) -> list[tuple[str, ...]]:
     """Table rows in which ranks with equal cells share one, in the order of the mapping."""
     ranks_with: dict[tuple[str, ...], list[int]] = {}
@@ -65,7 +83,7 @@ def verb(ranks: Iterable[int], singular: str, plural: str) -> str:
 def ran_fewer_steps(ranks: Iterable[int], steps: int, steps_of_others: int) -> str:
     return (
         f"{name_ranks(ranks)} ran {counted(steps, 'step')}, the others are in their "
-        f"{_ordinal(steps_of_others + 1)}"
+        f"{ordinal(steps_of_others + 1)}"
     )
 
 
@@ -74,6 +92,6 @@ def quoted(ranks: Iterable[Rank]) -> list[str]:
     return [str(rank.quotes[0]) for rank in ranks if rank.quotes][:4]
 
 
-def _ordinal(number: int) -> str:
+def ordinal(number: int) -> str:
     suffix = "th" if 10 < number % 100 < 14 else {1: "st", 2: "nd", 3: "rd"}.get(number % 10, "th")
     return f"{number:,}{suffix}"

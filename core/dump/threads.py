@@ -40,17 +40,22 @@ def read_threads(
         note for note in notes if note.kind == "stacks" and note.step == process.dump.header.step
     ]
     if snapshots:
-        _add_snapshot(threads, _observed(snapshots[-1], pid), pid)
+        # Observations bear the time of the last heartbeat, so this one says that none followed.
+        last_beat = next((one.time for one in notes if one.kind == "aborted"), process.last_seen)
+        is_newest = snapshots[-1].time >= last_beat
+        _add_snapshot(threads, _observed(snapshots[-1], pid), pid, is_newest)
     return list(threads.values())
 
 
 def _add_snapshot(
-    threads: dict[int, ThreadState], observed: list[ThreadState], pid: int | None
+    threads: dict[int, ThreadState], observed: list[ThreadState], pid: int | None, is_newest: bool
 ) -> None:
-    """What py-spy saw holds only for threads that are still on the same line."""
+    """What py-spy saw holds only for threads that are still on the same line, or frozen."""
 
     def has_moved(seen: ThreadState) -> bool:
-        return seen.id in threads and user_frame(threads[seen.id].stack) != user_frame(seen.stack)
+        if is_newest or seen.id not in threads:
+            return False
+        return user_frame(threads[seen.id].stack) != user_frame(seen.stack)
 
     if any(has_moved(seen) for seen in observed if seen.id == pid):
         return

@@ -1,13 +1,13 @@
 """Why the job failed or hangs. One cause is one finding, however many ranks it hit."""
 
+import re
 from collections.abc import Iterable, Iterator
 
 from rankscope.core.finding import Finding
 from rankscope.core.frames import user_frame
-from rankscope.core.process import Fate
 from rankscope.core.run import Rank, Run
 from rankscope.flight_recorder.crashes import explanation
-from rankscope.flight_recorder.crashes.first_failures import own_failures
+from rankscope.flight_recorder.crashes.first_failures import failed_at, own_failures
 from rankscope.flight_recorder.crashes.noticed_mismatches import noticed_mismatch
 from rankscope.flight_recorder.crashes.symptoms import (
     has_failed,
@@ -17,9 +17,11 @@ from rankscope.flight_recorder.crashes.symptoms import (
 )
 from rankscope.flight_recorder.mismatch.explanation import explain as explain_mismatch
 from rankscope.flight_recorder.mismatch.search import root_divergences
-from rankscope.flight_recorder.waiting.blocking import main_stack
+from rankscope.flight_recorder.waiting.blocking import main_stack, waits_for_the_store
 from rankscope.flight_recorder.waiting.deadlocks import deadlock
+from rankscope.flight_recorder.waiting.group_creation import creation_mismatch
 from rankscope.flight_recorder.waiting.hangs import hang
+from rankscope.flight_recorder.waiting.leavers import call_too_many, has_exited, has_finished
 from rankscope.flight_recorder.waiting.situation import Situation, situation_of
 from rankscope.flight_recorder.waiting.stack_groups import odd_stack
 from rankscope.flight_recorder.waiting.stalls import stall
@@ -65,49 +67,58 @@ def _crashes(situation: Situation, ranks: Iterable[Rank]) -> Iterator[Finding]:
     for rank in ranks:
         ending = rank.ending
         line = None if was_killed(ending) else user_frame(ending.stack)
-        alike.setdefault((ending.fate, ending.error_type, ending.signal, line), []).append(rank)
+        # Messages of one cause differ in their numbers and quoted names.
+        gist = re.sub(r"\d+|'.*?'", "", ending.message.strip().partition("\n")[0])[:40]
+        key = (ending.fate, ending.error_type, ending.signal, line, gist)
+        alike.setdefault(key, []).append(rank)
     blameless = situation.run.ranks.keys() - {
         rank.number for same in alike.values() for rank in same
     }
     return (explanation.crash(situation, same, blameless) for same in alike.values())
 
 
-def _waits(situation: Situation, explained: set[int], *, anything_found: bool) -> Iterator[Finding]:
+def _waits(situation: Situation, explained: set[int], *, anything_found: bool) -> list[Finding]:
     run = situation.run
-    stalled: dict[object, list[int]] = {}
-    left: list[Rank] = []
-    dead_ends: set[int] = set()
-    cycles = []
-    for knot in situation.knots:
-        rank = run.ranks[min(knot.ranks)]
-        if not explained.isdisjoint(knot.ranks):
-            continue
-        if knot.is_cycle:
-            cycles.append(knot)
-        elif situation.own_waits(rank.number):
-            dead_ends.add(rank.number)
-        elif (
-            rank.ending.fate is Fate.EXITED
-            and not has_failed(rank.ending)
-            and not rank.ending.stopped_by_us
-        ):
-            left.append(rank)
-        elif _kept_others_waiting(situation, rank, anything_found):
-            stalled.setdefault(
-                (user_frame(main_stack(rank)), _is_proven(situation, rank)), []
-            ).append(rank.number)
-    found = [
-        *_crashes(situation, left),
-        *(deadlock(situation, knot) for knot in cycles),
-        *(
-            stall(situation, same, proven=_is_proven(situation, run.ranks[same[0]]))
-            for same in stalled.values()
-        ),
-    ]
-    yield from found
+    knots = [knot for knot in situation.knots if explained.isdisjoint(knot.ranks)]
+    cycles = [knot for knot in knots if knot.is_cycle]
+    ends = {number for knot in knots if not knot.is_cycle for number in knot.ranks}
+    dead_ends = {number for number in ends if situation.own_waits(number)}
+    awaited = [run.ranks[number] for number in sorted(ends - dead_ends)]
+
+    found = _absences(situation, awaited, anything_found)
+    is_hang = not found and not anything_found and dead_ends and _is_hang(situation, dead_ends)
+    stuck = {number for knot in cycles for number in knot.ranks} | (dead_ends if is_hang else set())
+    if creation := creation_mismatch(situation, stuck):
+        return [*found, creation]
+    found += [deadlock(situation, knot) for knot in cycles]
     # Where there is a cause, a collective that everybody entered is held up by it too.
-    if dead_ends and not found and not anything_found and _is_hang(situation, dead_ends):
-        yield hang(situation, dead_ends)
+    return [hang(situation, dead_ends)] if is_hang and not found else found
+
+
+def _absences(situation: Situation, awaited: list[Rank], anything_found: bool) -> list[Finding]:
+    """For the ranks that others wait for, and that wait for nobody."""
+    finished = {rank.number for rank in awaited if has_finished(rank)}
+    left = [rank for rank in awaited if has_exited(rank)]
+    late = [
+        rank
+        for rank in awaited
+        if not has_exited(rank) and _kept_others_waiting(situation, rank, anything_found)
+    ]
+    is_settled = left or any(rank.number in finished for rank in late)
+    if is_settled and not anything_found and (extra := call_too_many(situation, finished)):
+        return [extra, *_stalls(situation, [rank for rank in late if rank.number not in finished])]
+    return [*_crashes(situation, left), *_stalls(situation, late)]
+
+
+def _stalls(situation: Situation, ranks: list[Rank]) -> Iterator[Finding]:
+    held_up = [rank.number for rank in ranks if waits_for_the_store(rank)]
+    held_up = held_up if len(held_up) < len(ranks) else []
+    alike: dict[tuple[object, bool], list[int]] = {}
+    for rank in (one for one in ranks if one.number not in held_up):
+        key = user_frame(main_stack(rank)), _is_proven(situation, rank)
+        alike.setdefault(key, []).append(rank.number)
+    for (_, proven), numbers in alike.items():
+        yield stall(situation, numbers, proven=proven, held_up=held_up)
 
 
 def _kept_others_waiting(situation: Situation, rank: Rank, anything_found: bool) -> bool:
@@ -119,37 +130,39 @@ def _kept_others_waiting(situation: Situation, rank: Rank, anything_found: bool)
     ]
     if any(situation.is_long(wait) and rank.number in wait.attendance.awaited for wait in waits):
         return True
-    if anything_found or lost_its_peers(rank.ending):
+    if anything_found or rank.number in situation.cut_off:
         return False
     return (
         situation.run.follows_failure
         or situation.is_stale(rank)
-        or any(map(_timed_out, (situation.run.ranks[wait.rank] for wait in waits)))
+        or any(situation.timed_out(wait.rank) for wait in waits)
     )
-
-
-def _timed_out(rank: Rank) -> bool:
-    return lost_its_peers(rank.ending) and "time" in rank.ending.message[:300].lower()
 
 
 def _is_proven(situation: Situation, rank: Rank) -> bool:
     """Unless its record is current and whole, it may itself be waiting where we cannot see."""
-    return not situation.is_stale(rank) and not lost_its_peers(rank.ending)
+    return not situation.is_stale(rank) and rank.number not in situation.cut_off
 
 
 def _is_hang(situation: Situation, numbers: set[int]) -> bool:
     waits = [wait for number in numbers for wait in situation.waits[number]]
-    ranks = situation.run.ranks
     return situation.run.follows_failure or any(
-        situation.is_long(wait) or _timed_out(ranks[wait.rank]) for wait in waits
+        situation.is_long(wait) or situation.timed_out(wait.rank) for wait in waits
     )
 
 
 def _last_resorts(situation: Situation) -> Iterator[Finding]:
     run = situation.run
-    if run.follows_failure and (finding := odd_stack(run)):
-        yield finding
-    elif cut_off := [rank for rank in run if lost_its_peers(rank.ending)]:
+    cut_off = [run.ranks[number] for number in sorted(situation.cut_off)]
+    odd = odd_stack(run) if run.follows_failure else None
+    # Ranks whose connection broke are not waiting, though their stacks say so.
+    if odd and (
+        odd.kind != "hang" or not cut_off or any(map(situation.timed_out, situation.cut_off))
+    ):
+        yield odd
+    elif cut_off and (rank := _only_one_to_hang_up(situation, cut_off)):
+        yield explanation.hung_up(situation, rank)
+    elif cut_off:
         if not any(
             was_asked_to_stop(rank.ending)
             and not rank.ending.sent_by_parent
@@ -159,3 +172,17 @@ def _last_resorts(situation: Situation) -> Iterator[Finding]:
             yield explanation.lost_contact(situation, cut_off)
     elif unplaced := [ending for ending in run.unplaced_endings if lost_its_peers(ending)]:
         yield explanation.unplaced_crash(run, unplaced[0])
+
+
+def _only_one_to_hang_up(situation: Situation, cut_off: list[Rank]) -> Rank | None:
+    """With no network in between, and no rank gone, a live one must have closed the connection."""
+    run = situation.run
+    elsewhere = [rank for rank in run if rank.number not in situation.waits]
+    if len(elsewhere) != 1 or run.missing_ranks or len({rank.process.host for rank in run}) > 1:
+        return None
+    (rank,) = elsewhere
+    failed = (one for one in run if has_failed(one.ending))
+    first = min(failed, key=lambda one: failed_at(run, one), default=None)
+    is_awaited = any(rank.number in situation.graph.awaited_by(one.number) for one in cut_off)
+    is_innocent = rank in cut_off or not rank.process.is_recorded
+    return rank if first in cut_off and is_awaited and not is_innocent else None

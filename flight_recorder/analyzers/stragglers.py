@@ -1,5 +1,6 @@
 """The rank that the others keep waiting for, and where it spends the time."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,9 +14,15 @@ from rankscope.flight_recorder import wording
 from rankscope.flight_recorder.stragglers.episodes import Episode, episodes
 from rankscope.flight_recorder.stragglers.lines import collections_between, time_by_line
 from rankscope.flight_recorder.stragglers.step_times import StepTimes, step_times
+from rankscope.flight_recorder.waiting.blocking import is_loading_data
 
 _PEERS_COMPARED = 3
 _MOST_REPORTED = 8
+# Shares of an episode's steps.
+_TOO_OFTEN_FOR_A_CHORE = 0.6
+_TOO_OFTEN_FOR_A_LEADERS_CHORE = 0.3
+_TOO_RARE_TO_TELL = 0.08
+_CHORE = re.compile(r"save|checkpoint|ckpt|snapshot|eval|valid", re.IGNORECASE)
 
 
 def analyze(run: Run) -> Iterator[Finding]:
@@ -39,8 +46,6 @@ def _straggler(run: Run, times: StepTimes, episode: Episode) -> Finding | None:
     collections = [collections_between(*window) for window in windows]
     collecting = [float((spans["end"] - spans["start"]).sum()) for spans in collections]
     by_collector = collecting[0] - np.mean(collecting[1:]) > episode.cost / 2
-    if not episode.is_steady and not by_collector:
-        return None
     if by_collector:
         stack, extra = (
             _longest_collection(run, collections[0]),
@@ -50,6 +55,8 @@ def _straggler(run: Run, times: StepTimes, episode: Episode) -> Finding | None:
     else:
         stack, extra = _costliest_line(run, windows, episode.cost)
         where = f"at {user_frame(stack)}" if stack else ""
+    if not by_collector and _is_chore(times, episode, stack):
+        return None
     count = episode.last - episode.first + 1
     step = known_step(times.steps[episode.first])
     unit = "stretch" if step is None else "step"
@@ -62,7 +69,7 @@ def _straggler(run: Run, times: StepTimes, episode: Episode) -> Finding | None:
     evidence = [
         *columns(_per_step(times, episode, one, unit) for one in ([episode.row], episode.peers)),
         "",
-        f"It was behind in {episode.slow_steps:,} of {count:,} "
+        f"It was behind in {episode.is_slow.sum():,} of {count:,} "
         f"{unit}{'s' if since else 'es'}, which cost {duration(episode.cost)} in all.",
     ]
     if where:
@@ -79,8 +86,27 @@ def _straggler(run: Run, times: StepTimes, episode: Episode) -> Finding | None:
         victims=ranks_of(times.ranks[one].number for one in episode.peers),
         locations=locate({rank.number: stack}),
         evidence=tuple(evidence),
-        advice=_advice(bool(by_collector), bool(stack)),
+        advice=_advice(bool(by_collector), stack),
         _focus=Focus(windows[0][1], rank.number),
+    )
+
+
+def _is_chore(times: StepTimes, episode: Episode, stack: Stack) -> bool:
+    """Checkpoints, evaluation and logging hold the others up now and then, and are meant to."""
+    rank, share = times.ranks[episode.row], episode.is_slow.mean()
+    if not _TOO_RARE_TO_TELL <= share < _TOO_OFTEN_FOR_A_CHORE:
+        return bool(share < _TOO_RARE_TO_TELL)
+    span = slice(episode.first, episode.last + 1)
+    issued = np.sort(rank.collectives["issued"])
+    calls = np.searchsorted(issued, times.end[episode.row, span])
+    calls -= np.searchsorted(issued, times.start[episode.row, span])
+    # The job provides for it with a barrier or the like, which other steps lack.
+    is_planned = np.median(calls[episode.is_slow]) > np.median(calls[~episode.is_slow])
+    is_leader = rank.number == 0 or rank.process.device == 0
+    return bool(
+        is_planned
+        or any(_CHORE.search(frame.function) for frame in stack)
+        or (is_leader and share < _TOO_OFTEN_FOR_A_LEADERS_CHORE and not is_loading_data(stack))
     )
 
 
@@ -109,12 +135,16 @@ def _longest_collection(run: Run, spans: Rows) -> Stack:
     return run.stacks[spans["stack"][np.argmax(spans["end"] - spans["start"])]]
 
 
-def _advice(by_collector: bool, has_line: bool) -> str:
+def _advice(by_collector: bool, stack: Stack) -> str:
     if by_collector:
         return (
             "Call gc.freeze() after start-up, or gc.disable() and collect on all ranks at the "
             "same step."
         )
-    if has_line:
+    if is_loading_data(stack):
+        return (
+            "It waits for its DataLoader: check its share of the data, its storage and its workers."
+        )
+    if stack:
         return "Even out that work between the ranks, or move it off the training loop."
     return "No single line stands out: compare its host, its device and the size of its batches."

@@ -12,9 +12,12 @@ from rankscope.flight_recorder.crashes.symptoms import (
     SIGNAL_NAMES,
     has_failed,
     lost_its_peers,
+    was_asked_to_stop,
     was_killed,
 )
+from rankscope.flight_recorder.crashes.worker_errors import worker_error
 from rankscope.flight_recorder.waiting import evidence
+from rankscope.flight_recorder.waiting.blocking import main_stack
 from rankscope.flight_recorder.waiting.situation import Situation
 
 _LONGEST_MESSAGE = 160
@@ -22,12 +25,16 @@ _MOST_QUOTES = 12
 
 
 def what_happened(ending: Ending) -> str:
-    message = ending.message.strip().partition("\n")[0]
+    worker = worker_error(ending)
+    message = worker.message if worker else ending.message.strip().partition("\n")[0]
     message = (
         message if len(message) <= _LONGEST_MESSAGE else message[: _LONGEST_MESSAGE - 3] + "..."
     )
     if ending.fate is Fate.EXCEPTION:
-        return f"raised {ending.error_type or 'an error'}" + (f": {message}" if message else "")
+        raised = (
+            f"raised {ending.error_type or 'an error'}{' in a DataLoader worker' * bool(worker)}"
+        )
+        return raised + (f": {message}" if message else "")
     if ending.out_of_memory_kill:
         return "got killed for lack of memory"
     if ending.fate is Fate.VANISHED:
@@ -51,6 +58,7 @@ def crash(situation: Situation, ranks: Sequence[Rank], blameless: set[int]) -> F
         and was_killed(first.ending)
         and not first.ending.out_of_memory_kill
     )
+    worker = worker_error(first.ending)
     table = [
         *wording.fold(
             {
@@ -58,6 +66,7 @@ def crash(situation: Situation, ranks: Sequence[Rank], blameless: set[int]) -> F
                 for rank in ranks
             }
         ),
+        *([("  its worker", "at", *wording.place(first, worker.stack))] if worker else []),
         *wording.fold(
             {number: _victim_cells(situation, run.ranks[number]) for number in sorted(victims)}
         ),
@@ -74,6 +83,7 @@ def crash(situation: Situation, ranks: Sequence[Rank], blameless: set[int]) -> F
         (),
         ranks_of(numbers if from_outside else victims),
         locate(
+            {first.number: worker.stack} if worker else {},
             {rank.number: rank.ending.stack for rank in ranks},
             evidence.wait_stacks(situation, victims),
         ),
@@ -118,7 +128,7 @@ def lost_contact(situation: Situation, ranks: Sequence[Rank]) -> Finding:
             f"{name_ranks(numbers)} lost contact with other ranks, and the input does not show why"
         ),
         known_step(ranks[0].process.step),
-        suspects=ranks_of(silent),
+        suspects=ranks_of(silent or _absent(situation, numbers)),
         victims=ranks_of(numbers),
         locations=locate({rank.number: rank.ending.stack for rank in ranks}),
         evidence=(
@@ -130,16 +140,48 @@ def lost_contact(situation: Situation, ranks: Sequence[Rank]) -> Finding:
     )
 
 
+def hung_up(situation: Situation, rank: Rank) -> Finding:
+    """For a rank that closed its connections, and was stopped before it could say why."""
+    victims = situation.run.ranks.keys() - {rank.number}
+    stack = main_stack(rank)
+    table = [
+        (f"rank {rank.number}", "last seen", *wording.place(rank, stack)),
+        *wording.fold(
+            {one: _victim_cells(situation, situation.run.ranks[one]) for one in sorted(victims)}
+        ),
+    ]
+    return Finding(
+        "crash",
+        f"Rank {rank.number} closed its connections while {name_ranks(victims)} waited for it",
+        known_step(rank.process.step),
+        (rank.number,),
+        victims=ranks_of(victims),
+        locations=locate({rank.number: stack}, evidence.wait_stacks(situation, victims)),
+        evidence=tuple(columns(table)),
+        advice="It may have been cleaning up after an error. Log errors before cleaning up.",
+        _focus=Focus(rank.ending.time, rank.number),
+    )
+
+
+def _absent(situation: Situation, numbers: set[int]) -> set[int]:
+    awaited = {one for number in numbers for one in situation.graph.awaited_by(number)}
+    return awaited - situation.waits.keys() - numbers
+
+
 def _state(ending: Ending) -> str:
     if ending.fate is Fate.EXCEPTION:
         return f"raised {ending.error_type or 'an error'}"
-    return "last seen" if was_killed(ending) else what_happened(ending).partition(":")[0]
+    if was_killed(ending):
+        return "last seen" if ending.stack else "killed"
+    return what_happened(ending).partition(":")[0]
 
 
 def _victim_cells(situation: Situation, rank: Rank) -> tuple[str, ...]:
     wait = evidence.main_wait(situation, rank.number) if rank.number in situation.waits else None
     if lost_its_peers(rank.ending):
         state = "then timed out" if "time" in rank.ending.message.lower()[:300] else "then cut off"
+    elif rank.number in situation.cut_off:
+        state = "then gave up"
     else:
         state = "then stopped" if has_failed(rank.ending) else "waiting"
     # Where the launcher happened to stop a rank says nothing.
@@ -158,12 +200,16 @@ def _steps_story(situation: Situation, ranks: Sequence[Rank], victims: set[int])
 
 def _details(situation: Situation, ranks: Sequence[Rank], victims: set[int]) -> Iterator[str]:
     ending = ranks[0].ending
-    if was_killed(ending) and ending.stack:
+    in_worker = bool(worker_error(ending))
+    if (was_killed(ending) or was_asked_to_stop(ending)) and ending.stack and not ending.quotes:
         yield "That line is from its last stack sample, up to 60 ms before the end."
-    elif ending.fate is not Fate.EXITED and (inner := evidence.below_user_code(ending.stack)):
+    elif (
+        ending.fate is not Fate.EXITED
+        and not in_worker
+        and (inner := evidence.below_user_code(ending.stack))
+    ):
         yield f"Below that line, it was in {inner}."
-    if not ending.quotes and ending.fate is Fate.EXCEPTION:
-        # A DataLoader's error holds the worker's traceback, which ends with what matters.
+    if not ending.quotes and ending.fate is Fate.EXCEPTION and not in_worker:
         yield from [
             line[: _LONGEST_MESSAGE * 2] for line in ending.message.strip().splitlines()[1:][-6:]
         ]
@@ -190,9 +236,11 @@ def _advice(ending: Ending) -> str:
     if was_killed(ending):
         return "The usual cause is the out-of-memory killer or a scheduler: see dmesg on that host."
     if ending.fate is Fate.EXITED and not ending.exit_code:
+        return wording.SAME_CALLS
+    if "Expected to have finished reduction" in ending.message:
         return (
-            "Every rank must make the same calls: give each the same number of batches, and stop "
-            "together."
+            "In its last step it skipped backward, or left parameters unused. Use the same ones on "
+            "every rank, or pass find_unused_parameters=True."
         )
     if ending.signal == 7:
         return "A bus error often means that /dev/shm is too small for the DataLoader's workers."

@@ -9,6 +9,7 @@ from rankscope.flight_recorder.crashes.symptoms import (
     SIGABRT,
     has_failed,
     lost_its_peers,
+    touched_a_failed_peer,
     was_asked_to_stop,
     was_killed,
 )
@@ -31,6 +32,7 @@ def own_failures(situation: Situation, divergences: Sequence[Divergence]) -> lis
         if not _is_consequence(situation, rank, timed[0] if timed else rank)
         and not any(_follows_from(run, rank, one) for one in divergences)
     ]
+    own = [rank for rank in own if not touched_a_failed_peer(rank.ending)] or own
     if any(not _is_mute(rank) for rank in own if rank.ending.time <= 0):
         # A log without times: a rank with an error to show counts before those that only ended.
         own = [rank for rank in own if not _is_mute(rank) or rank.ending.out_of_memory_kill]
@@ -59,12 +61,12 @@ def _is_mute(rank: Rank) -> bool:
 
 def _is_consequence(situation: Situation, rank: Rank, first: Rank) -> bool:
     run, ending = situation.run, rank.ending
-    if lost_its_peers(ending) or was_asked_to_stop(ending):
+    if rank.number in situation.cut_off or was_asked_to_stop(ending):
         return True
     if ending.out_of_memory_kill:
         return False
     waits = situation.waits.get(rank.number, [])
-    awaited = {number for wait in waits for number in wait.attendance.absent}
+    awaited = situation.graph.awaited_by(rank.number)
     if _is_mute(rank):
         # A launcher, a watchdog or a person ended a rank that was only waiting.
         gave_up = any(wait.failed or situation.is_long(wait) for wait in waits)
@@ -72,7 +74,15 @@ def _is_consequence(situation: Situation, rank: Rank, first: Rank) -> bool:
             has_failed(run.ranks[one].ending) and not is_later(run, run.ranks[one], rank)
             for one in awaited
         )
-        return gave_up or is_later(run, rank, first) or (dead_peer and not was_killed(ending))
+        # A rank closes its connections well before it is gone, so its victims may end first.
+        hung_up = (
+            ending.fate is Fate.EXITED
+            and rank.number in situation.graph.awaited_by(first.number)
+            and first.number in situation.cut_off
+            and not any(map(situation.timed_out, situation.cut_off))
+        )
+        is_late = is_later(run, rank, first) and not hung_up
+        return gave_up or is_late or (dead_peer and not was_killed(ending))
     # It was in a collective with a rank that had died, and raised an error of its own making.
     return (
         ending.fate is Fate.EXCEPTION

@@ -23,7 +23,8 @@ _LOST_PEER = re.compile(
     r"failed to (pass|recv)|"
     r"remote (process|worker)|RemoteError|network error|was aborted|pair closure|"
     r"socket (unexpectedly )?closed|"
-    r"got stuck|clients joined",
+    r"got stuck|clients joined|connection abort|no route to host|network is unreachable|"
+    r"connect to \S+ failed",
     re.IGNORECASE,
 )
 _OWN_DEVICE = re.compile(r"(CUDA|HIP) error|out of memory", re.IGNORECASE)
@@ -46,6 +47,11 @@ def lost_its_peers(ending: Ending) -> bool:
     in_torch = bool(ending.stack) and "torch/distributed/" in ending.stack[0].file
     is_ours = in_torch or _COMMUNICATION.search(text)
     return bool((is_ours and _LOST_PEER.search(text)) or _SYMPTOM_OF_A_TIMEOUT.search(text))
+
+
+def touched_a_failed_peer(ending: Ending) -> bool:
+    """What NVLink makes of another GPU's fault. If no other has one, the link itself is bad."""
+    return "Invalid access of peer GPU memory" in ending.message
 
 
 def was_asked_to_stop(ending: Ending) -> bool:

@@ -43,7 +43,7 @@ def divergence_at(
         if row != ABSENT
     }
     unseen = max(0, len(run.groups[lined.group].members) - len(value_of))
-    culprits, suspects, by_history = judge(run, value_of, row_of, unseen)
+    culprits, suspects, reason = judge(run, value_of, row_of, unseen)
     agreed = int(((lined.rows[:, :position] != ABSENT).sum(0) > 1).sum())
     return Divergence(
         lined.group,
@@ -53,7 +53,7 @@ def divergence_at(
         culprits,
         suspects,
         agreed,
-        by_history,
+        reason,
     )
 
 

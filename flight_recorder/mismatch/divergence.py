@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rankscope.core.run import Run
-from rankscope.flight_recorder.history import who_departed
+from rankscope.flight_recorder import tie_breaks
 
 
 class Aspect(enum.Enum):
@@ -30,7 +30,8 @@ class Divergence:
     culprits: tuple[int, ...]
     suspects: tuple[int, ...]
     agreed_before: int
-    by_history: bool = False
+    reason: str = ""
+    """What decided, if not a majority."""
     detail: str = ""
 
     @property
@@ -43,17 +44,18 @@ class Divergence:
 
 def judge(
     run: Run, value_of: Mapping[int, Hashable], row_of: Mapping[int, int], unseen: int
-) -> tuple[tuple[int, ...], tuple[int, ...], bool]:
-    """Culprits, suspects, and whether history decided. `unseen` members could be on any side."""
+) -> tuple[tuple[int, ...], tuple[int, ...], str]:
+    """Culprits, suspects, and what broke a tie. `unseen` members could be on any side."""
     ranks_with: dict[Hashable, list[int]] = {}
     for number, value in value_of.items():
         ranks_with.setdefault(value, []).append(number)
     largest, second, *rest = sorted(ranks_with.values(), key=len, reverse=True)
     minority = tuple(sorted(number for side in (second, *rest) for number in side))
     if len(largest) > len(second) + unseen:
-        return minority, (), False
-    departed = set(who_departed(run, {number: row_of[number] for number in value_of}))
-    # History decides only if those who kept their habit are exactly one side.
-    if departed and any(set(side) == value_of.keys() - departed for side in ranks_with.values()):
-        return tuple(sorted(departed)), (), True
-    return (), minority if len(largest) > len(second) else tuple(sorted(value_of)), False
+        return minority, (), ""
+    blame = tie_breaks.break_tie(run, {number: row_of[number] for number in value_of})
+    # That decides only if the rest are exactly one side.
+    cleared = value_of.keys() - set(blame.culprits)
+    if any(set(side) == cleared for side in ranks_with.values()):
+        return blame.culprits, (), blame.reason
+    return (), minority if len(largest) > len(second) else tuple(sorted(value_of)), ""

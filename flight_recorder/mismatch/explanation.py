@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from rankscope.core.collectives import POINT_TO_POINT, Op
-from rankscope.core.finding import Finding, Focus, known_step, locate, ranks_of
-from rankscope.core.frames import user_frame
+from rankscope.core.finding import Finding, Focus, Location, known_step, locate, ranks_of
+from rankscope.core.frames import Stack, user_frame
 from rankscope.core.run import Run
 from rankscope.core.text import capitalized, columns, counted, name_ranks
 from rankscope.flight_recorder import wording
@@ -47,11 +47,24 @@ def explain(run: Run, divergence: Divergence) -> Finding:
         divergence.culprits,
         divergence.suspects,
         ranks_of(set(members) - blamed.keys()),
-        locate({sides.one: story.stack}, blamed, peers),
+        _locations(sides, story.stack, blamed, peers),
         tuple(evidence),
         story.advice or _advice(sides),
         _focus=Focus(int(row["issued"]), sides.one, divergence.group, divergence.seq),
     )
+
+
+def _locations(
+    sides: Sides, cause: Stack, blamed: dict[int, Stack], peers: dict[int, Stack]
+) -> tuple[Location, ...]:
+    """Where a helper makes the call, the lines at which the stacks part follow."""
+    callers = [
+        {number: stack[stack.index(frame) :]}
+        for number, frame in zip((sides.one, sides.other), sides.parting or (), strict=False)
+        if frame.is_user_code and frame != user_frame(stack := sides.stacks[number])
+    ]
+    shown = {user_frame(stack) for stack in (*blamed.values(), *peers.values())}
+    return locate({} if user_frame(cause) in shown else {sides.one: cause}, blamed, peers, *callers)
 
 
 def _summary(sides: Sides) -> str:
@@ -100,11 +113,8 @@ def _reasons(sides: Sides, unit: str) -> Iterator[str]:
             f"Their stacks part in {parting[0].function}{'' if is_in_table else f', at {lines}'}."
         )
     yield from [" ".join(sentences)] if sentences else []
-    if divergence.by_history:
-        yield (
-            f"No majority decides, but {name_ranks(divergence.culprits)} broke with what it had "
-            "done at this point before."
-        )
+    if divergence.reason:
+        yield f"No majority decides, but {divergence.reason}."
     elif divergence.suspects:
         yield "Neither a majority nor the ranks' earlier calls decide which side is wrong."
 

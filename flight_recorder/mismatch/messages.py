@@ -67,7 +67,7 @@ def _first_in(run: Run, channel: _Channel, sends: Rows, receives: Rows) -> Diver
         trusted = first > 0 or (seqs[0] == 1 and (len(seqs) == 1 or receive["state"] != State.DONE))
         if (retyped or (sent != expected and not fits)) and trusted:
             row_of = {channel.sender: int(sends[first]), channel.receiver: int(receives[first])}
-            culprits, suspects, by_history = judge(
+            culprits, suspects, reason = judge(
                 run, {number: number for number in row_of}, row_of, 0
             )
             aspect = Aspect.DTYPE if retyped else Aspect.SIZE
@@ -79,6 +79,6 @@ def _first_in(run: Run, channel: _Channel, sends: Rows, receives: Rows) -> Diver
                 culprits,
                 suspects,
                 first,
-                by_history,
+                reason,
             )
     return None

@@ -5,7 +5,7 @@ import numpy as np
 from rankscope.core.collectives import Op, TensorSpec
 from rankscope.core.matching import ABSENT, LinedUp
 from rankscope.core.run import Run
-from rankscope.flight_recorder.history import who_departed
+from rankscope.flight_recorder import tie_breaks
 from rankscope.flight_recorder.mismatch.divergence import Aspect, Divergence
 
 # Wrong splits end a job at once, and checking one call costs the square of the group's size.
@@ -56,9 +56,10 @@ def _divergence(
         zip((rank.number for rank in lined.ranks), lined.rows[:, position].tolist(), strict=True)
     )
     in_all, in_any = set.intersection(*pairs), set.union(*pairs)
-    by_history = len(in_all) != 1
-    culprits = (
-        who_departed(run, {one: row_of[one] for one in in_any}) if by_history else tuple(in_all)
+    culprits, reason = (
+        (tuple(in_all), "")
+        if len(in_all) == 1
+        else tie_breaks.break_tie(run, {one: row_of[one] for one in in_any})
     )
     suspects = () if culprits else tuple(sorted(in_any))
     seq = int(lined.seqs[position])
@@ -70,6 +71,6 @@ def _divergence(
         culprits,
         suspects,
         position,
-        by_history and bool(culprits),
+        reason,
         detail,
     )

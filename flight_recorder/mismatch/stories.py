@@ -1,6 +1,5 @@
 """Common causes of a mismatch, which lie some way from the collective that shows it."""
 
-import ast
 from typing import NamedTuple
 
 import numpy as np
@@ -8,8 +7,9 @@ import numpy as np
 from rankscope.core.collectives import Op
 from rankscope.core.frames import Frame, Stack, user_frame
 from rankscope.core.matching import ABSENT, line_up
-from rankscope.core.source_lines import source_file
 from rankscope.flight_recorder import wording
+from rankscope.flight_recorder.control_flow import is_after_the_loop
+from rankscope.flight_recorder.history import History
 from rankscope.flight_recorder.mismatch.sides import Sides
 
 _NOTED_WITHIN_NS = 10**8
@@ -26,7 +26,11 @@ class Story(NamedTuple):
 
 def story_behind(sides: Sides) -> Story:
     return (
-        _error_being_handled(sides) or _earlier_slip(sides) or _ran_out_of_batches(sides) or Story()
+        _error_being_handled(sides)
+        or _earlier_slip(sides)
+        or _ran_out_of_batches(sides)
+        or _earlier_departure(sides)
+        or Story()
     )
 
 
@@ -62,13 +66,10 @@ def _ran_out_of_batches(sides: Sides) -> Story | None:
         rows = rank.collectives
         last_step = np.unique(rows["stack"][rows["step"] == step - 1]).tolist()
         is_below = last_step and all(_is_above(sides.run.stacks[one], frame) for one in last_step)
-        source = source_file(frame.file, rank.process.last_seen)
         # The end of the loop's body lies below the step's collectives too.
-        has_left = (
-            not _share_a_loop(source, other.line, frame.line)
-            if source
-            else sides.rows[leaver]["op"] == Op.BARRIER
-        )
+        has_left = is_after_the_loop(rank, frame, other.line)
+        if has_left is None:
+            has_left = sides.rows[leaver]["op"] == Op.BARRIER
         if is_below and has_left:
             return Story(
                 ": " + wording.ran_fewer_steps(sides.like(leaver), step, step),
@@ -77,15 +78,22 @@ def _ran_out_of_batches(sides: Sides) -> Story | None:
     return None
 
 
-def _share_a_loop(source: tuple[str, ...], line: int, later_line: int) -> bool:
-    """Whether the innermost loop around the one line also holds the other."""
-    try:
-        tree = ast.parse("\n".join(source))
-    except (SyntaxError, ValueError, RecursionError):
-        return True
-    loops = (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While))
-    ends = [loop.end_lineno or 0 for loop in loops if loop.lineno <= line <= (loop.end_lineno or 0)]
-    return later_line <= min(ends, default=0)
+def _earlier_departure(sides: Sides) -> Story | None:
+    """Calls that look alike, as FSDP's do, hide a skipped layer until they run out."""
+    run, row_of = sides.run, sides.divergence.row_of
+    if not sides.divergence.culprits or sides.is_message:
+        return None
+    rank = run.ranks[sides.one]
+    departure = History(rank, row_of[sides.one]).departure()
+    if departure is None or departure.row == row_of[sides.one]:
+        return None
+    if History(run.ranks[sides.other], row_of[sides.other]).departure():
+        return None
+    text = (
+        f"Earlier in this step, rank {sides.one} called {wording.call_at(run, rank, departure.row)}"
+        f", where it used to call {wording.call_at(run, rank, departure.usual)}."
+    )
+    return Story(evidence=(text,), stack=run.stacks[rank.collectives["stack"][departure.usual]])
 
 
 def _is_above(stack: Stack, frame: Frame) -> bool:

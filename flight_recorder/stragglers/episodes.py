@@ -16,6 +16,7 @@ _SLOW_SHARE = 0.08
 _FEWEST_SLOW_STEPS = 5
 _LEAST_COST_NS = 400 * 10**6
 _BASELINE_STEPS = 5
+_CHANCE_ALLOWED = 0.001
 _OUTLIERS = 2  # a checkpoint or a compile
 
 
@@ -25,14 +26,10 @@ class Episode(NamedTuple):
     peers: list[int]
     first: int
     last: int
-    slow_steps: int
     cost: float
     share: float
-
-    @property
-    def is_steady(self) -> bool:
-        """Rarer delays are taken for a rank's periodic chores, such as checkpoints."""
-        return self.slow_steps >= 0.3 * (self.last - self.first + 1)
+    is_slow: Rows
+    """For each step from `first` to `last`, whether it bears much of the cost."""
 
 
 def episodes(run: Run, times: StepTimes) -> Iterator[Episode]:
@@ -54,8 +51,23 @@ def episodes(run: Run, times: StepTimes) -> Iterator[Episode]:
             excess, times.waiting[peers].max(0) if len(role) > 1 else slowdown[peers]
         )
         for index in role:
-            if found := _episode(excess[peers.index(index)], lengths[index]):
-                yield Episode(index, [one for one in peers if one != index], *found)
+            at = peers.index(index)
+            if found := _episode(excess[at], lengths[index] - np.minimum(noise[at], work[index])):
+                episode = Episode(index, [one for one in peers if one != index], *found)
+                if not _could_be_chance(episode, excess, at):
+                    yield episode
+
+
+def _could_be_chance(episode: Episode, excess: Rows, at: int) -> bool:
+    """Where every rank is late now and then, one of them is bound to have a bad stretch."""
+    delay = np.median(excess[at, episode.first : episode.last + 1][episode.is_slow])
+    rates = np.sort((np.delete(excess, at, 0) > delay / 2).mean(1))
+    usual, own = float(rates[(len(rates) - 1) // 2]), float(episode.is_slow.mean())
+    if not 0 < usual < own:
+        return usual > 0
+    # Chernoff's bound on the chance of so many slow steps, against the places it could strike.
+    divergence = sum(p * math.log(p / q) for p, q in ((own, usual), (1 - own, 1 - usual)) if p)
+    return len(episode.is_slow) * divergence < math.log(excess.size / _CHANCE_ALLOWED)
 
 
 def _over_peers(values: Rows) -> Rows:
@@ -68,7 +80,7 @@ def _over_peers(values: Rows) -> Rows:
     )
 
 
-def _episode(excess: Rows, lengths: Rows) -> tuple[int, int, int, float, float] | None:
+def _episode(excess: Rows, lengths: Rows) -> tuple[int, int, float, float, Rows] | None:
     if np.maximum(excess, 0).sum() < _LEAST_COST_NS:
         return None
     first, last = _best_stretch(
@@ -95,7 +107,12 @@ def _episode(excess: Rows, lengths: Rows) -> tuple[int, int, int, float, float] 
         or cost < _LEAST_COST_NS
     ):
         return None
-    return first, last, slow_steps, cost, cost / float(within.sum())
+    delays = excess[ordinary].clip(min=0)
+    typical = (delays**2).sum() / delays.sum()  # each weighted by itself, so noise counts little
+    is_slow = excess > typical / 3
+    if is_slow.sum() < _FEWEST_SLOW_STEPS:
+        return None
+    return first, last, cost, cost / float(within.sum()), is_slow
 
 
 def _best_stretch(gains: Rows) -> tuple[int, int]:

@@ -30,12 +30,15 @@ def _usual_calls(run: Run, rank: Rank) -> Hashable:
 
 def _stages(ranks: Sequence[Rank]) -> dict[int, int]:
     """Each rank's place among those that it is linked to by sends and receives."""
-    peers = {}
+    peers, traffic = {}, {}
     for rank in ranks:
-        rows = rank.collectives
-        peers[rank.number] = set(
-            np.unique(rows["peer"][np.isin(rows["op"], POINT_TO_POINT)]).tolist()
-        )
+        messages = rank.collectives[np.isin(rank.collectives["op"], POINT_TO_POINT)]
+        # A message now and then, as of metrics to rank 0, makes no pipeline.
+        steps = len(np.unique(rank.collectives["step"]))
+        if len(np.unique(messages["step"])) * 2 < steps:
+            messages = messages[:0]
+        peers[rank.number] = set(np.unique(messages["peer"]).tolist())
+        traffic[rank.number] = frozenset(np.unique(messages["stack"]).tolist()), len(messages)
     stages: dict[int, int] = {}
     for start in peers:
         linked, pending = set(), [] if start in stages else [start]
@@ -44,6 +47,9 @@ def _stages(ranks: Sequence[Rank]) -> dict[int, int]:
             pending += (peers[number] & peers.keys()) - linked
         # With a rank missing from the chain, the places of the others are unknown.
         is_whole = all(peers[number] <= peers.keys() for number in linked)
+        if is_whole and _is_ring([traffic[number] for number in linked]):
+            stages.update(dict.fromkeys(linked, 0))
+            continue
         stages.update(
             {
                 number: place if is_whole else -1 - number
@@ -51,3 +57,10 @@ def _stages(ranks: Sequence[Rank]) -> dict[int, int]:
             }
         )
     return stages
+
+
+def _is_ring(traffic: list[tuple[frozenset[int], int]]) -> bool:
+    """All exchange as many messages from the same lines, which the ends of a pipeline do not."""
+    counts = [count for _, count in traffic]
+    is_even = min(counts) >= 0.95 * max(counts) if counts else False
+    return len(traffic) > 2 and is_even and len({sites for sites, _ in traffic}) == 1

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rankscope.core.alignment import alignment
 from rankscope.core.collectives import OPEN_STATES, RENDEZVOUS, CollectiveFlag, Op, State
 from rankscope.core.matching import line_up
 from rankscope.core.process import Fate, Note
@@ -72,6 +73,8 @@ class Register:
             answered = (answers["seq"] >= row["seq"]).any()
         else:
             answered = np.isin(answers["state"], OPEN_STATES).any()
+        if not answered and not len(answers) and _may_have_dropped(self.run, peer, rank, row):
+            return Attendance(unseen=only_peer)
         if not answered:
             return Attendance(absent=only_peer)
         is_stuck = row["flags"] & CollectiveFlag.ON_DEVICE or row["state"] != State.STARTED
@@ -131,6 +134,15 @@ class Register:
             unseen=frozenset(one for one, last in issued.items() if last is None),
             started=not issued and set(states.values()) == {State.STARTED},
         )
+
+
+def _may_have_dropped(run: Run, peer: Rank, rank: Rank, row: Any) -> bool:
+    """Whether the peer's oldest row is younger than a message that has ended."""
+    if row["end"] <= 0 or not len(peer.collectives):
+        return False
+    clocks = alignment(run)
+    oldest = clocks[peer.number].to_common(peer.collectives["issued"][0])
+    return bool(oldest > clocks[rank.number].to_common(row["issued"]))
 
 
 def _has_begun(rank: Rank, began: Note) -> bool:

@@ -6,7 +6,7 @@ import re
 from rankscope.core.frames import Stack
 from rankscope.core.process import Fate
 from rankscope.core.run import Rank
-from rankscope.core.source_lines import source_line
+from rankscope.core.source_lines import source_file, source_line
 
 _WAITS_FOR_RANKS = re.compile(
     r"torch/(distributed/(?!checkpoint/filesystem|elastic)|autograd/|nn/parallel/|_ops\.py|futures/|_tensor\.py$)|torchinductor_"
@@ -19,6 +19,10 @@ _WAITS_FOR_THE_HOST = re.compile(
     r"torch/(utils/data/|serialization)|(/python3[\d.]*|<stdlib>)/(queue|threading|selectors|socket|ssl|subprocess|multiprocessing/\w+)\.py$"
 )
 _WAIT_IN_SOURCE = re.compile(r"wait|\.value\(|\.result\(")
+_POLLS_A_CALL = re.compile(r"while .*\.(is_completed|done)\(")
+_LINES_OF_A_POLLING_LOOP = 4
+_STORE_IN_SOURCE = re.compile(r"store\w*(\(\))?\.(get|wait|multi_get)\(", re.IGNORECASE)
+_WINDING_UP = ("destroy_process_group", "_exitfunc", "finish_at_exit")
 _SYNC_IN_SOURCE = re.compile(r"\.(item|cpu|tolist|numpy|nonzero|synchronize)\(")
 _COMPILING = re.compile(
     r"torch/(_dynamo/convert_frame|_inductor/(compile_fx|codecache|async_compile)|utils/cpp_extension)|triton/compiler"
@@ -55,7 +59,31 @@ def doing(rank: Rank, stack: Stack) -> Doing:
     source = source_line(innermost, rank.process.last_seen)
     if rank.process.device is not None and _SYNC_IN_SOURCE.search(source):
         return Doing.SYNCING
+    lines = source_file(innermost.file, rank.process.last_seen)[: innermost.line]
+    if any(map(_POLLS_A_CALL.search, lines[-_LINES_OF_A_POLLING_LOOP:])):
+        return Doing.COMMUNICATING
     return Doing.OWN_CODE if source and not _WAIT_IN_SOURCE.search(source) else Doing.UNKNOWN
+
+
+def waits_for_the_store(rank: Rank) -> bool:
+    """So for another rank, though nothing records for which."""
+    stack = main_stack(rank)
+    if any(frame.native and re.search(r"c10d::\w*Store", frame.function) for frame in stack):
+        return True
+    innermost = next((frame for frame in stack if not frame.native), None)
+    source = source_line(innermost, rank.process.last_seen) if innermost else ""
+    return _STORE_IN_SOURCE.search(source) is not None
+
+
+def is_winding_up(rank: Rank) -> bool:
+    """It has come to the end of its script, or at least of its collectives."""
+    main = rank.main_thread
+    if main is None or not rank.process.is_recorded:
+        return False
+    python = [frame for frame in main.stack if not frame.native]
+    if any(frame.function in _WINDING_UP for frame in python):
+        return True
+    return not python and main.since > 0
 
 
 def is_loading_data(stack: Stack) -> bool:

@@ -1,9 +1,12 @@
 """Ranks that wait for each other in a circle."""
 
+from collections import Counter
+
 from rankscope.core.finding import Finding, known_step, locate, ranks_of
 from rankscope.core.text import capitalized, columns, name_ranks
-from rankscope.flight_recorder import wording
-from rankscope.flight_recorder.history import usual_rows, who_departed
+from rankscope.flight_recorder import tie_breaks, wording
+from rankscope.flight_recorder.history import History
+from rankscope.flight_recorder.tie_breaks import Blame
 from rankscope.flight_recorder.waiting import evidence
 from rankscope.flight_recorder.waiting.graph import Knot
 from rankscope.flight_recorder.waiting.situation import Situation
@@ -13,18 +16,7 @@ from rankscope.flight_recorder.waiting.waits import Wait
 def deadlock(situation: Situation, knot: Knot) -> Finding:
     run = situation.run
     waits = {number: evidence.main_wait(situation, number) for number in sorted(knot.ranks)}
-    rows = {number: wait.row for number, wait in waits.items() if wait.row is not None}
-    culprits = who_departed(run, rows) if len(rows) == len(waits) else ()
-    reason = (
-        f"{wording.verb(culprits, 'broke with its', 'broke with their')} own earlier order of calls"
-        if culprits
-        else ""
-    )
-    if not culprits and (odd := _odd_one_out(waits)) is not None:
-        culprits, reason = (
-            (odd,),
-            f"all the others in the cycle wait for rank {odd} in the same call",
-        )
+    culprits, reason = _blame(situation, waits)
     cycle = situation.graph.shortest_cycle((culprits or sorted(knot.ranks))[0], knot.ranks)
     blamed = culprits or ranks_of(knot.ranks)
     victims = (situation.graph.waiting_for(knot.ranks) | knot.ranks) - set(blamed)
@@ -40,7 +32,10 @@ def deadlock(situation: Situation, knot: Knot) -> Finding:
     lines = [
         "cycle: " + " -> ".join(map(str, [*order, order[0]])),
         *columns(
-            [*table[: wording.MOST_ROWS * 2], *evidence.wait_rows(situation, victims - set(order))]
+            [
+                *table[: wording.MOST_ROWS * 2],
+                *evidence.wait_rows(situation, (victims | knot.ranks) - set(order)),
+            ]
         ),
         "",
         capitalized(f"{reason}.")
@@ -49,7 +44,7 @@ def deadlock(situation: Situation, knot: Knot) -> Finding:
         *_usual_call(situation, cycle[0] if culprits else None),
         *evidence.caveats(situation, knot.ranks),
     ]
-    summary = f"{name_ranks(order)} wait for each other"
+    summary = f"{name_ranks(knot.ranks)} wait for each other"
     if culprits:
         summary += f", since {name_ranks(culprits)} called {cycle[0].what} out of turn"
     return Finding(
@@ -64,37 +59,40 @@ def deadlock(situation: Situation, knot: Knot) -> Finding:
             evidence.wait_stacks(situation, victims & knot.ranks),
         ),
         tuple(lines),
-        "Make the ranks issue these calls in the same order, with each send before its "
-        "peer's next recv."
+        "Give each send its recv, in the same order on both ranks."
         if "message" in cycle[0].where
-        else "Make every rank use its groups in the same order.",
+        else "Make every rank call the same collectives, and use its groups in the same order.",
         _focus=evidence.focus_on(cycle[0], tuple(order)),
     )
 
 
-def _odd_one_out(waits: dict[int, Wait]) -> int | None:
-    """The one rank that is elsewhere while several wait in one call for it alone."""
-    alone_awaited = [
-        next(iter(wait.attendance.absent))
-        for wait in waits.values()
-        if len(wait.attendance.absent) == 1
-    ]
-    for number in set(alone_awaited):
-        others = {wait.attendance for rank, wait in waits.items() if rank != number}
-        if len(others) == 1 and alone_awaited.count(number) == len(waits) - 1 > 1:
-            return number
-    return None
+def _blame(situation: Situation, waits: dict[int, Wait]) -> Blame:
+    """A majority comes first: at a job's first checkpoint, it is the others that break a habit."""
+    rows = {number: wait.row for number, wait in waits.items() if wait.row is not None}
+    if (blame := _minority(waits)).culprits or len(rows) < len(waits):
+        return blame
+    return tie_breaks.break_tie(situation.run, rows)
+
+
+def _minority(waits: dict[int, Wait]) -> Blame:
+    """Most of the cycle is in one call, and all the rest of it is missing from that call."""
+    attendance, count = Counter(wait.attendance for wait in waits.values()).most_common(1)[0]
+    rest = {number for number, wait in waits.items() if wait.attendance is not attendance}
+    if count <= len(rest) + len(attendance.unseen) or rest != attendance.absent:
+        return Blame()
+    reason = f"all the others in the cycle wait for {name_ranks(rest)} in the same call"
+    return Blame(ranks_of(rest), reason)
 
 
 def _usual_call(situation: Situation, wait: Wait | None) -> list[str]:
     if wait is None or wait.row is None:
         return []
-    run = situation.run
-    rank = run.ranks[wait.rank]
-    usual = usual_rows(rank, wait.row)
-    if not len(usual):
+    run, rank = situation.run, situation.run.ranks[wait.rank]
+    if (departure := History(rank, wait.row).departure()) is None:
         return []
-    row = rank.collectives[usual[-1]]
-    where = wording.place(rank, run.stacks[row["stack"]])[0]
-    call = f"{wording.operation(row)} in group {run.groups[row['group']].label}"
-    return [f"At this point it used to call {call}{f', at {where}' if where else ''}."]
+    usual = wording.call_at(run, rank, departure.usual)
+    if departure.row == wait.row:
+        return [f"At this point it used to call {usual}."]
+    return [
+        f"It called {wording.call_at(run, rank, departure.row)}, where it used to call {usual}."
+    ]

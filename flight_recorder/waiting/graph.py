@@ -55,6 +55,9 @@ class WaitGraph:
             pending += fresh
         return {node for node in seen if isinstance(node, int)} - targets
 
+    def awaited_by(self, number: int) -> set[int]:
+        return {one for wait in self.waits.get(number, ()) for one in wait.attendance.absent}
+
     def shortest_cycle(self, start: int, within: frozenset[int]) -> list[Wait]:
         """Each of these waits is for the rank of the next."""
         paths: list[list[Wait]] = [[]]

@@ -55,6 +55,11 @@ def hang(situation: Situation, numbers: set[int]) -> Finding:
         advice = (
             "Look for a kernel that never ends, or a collective in a CUDA graph or another library."
         )
+    elif (
+        len({one.seq for one in waits if one.group == wait.group and "collective" in one.where}) > 1
+    ):
+        kind, summary = "hang", f"{waiting}, but not all in the same collective of their group"
+        advice = "Their counts differ, as after a skipped call. `rankscope run` shows where."
     else:
         kind = "hang"
         how = (
@@ -64,10 +69,10 @@ def hang(situation: Situation, numbers: set[int]) -> Finding:
         )
         if wait.group is not None and situation.run.groups[wait.group].members_inferred:
             how = how.replace("every rank", "every rank that the input shows")
-        summary = f"the {wait.what} {how}, and {waiting}"
-        advice = (
-            "No rank's code is to blame. Check the network and the devices; NCCL_DEBUG=INFO helps."
-        )
+        summary = f"{wording.the(wait.what)} {how}, and {waiting}"
+        advice = "Check the network and the devices; NCCL_DEBUG=INFO helps."
+        if wait.row is None:
+            advice = "Check that the ranks pass the same arguments, and can reach each other."
     suspects = unseen or syncing
     lines = [
         *columns(evidence.wait_rows(situation, victims)),

@@ -9,11 +9,12 @@ from rankscope.core.capture.settings import DEFAULT_HANG_AFTER
 from rankscope.core.frames import user_frame
 from rankscope.core.process import Fate
 from rankscope.core.run import Rank, Run
-from rankscope.flight_recorder.crashes.symptoms import has_failed
-from rankscope.flight_recorder.waiting.attendance import Attendance
+from rankscope.flight_recorder.crashes.symptoms import has_failed, lost_its_peers
+from rankscope.flight_recorder.waiting.attendance import Attendance, Register
 from rankscope.flight_recorder.waiting.blocking import Doing, doing, main_stack
+from rankscope.flight_recorder.waiting.cut_off import cut_off_ranks
 from rankscope.flight_recorder.waiting.graph import Knot, WaitGraph
-from rankscope.flight_recorder.waiting.waits import Wait, all_waits
+from rankscope.flight_recorder.waiting.waits import Wait, all_waits, end_of
 
 _LONG_BEFORE_A_KILL_NS = 10 * 10**9
 _PROVEN_AFTER_NS = 10**9  # the dumps of a live job are not read at the same instant
@@ -30,32 +31,51 @@ def situation_of(run: Run) -> "Situation":
     return run.facts.of(Situation)[0]
 
 
+def _frozen_ranks(run: Run) -> set[int]:
+    """They live, but their heartbeat has stopped while those on the same host go on."""
+    living = [
+        rank
+        for rank in run
+        if (rank.ending.fate is Fate.RUNNING or rank.ending.stopped_by_us)
+        and rank.main_thread  # so its sampler did run
+    ]
+    newest: dict[str | None, int] = {}
+    for rank in living:
+        newest[rank.process.clock] = max(newest.get(rank.process.clock, 0), end_of(rank))
+    return {
+        one.number for one in living if newest[one.process.clock] - end_of(one) > _STALE_AFTER_NS
+    }
+
+
 class Situation:
     def __init__(self, run: Run) -> None:
         self.run = run
+        register = Register(run)
+        self.cut_off = cut_off_ranks(register)
+        self.frozen = _frozen_ranks(run)
         # A record that stops early shows a wait that may long be over.
         waits = {
             number: own
-            for number, own in all_waits(run).items()
-            if not self.is_stale(run.ranks[number])
+            for number, own in all_waits(register, self.cut_off).items()
+            if not self.is_stale(run.ranks[number]) and number not in self.frozen
         }
         self.overtaken = {
             number: own[0] for number, own in waits.items() if own[0].attendance.finished_by_most
         }
         self.waits = {number: own for number, own in waits.items() if number not in self.overtaken}
-        if self.overtaken:
-            self._await_the_overtaken()
+        if halted := self.overtaken.keys() | self.frozen:
+            self._await_the_halted(halted)
         self.graph = WaitGraph(self.waits)
         self.overdue = {
             number for number, own in self.waits.items() if any(map(self.is_overdue, own))
         }
 
-    def _await_the_overtaken(self) -> None:
-        """They issued the later collectives too, but will never take part in them."""
+    def _await_the_halted(self, halted: set[int]) -> None:
+        """They may have issued the open collectives, but will never take part in them."""
 
         @functools.cache
         def awaiting(attendance: Attendance, group: int) -> Attendance:
-            stopped = self.overtaken.keys() & self.run.groups[group].members
+            stopped = halted.intersection(self.run.groups[group].members)
             return replace(attendance, queued=attendance.queued | (stopped - attendance.absent))
 
         for own in self.waits.values():
@@ -65,6 +85,12 @@ class Situation:
                 else wait
                 for wait in own
             ]
+
+    def timed_out(self, number: int) -> bool:
+        """One that hid its error may also have lost its connection to a rank that ended."""
+        ending = self.run.ranks[number].ending
+        is_said = "time" in ending.message[:300].lower()
+        return number in self.cut_off and (is_said or not lost_its_peers(ending))
 
     def is_overdue(self, wait: Wait) -> bool:
         return wait.failed or self.run.follows_failure or self.is_long(wait)

@@ -21,8 +21,13 @@ from rankscope.flight_recorder.waiting.waits import Wait, end_of
 _STILL_AFTER_NS = 2 * 10**9
 
 
-def stall(situation: Situation, numbers: Sequence[int], *, proven: bool) -> Finding:
-    """`numbers` stand in the same place. Unless `proven` they are only suspects."""
+def stall(
+    situation: Situation, numbers: Sequence[int], *, proven: bool, held_up: Sequence[int] = ()
+) -> Finding:
+    """`numbers` stand in the same place, and are suspects unless `proven`.
+
+    The `held_up` wait at torch's store, presumably for them.
+    """
     run = situation.run
     rank = run.ranks[numbers[0]]
     victims = situation.graph.waiting_for(numbers)
@@ -34,6 +39,12 @@ def stall(situation: Situation, numbers: Sequence[int], *, proven: bool) -> Find
         (name_ranks(numbers), state, *wording.place(rank, stacks[rank.number])),
         *((f"  {name}", "at", *wording.place(rank, stack)) for name, stack in helpers),
         *evidence.wait_rows(situation, victims, numbers),
+        *wording.fold(
+            {
+                one: ("at the store", *wording.place(run.ranks[one], main_stack(run.ranks[one])))
+                for one in held_up
+            }
+        ),
     ]
     lines = [
         *columns(table),
@@ -47,16 +58,22 @@ def stall(situation: Situation, numbers: Sequence[int], *, proven: bool) -> Find
         known_step(rank.process.step if rank.process.step >= 0 else wait.step),
         ranks_of(numbers if proven else ()),
         ranks_of(() if proven else numbers),
-        ranks_of(victims),
+        ranks_of((*victims, *held_up)),
         locate(
             stacks,
             *({rank.number: stack} for _, stack in helpers[:1]),
             evidence.wait_stacks(situation, victims),
+            {rank.number: _callers(stacks[rank.number])},
         ),
         tuple(lines if lines[-1] else lines[:-1]),
         _advice(situation, rank, wait),
         _focus=evidence.focus_on(wait),
     )
+
+
+def _callers(stack: Stack) -> Stack:
+    """The user's frames above the innermost, where the loop around a helper is."""
+    return tuple(frame for frame in stack if frame.is_user_code)[1:]
 
 
 def _wait_for(situation: Situation, number: int, victims: set[int]) -> Wait:
@@ -73,6 +90,9 @@ def _summary(situation: Situation, numbers: Sequence[int], victims: set[int], wa
     rank = situation.run.ranks[numbers[0]]
     frame = user_frame(main_stack(rank))
     waiting = f"{name_ranks(victims)} waited{evidence.for_how_long(situation, victims)}"
+    if rank.number in situation.frozen:
+        where = f" at {frame}" if frame else ""
+        return f"{wording.verb(numbers, 'is', 'are')} frozen{where}, while {waiting} in {wait.what}"
     if rank.number in wait.attendance.queued - situation.overtaken.keys():
         return (
             f"{name_ranks(numbers)} issued {wait.what}, but the GPU never got there, while "
@@ -103,7 +123,7 @@ def _counterpart(wait: Wait) -> str:
         if wait.what.startswith("recv")
         else "the recv"
         if wait.what.startswith("send")
-        else f"the {wait.what}"
+        else wording.the(wait.what)
     )
 
 
@@ -116,6 +136,8 @@ def _has_stood_still(rank: Rank) -> bool:
 
 def _state(situation: Situation, rank: Rank, wait: Wait) -> str:
     main = rank.main_thread
+    if rank.number in situation.frozen:
+        return "has no heartbeat"
     if rank.number in wait.attendance.queued - situation.overtaken.keys():
         return "issued it; its GPU never got there"
     if own := situation.overtaken.get(rank.number):
@@ -177,6 +199,8 @@ def _details(situation: Situation, rank: Rank, wait: Wait) -> Iterator[str]:
 
 def _advice(situation: Situation, rank: Rank, wait: Wait) -> str:
     stack = main_stack(rank)
+    if rank.number in situation.frozen:
+        return "None of its threads runs. Look for SIGSTOP, a debugger, or a host that is swapping."
     if rank.number in wait.attendance.queued or rank.number in situation.overtaken:
         return (
             f"Earlier work on rank {rank.number}'s stream never ended: check its kernels and its "

@@ -15,12 +15,13 @@ from rankscope.core.collectives import (
 )
 from rankscope.core.frames import Stack
 from rankscope.core.process import Fate
-from rankscope.core.run import Rank, Run
+from rankscope.core.run import Rank
 from rankscope.core.tables import UNKNOWN, Rows
 from rankscope.flight_recorder import wording
 from rankscope.flight_recorder.crashes.symptoms import has_failed, lost_its_peers
 from rankscope.flight_recorder.waiting.attendance import NEED_ALL, Attendance, Register
 from rankscope.flight_recorder.waiting.blocking import Doing, doing, main_stack
+from rankscope.flight_recorder.waiting.cut_off import last_to_end
 
 _RAISES_WITHIN_NS = 2 * 10**9
 
@@ -45,15 +46,15 @@ class Wait:
     seq: int | None = None
 
 
-def all_waits(run: Run) -> dict[int, list[Wait]]:
+def all_waits(register: Register, cut_off: set[int]) -> dict[int, list[Wait]]:
     """For each rank that is blocked, its waits, oldest first."""
-    register = Register(run)
     waits = {}
-    for rank in run:
+    for rank in register.run:
+        is_cut_off = rank.number in cut_off
         finished = rank.ending.fate in (Fate.EXITED, Fate.DETACHED) and not has_failed(rank.ending)
-        if finished and not rank.ending.stopped_by_us:
+        if finished and not rank.ending.stopped_by_us and not is_cut_off:
             continue
-        found = [*_setup_waits(register, rank), *_collective_waits(run, register, rank)]
+        found = [*_setup_waits(register, rank), *_collective_waits(register, rank, is_cut_off)]
         if found := found or list(_device_waits(rank)):
             waits[rank.number] = found
     return waits
@@ -71,11 +72,14 @@ def _lasted(rank: Rank, since: int) -> int:
     return max(0, end_of(rank) - since) if since > 0 and end_of(rank) > 0 else UNKNOWN
 
 
-def _collective_waits(run: Run, register: Register, rank: Rank) -> Iterator[Wait]:
-    rows = rank.collectives
-    failed = _failed_rows(rank)
+def _collective_waits(register: Register, rank: Rank, is_cut_off: bool) -> Iterator[Wait]:
+    run, rows = register.run, rank.collectives
+    has_ended = is_cut_off or has_failed(rank.ending) or run.follows_failure
+    failed = _failed_rows(rank, is_cut_off)
     unfinished = (
-        np.isin(rows["state"], OPEN_STATES) | failed | _cannot_have_finished(run, register, rank)
+        np.isin(rows["state"], OPEN_STATES)
+        | failed
+        | _cannot_have_finished(register, rank, has_ended)
     )
     unfinished &= rows["flags"] & CollectiveFlag.CAPTURED == 0
     is_message = np.isin(rows["op"], POINT_TO_POINT)
@@ -89,45 +93,47 @@ def _collective_waits(run: Run, register: Register, rank: Rank) -> Iterator[Wait
         attendance = (
             register.of_message(rank, row) if is_message[index] else register.of_collective(row)
         )
-        if attendance is None or not (failed[index] or _is_blocked(rank, row)):
+        if attendance is None or not (failed[index] or is_cut_off or _is_blocked(rank, row)):
             continue
         since = _last_activity(rows, row, unfinished)
         unit = "message" if is_message[index] else "collective"
+        label = run.groups[row["group"]].label
+        where = (label != "unknown" and f"group {label}", row["seq"] > 0 and f"{unit} {row['seq']}")
         yield Wait(
             rank.number,
             wording.operation(row),
-            f"group {run.groups[row['group']].label}"
-            + (f", {unit} {row['seq']}" if row["seq"] > 0 else ""),
+            ", ".join(filter(None, where)),
             attendance,
             run.stacks[row["stack"]],
             int(row["step"]),
             since,
             _lasted(rank, since),
-            bool(failed[index]),
+            bool(failed[index] or (is_cut_off and row["end"] > 0)),
             index,
             int(row["group"]),
             int(row["seq"]),
         )
 
 
-def _failed_rows(rank: Rank) -> Rows:
+def _failed_rows(rank: Rank, is_cut_off: bool) -> Rows:
     """gloo reports a collective that timed out as ended, and only the exception tells."""
     rows = rank.collectives
     failed: Rows = (rows["state"] == State.FAILED) & (rows["seq"] > 0)
     if rank.ending.fate is Fate.RUNNING:
         failed[:] = False  # it caught the error and went on
-    if lost_its_peers(rank.ending) and len(rows) and rank.ending.time > 0:
-        last = int(np.argmax(rows["end"]))
-        failed[last] |= 0 <= rank.ending.time - rows["end"][last] < _RAISES_WITHIN_NS
+    if is_cut_off and len(rows) and rank.ending.time > 0:
+        last = last_to_end(rank)
+        at_once = abs(rank.ending.time - rows["end"][last]) < _RAISES_WITHIN_NS
+        failed[last] |= at_once or not lost_its_peers(rank.ending)
     return failed
 
 
-def _cannot_have_finished(run: Run, register: Register, rank: Rank) -> Rows:
+def _cannot_have_finished(register: Register, rank: Rank, has_ended: bool) -> Rows:
     """Collectives that need every member, and that one of them is known never to have issued."""
     rows = rank.collectives
     states = [State.ISSUED, State.RETIRED]
     # In a live job a peer's dump is read a moment apart, and DONE is to be believed over it.
-    states += [State.DONE] if has_failed(rank.ending) or run.follows_failure else []
+    states += [State.DONE] if has_ended else []
     beyond = rows["seq"] > register.issued_by_all[rows["group"]]
     found: Rows = beyond & np.isin(rows["op"], NEED_ALL) & np.isin(rows["state"], states)
     return found
@@ -144,7 +150,7 @@ def _is_blocked(rank: Rank, row: Any) -> bool:
         else {Doing.HOST_WORK, Doing.OWN_CODE}
     )
     stacks = (main_stack(rank), *issuer)
-    return lost_its_peers(rank.ending) or any(doing(rank, one) not in elsewhere for one in stacks)
+    return any(doing(rank, one) not in elsewhere for one in stacks)
 
 
 def _last_activity(rows: Rows, row: Any, unfinished: Rows) -> int:
