@@ -71,7 +71,7 @@ class History:
 
     def departure(self) -> Departure | None:
         """The first in its step."""
-        checks = [(row, _CALL_SITE) for row in self._usual]
+        checks: list[tuple[int, tuple[str, ...]]] = [(row, _CALL_SITE) for row in self._usual]
         checks += [(self._last, _WITH_ARGUMENTS), (self._last, _WITH_TAG)]
         for row, columns in checks:
             if self._habit_at(row, columns) is Habit.BROKEN:

@@ -74,4 +74,6 @@ def _did_the_same(witness: Rank, rank: Rank, row: int) -> bool:
 def by_source(run: Run, stacks: Mapping[int, Stack]) -> Blame:
     peers = {stack for number, stack in stacks.items() if number != 0}
     branch = rank_zero_branch(run.ranks[0], stacks[0], peers) if 0 in stacks else None
-    return Blame((0,), f"only rank 0 takes the branch at {branch}") if branch else Blame()
+    if branch is None:
+        return Blame()
+    return Blame((0,), f"only rank 0 takes the branch at {branch.file_name}:{branch.line}")

@@ -52,6 +52,11 @@ def analyze(run: Run) -> list[Finding]:
     explained = {rank.number for rank in crashed}
     for divergence in divergences:
         explained |= {*divergence.blamed, *_still_in(situation, divergence.row_of)}
+    if crashed:  # whoever exited afterwards was told to, or gave up
+        first = failed_at(run, crashed[0])
+        explained |= {
+            one.number for one in run if has_exited(one) and failed_at(run, one) > first > 0
+        }
     findings += _waits(situation, explained, anything_found=bool(findings))
     return findings or list(_last_resorts(situation))
 

@@ -74,15 +74,11 @@ def _is_consequence(situation: Situation, rank: Rank, first: Rank) -> bool:
             has_failed(run.ranks[one].ending) and not is_later(run, run.ranks[one], rank)
             for one in awaited
         )
-        # A rank closes its connections well before it is gone, so its victims may end first.
-        hung_up = (
-            ending.fate is Fate.EXITED
-            and rank.number in situation.graph.awaited_by(first.number)
-            and first.number in situation.cut_off
-            and not any(map(situation.timed_out, situation.cut_off))
+        return (
+            gave_up
+            or _ended_later(situation, rank, first)
+            or (dead_peer and not was_killed(ending))
         )
-        is_late = is_later(run, rank, first) and not hung_up
-        return gave_up or is_late or (dead_peer and not was_killed(ending))
     # It was in a collective with a rank that had died, and raised an error of its own making.
     return (
         ending.fate is Fate.EXCEPTION
@@ -90,6 +86,20 @@ def _is_consequence(situation: Situation, rank: Rank, first: Rank) -> bool:
         and first.number in awaited
         and not _same_error(rank, first)
     )
+
+
+def _ended_later(situation: Situation, rank: Rank, first: Rank) -> bool:
+    run = situation.run
+    if rank.ending.fate is not Fate.EXITED or min(rank.ending.time, first.ending.time) <= 0:
+        return is_later(run, rank, first)
+    if first.number not in situation.cut_off:
+        # The job's own handler may answer the launcher's SIGTERM with an exit, in no time.
+        return is_later(run, rank, first) or rank.ending.stack[:1] != first.ending.stack[:1]
+    # A rank closes its connections well before it is gone, so its victims may end first.
+    hung_up = first.number in situation.graph.waiting_for([rank.number]) and not any(
+        map(situation.timed_out, situation.cut_off)
+    )
+    return is_later(run, rank, first) and not hung_up
 
 
 def _same_error(one: Rank, other: Rank) -> bool:

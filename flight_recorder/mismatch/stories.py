@@ -70,7 +70,7 @@ def _ran_out_of_batches(sides: Sides) -> Story | None:
         has_left = is_after_the_loop(rank, frame, other.line)
         if has_left is None:
             has_left = sides.rows[leaver]["op"] == Op.BARRIER
-        if is_below and has_left:
+        if is_below and has_left and sides.rows[stayer]["stack"] in last_step:
             return Story(
                 ": " + wording.ran_fewer_steps(sides.like(leaver), step, step),
                 advice="Give every rank the same number of batches, or use DDP's join().",

@@ -61,8 +61,10 @@ def episodes(run: Run, times: StepTimes) -> Iterator[Episode]:
 def _could_be_chance(episode: Episode, excess: Rows, at: int) -> bool:
     """Where every rank is late now and then, one of them is bound to have a bad stretch."""
     delay = np.median(excess[at, episode.first : episode.last + 1][episode.is_slow])
-    rates = np.sort((np.delete(excess, at, 0) > delay / 2).mean(1))
-    usual, own = float(rates[(len(rates) - 1) // 2]), float(episode.is_slow.mean())
+    rates = (excess > delay / 2).mean(1)
+    of_peers = np.sort(np.delete(rates, at))[(len(rates) - 2) // 2]
+    # If all ranks are alike, the peers of the unluckiest were lucky, and understate the rate.
+    usual, own = float(min(2 * of_peers, rates.mean())), float(episode.is_slow.mean())
     if not 0 < usual < own:
         return usual > 0
     # Chernoff's bound on the chance of so many slow steps, against the places it could strike.

@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 
 from rankscope.core.alignment import alignment
-from rankscope.core.collectives import CollectiveFlag, Op, State
+from rankscope.core.collectives import POINT_TO_POINT, CollectiveFlag, Op, State
 from rankscope.core.process import Fate
 from rankscope.core.run import Rank, Run
 from rankscope.flight_recorder.crashes.symptoms import has_failed, lost_its_peers, was_asked_to_stop
 from rankscope.flight_recorder.waiting.attendance import NEED_ALL, Register
 
 _SHORTEST_TIMEOUT_NS = 10**9
+_RAISES_WITHIN_NS = 10**8
 _END_NOTED_WITHIN_NS = 5 * 10**8  # gloo's worker wakes the caller first
 
 
@@ -40,27 +41,43 @@ def _hid_the_error(register: Register, rank: Rank) -> bool:
         or not 0 < row["end"] <= ending.time + _END_NOTED_WITHIN_NS
     ):
         return False
-    run = register.run
-    absent = [run.ranks[number] for number in _needed_but_absent(register, rank, row)]
+    run, is_long = register.run, row["end"] - row["issued"] >= _SHORTEST_TIMEOUT_NS
+    attendance = (
+        register.of_message(rank, row)
+        if row["op"] in POINT_TO_POINT
+        else register.of_collective(row)
+    )
+    if attendance is None:
+        return False
+    at_once = has_failed(ending) and ending.time - row["end"] < _RAISES_WITHIN_NS
+    if attendance.unseen and is_long and at_once:
+        return True  # nothing shows that it succeeded
+    absent = [run.ranks[number] for number in _needed(run, rank, row, attendance.absent)]
     # A call that fails at once, beside peers that are only behind, failed for its own reasons.
     return any(
-        _has_ended_by_itself(peer)
-        or (row["end"] - row["issued"] >= _SHORTEST_TIMEOUT_NS and _outlived(run, peer, rank, row))
+        _has_ended_by_itself(peer) or (is_long and _outlived(run, peer, rank, row))
         for peer in absent
     )
 
 
-def _needed_but_absent(register: Register, rank: Rank, row: Any) -> frozenset[int]:
-    """The ranks without which the call cannot have succeeded, and that never made theirs."""
-    if row["op"] == Op.RECV:
-        attendance = register.of_message(rank, row)
-        return attendance.absent if attendance else frozenset()
-    inputs = register.run.calls[row["call"]].inputs
-    if row["op"] in NEED_ALL and (row["op"] == Op.BARRIER or any(one.elements for one in inputs)):
-        return register.of_collective(row).absent
-    if row["op"] in (Op.BROADCAST, Op.SCATTER):
-        return register.of_collective(row).absent & {int(row["peer"])}
-    return frozenset()
+def _needed(run: Run, rank: Rank, row: Any, absent: frozenset[int]) -> frozenset[int]:
+    """Those of the absent ranks whose absence says that the call failed."""
+    has_raised = has_failed(rank.ending)
+    if row["op"] == Op.SEND:
+        # A receive from any rank answers a send without naming the sender.
+        is_sure = has_raised and not any(_receives_from_any(run.ranks[one]) for one in absent)
+        return absent if is_sure else frozenset()
+    inputs = run.calls[row["call"]].inputs
+    is_empty = row["op"] != Op.BARRIER and not any(one.elements for one in inputs)
+    if has_raised or row["op"] == Op.RECV or (row["op"] in NEED_ALL and not is_empty):
+        return absent
+    # After a clean exit, only a call that cannot succeed without them proves anything.
+    return absent & {int(row["peer"])} if row["op"] in (Op.BROADCAST, Op.SCATTER) else frozenset()
+
+
+def _receives_from_any(rank: Rank) -> bool:
+    rows = rank.collectives
+    return bool(((rows["op"] == Op.RECV) & (rows["peer"] < 0)).any())
 
 
 def _has_ended_by_itself(rank: Rank) -> bool:

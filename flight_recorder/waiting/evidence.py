@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator
 
 from rankscope.core.finding import Focus
-from rankscope.core.frames import Stack
+from rankscope.core.frames import Stack, user_frame
 from rankscope.core.run import Rank
 from rankscope.core.text import duration, name_ranks
 from rankscope.flight_recorder import wording
+from rankscope.flight_recorder.waiting.blocking import main_stack
 from rankscope.flight_recorder.waiting.situation import Situation
 from rankscope.flight_recorder.waiting.waits import Wait
 
@@ -14,8 +15,14 @@ _MOST_FRAMES = 4
 
 
 def main_wait(situation: Situation, number: int) -> Wait:
-    own = situation.waits[number]
-    return next((wait for wait in own if wait.attendance.absent or wait.attendance.queued), own[0])
+    return min(situation.waits[number], key=lambda wait: relevance(situation, wait))
+
+
+def relevance(situation: Situation, wait: Wait) -> tuple[bool, bool]:
+    """A sort key: first the waits for somebody, and of those the one that the rank stands in."""
+    if not (wait.attendance.absent or wait.attendance.queued):
+        return True, True
+    return False, user_frame(wait.stack) != user_frame(main_stack(situation.run.ranks[wait.rank]))
 
 
 def wait_rows(

@@ -108,9 +108,9 @@ def _by_order(
                 odd, usual = usual, odd
             # Ranks that made another group in its place side against it.
             agreeing = calls.keys() - ranks_with[odd] if most > fewer else ranks_with[usual]
-            summary = " where ".join(
-                f"{name_ranks(ranks_with[claim])} made the group of {name_ranks(claim[1])} in the "
-                f"{wording.ordinal(claim[0])} call of new_group"
+            summary = ", but ".join(
+                f"the {wording.ordinal(claim[0])} new_group of {name_ranks(ranks_with[claim])} is "
+                f"for {name_ranks(claim[1])}"
                 for claim in (odd, usual)
             )
             return ranks_with[odd], set(agreeing), summary
@@ -132,7 +132,9 @@ def _finding(
     is_proven: bool,
     summary: str,
 ) -> Finding:
-    counts = {number: (f"made {counted(own.made, 'call')} of it",) for number, own in calls.items()}
+    counts = {
+        number: (f"called new_group {counted(own.made, 'time')}",) for number, own in calls.items()
+    }
     created = {
         number: calls[number].joined[max(calls[number].joined)].stack
         for number in blamed

@@ -4,6 +4,7 @@ from rankscope.core.finding import Finding, known_step, locate, ranks_of
 from rankscope.core.text import capitalized, columns, name_ranks
 from rankscope.flight_recorder import wording
 from rankscope.flight_recorder.waiting import evidence
+from rankscope.flight_recorder.waiting.attendance import NEED_ALL
 from rankscope.flight_recorder.waiting.situation import Situation
 from rankscope.flight_recorder.waiting.waits import DEVICE_SYNC, Wait
 
@@ -13,6 +14,20 @@ def _foremost(situation: Situation, numbers: set[int]) -> list[Wait]:
     behind = {wait.attendance for own in situation.waits.values() for wait in own[1:]}
     first = [situation.waits[number][0] for number in sorted(numbers)]
     return [wait for wait in first if wait.attendance not in behind] or first
+
+
+def _are_out_of_step(situation: Situation, wait: Wait, numbers: set[int]) -> bool:
+    """Whether a rank is already past a collective that none can finish alone."""
+    if (
+        wait.row is None
+        or situation.run.ranks[wait.rank].collectives["op"][wait.row] not in NEED_ALL
+    ):
+        return False
+    waits = (one for number in numbers for one in situation.waits[number])
+    return any(
+        one.group == wait.group and "collective" in one.where and one.seq != wait.seq
+        for one in waits
+    )
 
 
 def hang(situation: Situation, numbers: set[int]) -> Finding:
@@ -55,9 +70,7 @@ def hang(situation: Situation, numbers: set[int]) -> Finding:
         advice = (
             "Look for a kernel that never ends, or a collective in a CUDA graph or another library."
         )
-    elif (
-        len({one.seq for one in waits if one.group == wait.group and "collective" in one.where}) > 1
-    ):
+    elif _are_out_of_step(situation, wait, victims):
         kind, summary = "hang", f"{waiting}, but not all in the same collective of their group"
         advice = "Their counts differ, as after a skipped call. `rankscope run` shows where."
     else:

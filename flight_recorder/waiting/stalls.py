@@ -78,6 +78,7 @@ def _callers(stack: Stack) -> Stack:
 
 def _wait_for(situation: Situation, number: int, victims: set[int]) -> Wait:
     waits = [wait for victim in sorted(victims) for wait in situation.waits[victim]]
+    waits.sort(key=lambda wait: evidence.relevance(situation, wait))
     waits.sort(key=lambda wait: wait.seq is not None and wait.seq < 0)  # numbered ones prove more
     return next(
         wait
@@ -177,6 +178,7 @@ def _details(situation: Situation, rank: Rank, wait: Wait) -> Iterator[str]:
         yield f"Below that line, rank {rank.number} is in {inner}."
     if (
         wait.group in rank.progress
+        and rank.number not in situation.overtaken
         and wait.seq
         and wait.seq > (last := rank.progress[wait.group].issued)
         and "collective" in wait.where

@@ -98,11 +98,12 @@ def _collective_waits(register: Register, rank: Rank, is_cut_off: bool) -> Itera
         since = _last_activity(rows, row, unfinished)
         unit = "message" if is_message[index] else "collective"
         label = run.groups[row["group"]].label
-        where = (label != "unknown" and f"group {label}", row["seq"] > 0 and f"{unit} {row['seq']}")
+        where = [f"group {label}"] if label != "unknown" else []
+        where += [f"{unit} {row['seq']}"] if row["seq"] > 0 else []
         yield Wait(
             rank.number,
             wording.operation(row),
-            ", ".join(filter(None, where)),
+            ", ".join(where),
             attendance,
             run.stacks[row["stack"]],
             int(row["step"]),

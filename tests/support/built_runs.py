@@ -1,5 +1,7 @@
 """Small hand-built runs, for situations that no CPU job produces or that are quicker stated."""
 
+import os
+
 import numpy as np
 
 import rankscope
@@ -16,6 +18,14 @@ IN_TORCH = Frame("/env/site-packages/torch/distributed/distributed_c10d.py", 1, 
 
 def line(number):
     return Frame("/srv/train.py", number, "main")
+
+
+def script(folder, source):
+    """Writes it as older than any run, and returns a function from line numbers to its frames."""
+    path = folder / "train.py"
+    path.write_text(source)
+    os.utime(path, (0, 0))
+    return lambda number: Frame(str(path), number, "main")
 
 
 def tensor(*shape, dtype="float32"):
@@ -80,6 +90,18 @@ class BuiltRun:
                 ThreadState(100 + number, "", frames, True, 100 * SECOND)
             ]
         return self
+
+    def ends(self, ranks, fate, after, **details):
+        """`after` seconds from its last call."""
+        for number in ranks:
+            rank = self.run.ranks[number]
+            rank.process.last_seen = int((100 + after) * SECOND)
+            rank.ending = Ending(fate, rank.process.last_seen, **details)
+        return self
+
+    def raises(self, ranks, message, *stack, after=0):
+        error = {"error_type": "RuntimeError", "message": message, "stack": stack}
+        return self.ends(ranks, Fate.EXCEPTION, after, **error)
 
     def findings(self):
         for number, rows in self._rows.items():

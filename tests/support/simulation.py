@@ -61,6 +61,8 @@ class Simulation:
     work: int = 20 * MILLISECOND
     connections_break: bool = True
     """As on gloo. On NCCL, ranks go on waiting for one that has died."""
+    hides_errors: bool = False
+    """The job answers a broken connection with an error of its own."""
 
     def write(self, folder, *, without=()):
         folder.mkdir(exist_ok=True)
@@ -203,7 +205,7 @@ class _SimulatedRank:
         if not self.waiting:
             dump.main_stack = (self._stack(30), self.time)
         if self.fate in ("finished", "exit"):
-            dump.exit = (self.time, 0)
+            dump.exit = (self.time, 0, self._stack(30) if self.fate == "exit" else 0)
         elif self.fate == "raise":
             dump.note(
                 "exception", self.time, type="KeyError", message="'label'", stack=self._stack(30)
@@ -214,9 +216,9 @@ class _SimulatedRank:
             dump.note("ended", self.time, by_watcher=True)
         elif self.waiting and loses_connection:
             self.finish(end)
-            dump.note(
-                "exception", end, type="RuntimeError", message=_LOST, stack=dump.main_stack[0]
-            )
+            hidden = self.job.hides_errors
+            message, stack = ("failed", self._stack(35)) if hidden else (_LOST, dump.main_stack[0])
+            dump.note("exception", end, type="RuntimeError", message=message, stack=stack)
         else:
             dump.signal = (end, 15, 1, 0)
 

@@ -125,13 +125,14 @@ class SyntheticDump:
 
     def _header(self, sections, size):
         first = int(self._ticks(self.started))
-        exited_at, code = self.exit or (0, -1)
+        exited_at, code, exit_stack = (*(self.exit or (0, -1)), 0)[:3]
         signalled_at, signal, sender, stack = self.signal or (0, 0, 0, 0)
         ticks = self._ticks([self.last_seen, exited_at, signalled_at]).tolist()
         return struct.pack(
             "<8sIIQQqqQqQQQiIiiIIQ",
             *(b"\x89RSCOPE\n", 1, sections, size, first, first, first + EPOCH - 100 * SECOND),
-            *(ticks[0], self.step, 0, *ticks[1:], code, 0, signal, sender, stack, self.pid, 0),
+            *(ticks[0], self.step, 0, *ticks[1:], code, exit_stack, signal, sender, stack),
+            *(self.pid, 0),
         )
 
     def _ticks(self, times):

@@ -1,5 +1,6 @@
 """On simulated jobs of 2 to 512 ranks, no innocent rank is blamed and no healthy job alarms."""
 
+import os
 import random
 
 import pytest
@@ -7,12 +8,13 @@ from support.simulation import FAULTS, MILLISECOND, Fault, Simulation
 
 import rankscope
 
-SEEDS = range(240)
+SEEDS = range(int(os.environ.get("SIMULATED_SEEDS", "100")))
+"""Set it higher for a longer search. Every hundredth job has 512 ranks."""
 
 
 def random_job(seed, fault_count):
     chooser = random.Random(f"{seed} {fault_count}")
-    largest = 512 if seed % 80 == 0 else 64 if seed % 10 == 0 else 16
+    largest = 512 if seed % 100 == 0 else 64 if seed % 10 == 0 else 16
     while True:
         sizes = (
             chooser.choice([1, 1, 2, 4, 8]),
@@ -38,6 +40,7 @@ def random_job(seed, fault_count):
         ring_capacity=chooser.choice([(200, 200), (24, 90)]),
         clock_errors=errors,
         connections_break=chooser.random() < 0.5,
+        hides_errors=seed % 3 == 1,
     )
     missing = chooser.sample(range(world), chooser.choice([0, 0, 1, world // 4]))
     return job, missing

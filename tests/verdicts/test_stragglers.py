@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
+from support.built_runs import SECOND, BuiltRun
 from support.simulation import Fault, Simulation
 
 import rankscope
+from rankscope.core.collectives import Op
 from rankscope.core.span_kind import SpanKind
-from rankscope.core.tables import SPANS
+from rankscope.core.tables import SPANS, STEPS
 
 
 def slow_job(tmp_path, **sizes):
@@ -58,3 +60,53 @@ def test_it_needs_neither_steps_nor_the_ends_of_collectives(tmp_path, hidden):
         else:
             rank.collectives["end"] = np.int64(-1)
     assert [one.culprits for one in stragglers(run)] == [(1,)]
+
+
+def delayed(delays, *, barrier=False, ring=False, descheduled=0):
+    """A job of 20 ms steps, from each step's extra milliseconds for each rank."""
+    delays = np.asarray(delays) * 10**6
+    count, size = delays.shape
+    job, steps, start = BuiltRun(size), STEPS.rows(count), SECOND
+    for step, extra in enumerate(delays):
+        end = start + 21 * 10**6 + extra.max()
+        for rank in range(size):
+            done = {"step": step, "issued": start + 20 * 10**6 + extra[rank], "end": end - 1}
+            if barrier and extra.any():
+                job.issue([rank], Op.BARRIER, at=11, **done)
+            for op, peer in ((Op.SEND, rank + 1), (Op.RECV, rank - 1)) if ring else ():
+                job.issue([rank], op, at=12, peer=peer % size, seq=step + 1, **done)
+            job.issue([rank], **done)
+        steps[["start", "end", "step"]][step], start = (start, end, step), end
+    for rank in job.run:
+        own = steps.copy()
+        own["descheduled"] = delays[:, rank.number] * descheduled
+        rank.provide("steps", own)
+    return [one.culprits for one in job.findings()]
+
+
+def every(period, rank, milliseconds=300):
+    delays = np.zeros((60, 4), np.int64)
+    delays[period - 1 :: period, rank] = milliseconds
+    return delays
+
+
+def test_a_delay_now_and_then_is_a_straggler_unless_it_looks_like_a_chore():
+    assert delayed(every(6, rank=2)) == [(2,)]
+    assert delayed(every(6, rank=0)) == []
+    assert delayed(every(2, rank=0)) == [(0,)]
+    assert delayed(every(2, rank=0), barrier=True) == []
+
+
+@pytest.mark.parametrize("size", [2, 4, 8])
+def test_delays_that_strike_any_rank_name_none(size):
+    for seed in range(10):
+        struck = np.random.default_rng(seed).integers(size, size=60)
+        assert delayed(300 * np.eye(size, dtype=np.int64)[struck]) == []
+
+
+def test_a_ring_is_no_pipeline():
+    assert delayed(every(1, rank=2), ring=True) == [(2,)]
+
+
+def test_a_crowded_host_does_not_hide_real_work():
+    assert delayed(every(1, rank=2, milliseconds=1000), descheduled=0.9) == [(2,)]

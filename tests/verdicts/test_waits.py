@@ -1,9 +1,9 @@
 """Waits as an accelerator makes them, where the host runs ahead and ends may be unknown."""
 
 import pytest
-from support.built_runs import NOW, SECOND, BuiltRun, line
+from support.built_runs import IN_TORCH, NOW, SECOND, BuiltRun, line, script
 
-from rankscope.core.collectives import State
+from rankscope.core.collectives import Op, State
 from rankscope.core.frames import Frame
 from rankscope.core.process import Ending, Fate
 
@@ -105,3 +105,22 @@ def test_a_job_that_is_killed_whole_has_no_culprit():
     for rank in job.run:
         rank.ending = Ending(Fate.VANISHED, 100 * SECOND + rank.number * 10**7)
     assert job.verdicts() == [("crash", (), ())]
+
+
+def test_a_rank_that_polls_its_call_is_waiting(tmp_path):
+    at = script(tmp_path, "while not work.is_completed():\n    time.sleep(0.01)\n")
+    job = BuiltRun(2).issue([0], state=State.STARTED).stands_at([0], at(2)).stands_at([1], line(7))
+    assert job.verdicts() == [("stall", (1,), ())]
+
+
+def test_a_rank_at_the_store_is_a_victim_where_another_is_stuck(tmp_path):
+    at = script(tmp_path, "plan = store.get('plan')\n")
+    job = BuiltRun(3).issue([2], state=State.STARTED).stands_at([0], line(7)).stands_at([1], at(1))
+    assert [(one.culprits, one.victims) for one in job.findings()] == [((0,), (1, 2))]
+
+
+def test_of_several_open_calls_the_one_that_the_rank_stands_in_is_shown():
+    job = BuiltRun(2).issue([0], Op.RECV, at=5, peer=1, seq=1, state=State.STARTED)
+    job.issue([0], state=State.STARTED).stands_at([0], IN_TORCH, line(10)).stands_at([1], line(7))
+    (finding,) = job.findings()
+    assert finding.summary.endswith("in all_reduce") and finding.locations[1].line == 10
