@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from rankscope.core.finding import Finding, Focus, Location, locate, ranks_of
+from rankscope.core.frames import user_frame
 from rankscope.core.run import Run
 from rankscope.core.tables import HOST_DEVICE
 from rankscope.core.text import byte_size, capitalized, columns, counted, name_ranks
@@ -77,6 +78,7 @@ def _finding(leaks: Sequence[Leak]) -> Finding:
             f"On rank {worst.rank.number}, {byte_size(growth.amount)} piled up "
             f"{wording.span_of(history, growth)}.",
             *_growing_lines(worst),
+            *_growing_sums(worst),
             *map(_keeper_sentence, keepers),
             *_outlook(leaks, worst),
         ),
@@ -89,7 +91,19 @@ def _locations(leaks: Sequence[Leak], worst: Leak) -> tuple[Location, ...]:
     first = {leak.rank.number: leak.lines[0].stack for leak in leaks if leak.lines}
     callers = {rank: wording.calling_stack(stack) for rank, stack in first.items()}
     others = [{worst.rank.number: line.stack} for line in worst.lines[1 : wording.MOST_LINES]]
-    return tuple(dict.fromkeys(locate(first, callers, *others)))
+    sums = [{worst.rank.number: stack} for stack in worst.sums[: wording.MOST_LINES]]
+    return tuple(dict.fromkeys(locate(first, *sums, callers, *others)))
+
+
+def _growing_sums(leak: Leak) -> list[str]:
+    if not leak.sums:
+        return []
+    shown = leak.sums[: wording.MOST_LINES]
+    rows = columns(wording.place_cells(user_frame(stack), leak.rank) for stack in shown)
+    return [
+        "No backward pass runs these sums. If one is kept, so is the graph of all its terms:",
+        *(f"  {row}" for row in rows),
+    ]
 
 
 def _growing_lines(leak: Leak) -> list[str]:

@@ -12,6 +12,7 @@ from rankscope.sanitizer.memory.growth import Growth, steady_growth
 from rankscope.sanitizer.memory.history import History
 from rankscope.sanitizer.memory.overview import Line, by_line, growing_stacks
 from rankscope.sanitizer.memory.states import Holder
+from rankscope.sanitizer.memory.unused_graphs import sums_with_unused_graphs
 
 _KIB, _MIB = 1 << 10, 1 << 20
 _LEAST_IN_TENSORS = 512 * _KIB
@@ -40,6 +41,8 @@ class Leak:
     device: int = HOST_DEVICE
     lines: list[Line] = field(default_factory=list)
     """Those whose tensors grow, fastest first."""
+    sums: list[Stack] = field(default_factory=list)
+    """Those that may pile up an autograd graph."""
 
     @property
     def rank(self) -> Rank:
@@ -75,7 +78,8 @@ def _host_leaks(run: Run, history: History) -> Iterator[Leak]:
     # Leaked tensors bring their graph along, and pin the free memory between them.
     if not in_tensors or growth.per_turn > 4 * in_tensors.per_turn:
         place = Place.OUTSIDE if history.latest("tensors") >= 0 else Place.RESIDENT
-        yield Leak(history, place, growth, room, lines=[] if in_tensors else lines)
+        sums = sums_with_unused_graphs(run, history.rank)
+        yield Leak(history, place, growth, room, lines=[] if in_tensors else lines, sums=sums)
 
 
 def _tensor_growth(history: History, stacks: Mapping[Stack, Growth]) -> Growth | None:

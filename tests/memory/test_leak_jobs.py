@@ -25,8 +25,8 @@ class Net(nn.Module):
         hidden = self.first(x).relu()  # activation
         return self.last(hidden)
 
-def train(name, steps=80, **options):
-    with rankscope.profile(f"dumps/{name}", detail="off", **options):
+def train(name, steps=80, detail="off", **options):
+    with rankscope.profile(f"dumps/{name}", detail=detail, **options):
         model = Net()
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
         for step in range(steps):
@@ -92,6 +92,16 @@ def outside():
         arrays.append(np.ones(1 << 16)[:4])
         borrowed.append(torch.from_numpy(np.ones(1 << 16)))
     return arrays, borrowed  # freed, they would be reused by the next scenario and hide its growth
+
+def running_total():
+    total, weight = torch.zeros(1), torch.ones(1, requires_grad=True)
+    for _ in train("running_total", 120, detail="sampled"):
+        loss = weight
+        for _ in range(400):
+            loss = loss + weight
+        loss.backward()
+        total += loss  # a running total
+    return total
 
 def losses():
     kept, weight = [], torch.ones(1, requires_grad=True)
@@ -165,7 +175,7 @@ def allocator():
     seen = any(event.cpu_memory_usage == 1024 for event in profiler.events())
     print("allocator:", seen, lazy.sum().item(), resized[:KIB].sum().item())
 
-held = outside(), losses()
+held = outside(), running_total(), losses()
 for scenario in (graph, attribute, cycle, concatenation, every_tenth_step, on_a_thread,
                  without_steps, healthy, nothing_is_kept_alive, out_of_memory, allocator, wrapped):
     scenario()
@@ -245,6 +255,11 @@ def test_a_kept_scalar_is_named_for_the_graph_that_it_holds(job):
     assert "outside tensors" in finding.summary
     assert finding.locations[0].line == job.line("# a scalar with a graph")
     assert re.search(r"`kept\[\*\]` .* keeps an autograd graph of", "\n".join(finding.evidence))
+
+
+def test_a_running_total_is_named_though_it_keeps_no_tensor(job):
+    lines = [at.line for at in only_leak(job, "running_total").locations]
+    assert lines == [job.line("# a running total")]
 
 
 def test_caches_epochs_noise_and_one_large_step_are_no_leak(job):
