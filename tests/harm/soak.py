@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import gc
 import json
+import math
 import multiprocessing
 import os
 import sys
@@ -30,7 +31,7 @@ RANKS = 2
 DEADLOCK_AFTER_S = 600
 # The rounds in which these happen have no remainder in common, so no fork meets the job's threads.
 THREADS_EVERY, FORK_EVERY, SPAWN_EVERY, COMPILE_EVERY = 4, 40, 2000, 1000
-SAMPLE_EVERY = 20
+SAMPLE_EVERY = 10
 # Beyond the unrecorded job's growth, over the last three quarters of the rounds. Hash tables of
 # fixed size come into memory page by page, while a leak of one object an entry is too much.
 ALLOWED_GROWTH = {"memory_kib": 8192, "objects": 100, "descriptors": 0, "threads": 0}
@@ -205,7 +206,7 @@ def run_jobs(folder, minutes, entries):
 def growth(samples, key):
     """Of the least in a quarter, which leaves out what is only on its way to being freed."""
     values = [sample[key] for sample in samples]
-    quarter = max(1, len(values) // 4)
+    quarter = math.ceil(len(values) / 4)
     return min(values[-quarter:]) - min(values[quarter : 2 * quarter] or values)
 
 
