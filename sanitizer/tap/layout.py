@@ -54,7 +54,7 @@ def _learn() -> None:
     whole = torch.zeros(977, dtype=torch.float32, device="cpu")
     view = whole.as_strided((3, 5), (41, 2), 7)
     storage = whole.untyped_storage()
-    keys = torch._C._dispatch_keys(view).raw_repr()
+    keys = _bits_of(torch._C._dispatch_keys(view))
     tensor_words = _words(view._cdata, _TENSOR_WORDS)
     storage_words = _words(storage._cdata, _STORAGE_WORDS)
     body = _offset(tensor_words, "shape", {0: 2, 1: 3, 2: 5, 6: 41, 7: 2, 11: 7, 12: 15})
@@ -143,8 +143,15 @@ def _harmless_keys() -> int:
     bits = _BACKEND_KEY_BITS
     for name in _HARMLESS_KEYS:
         if key := torch._C._parse_dispatch_key(name):
-            bits |= torch._C.DispatchKeySet(key).raw_repr()
+            bits |= _bits_of(torch._C.DispatchKeySet(key))
     return bits
+
+
+def _bits_of(keys: Any) -> int:
+    if hasattr(keys, "raw_repr"):
+        return int(keys.raw_repr())
+    # torch 2.4 does not tell. pybind11 keeps the C++ object's address just after Python's header.
+    return _words(_words(id(keys) + object.__basicsize__, 1)[0], 1)[0]
 
 
 def _words(address: int, count: int) -> tuple[int, ...]:

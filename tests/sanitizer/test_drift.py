@@ -1,4 +1,5 @@
 import pytest
+from support.torch_release import needs_fsdp2
 from support.value_cases import Cases
 
 
@@ -24,7 +25,9 @@ def cases(tmp_path_factory):
         ("loaded_on_one_rank", 0, 0, "copy_"),
         ("buffer", 1, 4, "Sequential.scale"),
         ("by_hand", 1, 5, "zero_"),
-        ("hybrid", 3, 4, "on rank 3 differs from its replicas on rank 1"),
+        pytest.param(
+            "hybrid", 3, 4, "on rank 3 differs from its replicas on rank 1", marks=needs_fsdp2
+        ),
         ("long_ago", 1, 101, "Linear.bias"),
     ],
 )

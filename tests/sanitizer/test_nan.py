@@ -1,4 +1,5 @@
 import pytest
+from support.torch_release import needs_fsdp2
 from support.value_cases import Cases
 
 
@@ -16,7 +17,7 @@ def cases(tmp_path_factory):
         ("recomputed", 0, (1,), 2, "NaN in div"),
         ("masked_row", 1, (), 4, "mask into NaN in softmax"),
         ("bad_data", 1, (0,), 2, "already held NaN to linear, in module Linear"),
-        ("sharded", 1, (0,), 3, "NaN in sqrt"),
+        pytest.param("sharded", 1, (0,), 3, "NaN in sqrt", marks=needs_fsdp2),
         ("as_a_number", 1, (), 3, "NaN in div"),
         ("in_a_pickle", 1, (), 3, "NaN in div"),
         ("scaled_pole", 0, (), 0, "infinity in log"),

@@ -4,8 +4,8 @@ import torch
 import torch.distributed as dist
 from support.value_cases import ranks
 from torch import nn
+from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel as DDP
 
@@ -200,7 +200,7 @@ def by_hand(rank):
 @ranks(4)
 def hybrid(rank):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
-    model = fully_shard(network(), mesh=mesh)
+    model = fsdp.fully_shard(network(), mesh=mesh)
 
     @torch.no_grad()
     def after(step):

@@ -8,8 +8,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from support.value_cases import ranks
 from torch import nn
+from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
@@ -131,7 +131,7 @@ def bad_data_on_both(rank):
 
 @ranks(2)
 def sharded(rank):
-    model = fully_shard(nn.Linear(8, 8), mesh=init_device_mesh("cpu", (2,)))
+    model = fsdp.fully_shard(nn.Linear(8, 8), mesh=init_device_mesh("cpu", (2,)))
 
     def loss(step, x):
         shifted = model(x).abs() - (9 if (rank, step) == (1, 3) else -1)
