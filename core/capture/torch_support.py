@@ -1,12 +1,14 @@
-"""Whether this torch may be called through our mirror of its C++ interface."""
+"""What this torch allows: calls through our mirror of its C++ interface, and a GPU."""
 
+import os
 import re
 
 from rankscope.core.capture.self_tests import cached_self_test
 from rankscope.core.capture.source import Unavailable
 
-TESTED_VERSIONS = ("2.13.0",)
+TESTED_VERSIONS = ("2.4.1", "2.9.1", "2.13.0", "2.14.1")
 """Those that pass tests/matrix/run."""
+_DRIVER_DEVICES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
 
 
 def require_native_hooks() -> None:
@@ -21,3 +23,10 @@ def require_native_hooks() -> None:
             f"native hooks do not work on torch {torch.__version__}: {problem}",
             f"Collectives and stacks are still recorded. Tested: {', '.join(TESTED_VERSIONS)}.",
         )
+
+
+def has_nvidia_driver() -> bool:
+    """Not `is_available`, after which the job could no longer fork or choose its devices."""
+    import torch
+
+    return torch.cuda.is_initialized() or any(map(os.path.exists, _DRIVER_DEVICES))

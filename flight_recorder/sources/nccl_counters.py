@@ -7,6 +7,7 @@ from typing import Any
 
 from rankscope.core.capture.events import CollectiveCall
 from rankscope.core.capture.source import Source, Unavailable, forwarding
+from rankscope.core.capture.torch_support import has_nvidia_driver
 from rankscope.core.collectives import POINT_TO_POINT
 from rankscope.flight_recorder.c10d.groups import Groups
 
@@ -42,7 +43,9 @@ class NcclCounters(Source):
         try:
             nccl.start_counters(self._groups.log)
         except RuntimeError as error:
-            raise Unavailable(str(error), _STILL_RECORDED) from error
+            raise Unavailable(
+                str(error), _STILL_RECORDED, expected=not has_nvidia_driver()
+            ) from error
         self.on_stop(nccl.stop_counters)
         self.subscribe(self.session.collective_begins, self._or_stop(self._before_call))
         self.subscribe(self.session.collective_issued, self._or_stop(self._after_call))

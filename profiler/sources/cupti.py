@@ -11,8 +11,8 @@ from typing import Any
 from rankscope.core.capture.import_hook import when_imported
 from rankscope.core.capture.self_tests import cached_self_test
 from rankscope.core.capture.source import Source, Unavailable, forwarding
+from rankscope.core.capture.torch_support import has_nvidia_driver
 
-_DRIVER_DEVICES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
 _DRIVER_VERSION = Path("/proc/driver/nvidia/version")
 _NSIGHT_VARIABLES = ("CUDA_INJECTION64_PATH", "NSYS_PROFILING_SESSION_ID")
 _THE_REST_WORKS = "Everything but GPU kernels is still recorded."
@@ -115,7 +115,7 @@ def _require_nvidia(torch: Any) -> None:
             raise Unavailable(reason, f"{_THE_REST_WORKS} {_IMPORT_A_TRACE}", expected=True)
     if not torch.version.cuda:
         raise Unavailable("this torch is built without CUDA", expected=True)
-    if not torch.cuda.is_initialized() and not any(map(os.path.exists, _DRIVER_DEVICES)):
+    if not has_nvidia_driver():
         advice = "In a container, pass the GPUs in (docker run --gpus all)."
         raise Unavailable("there is no NVIDIA GPU or driver here", advice, expected=True)
 

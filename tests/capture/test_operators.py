@@ -52,7 +52,7 @@ has_callbacks.restype = ctypes.c_bool
 
 def counts(profiler):
     events = profiler.profiler.kineto_results.events()
-    return collections.Counter(one.name() for one in events if not one.is_user_annotation())
+    return collections.Counter(one.name() for one in events if one.scope() != 7)  # a user's
 
 step()
 with rankscope.profile("ours_first", detail="always"), torch.profiler.profile() as theirs:

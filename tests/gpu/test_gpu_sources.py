@@ -15,6 +15,7 @@ JOB = """
 import ctypes, json, os, sys, time
 import torch, torch.distributed as dist, rankscope
 from rankscope import gpu_self_test, sessions
+from rankscope.core.capture import torch_support
 from rankscope.flight_recorder.sources.nccl_counters import NcclCounters
 from rankscope.profiler.sources import cupti as cupti_source
 
@@ -30,10 +31,10 @@ problem("no_nccl", "nccl")
 torch.version.hip = "7.0"
 problem("rocm")
 torch.version.hip, torch.version.cuda = None, "13.0"
-cupti_source._DRIVER_DEVICES = ()
+torch_support._DRIVER_DEVICES = ()
 problem("no_gpu")
 
-cupti_source._DRIVER_DEVICES = ("/dev/null",)
+torch_support._DRIVER_DEVICES = ("/dev/null",)
 ctypes.CDLL(os.environ["DRIVER"])
 standin = ctypes.CDLL(os.environ["CUPTI"]).standin
 
