@@ -6,7 +6,6 @@
 #include <string_view>
 
 namespace rankscope::torch_abi {
-namespace {
 
 void* find_symbol(const char* mangled_name) {
   // A lookup through this handle also searches libc10, on which the library depends.
@@ -17,6 +16,8 @@ void* find_symbol(const char* mangled_name) {
   }();
   return dlsym(handle, mangled_name);
 }
+
+namespace {
 
 template <class Function>
 void resolve(Function& function, const char* mangled_name) {

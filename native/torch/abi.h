@@ -55,5 +55,7 @@ const Library& library();
 
 // Any other symbol of libtorch_cpu or libc10. Throws std::runtime_error.
 void* symbol(const char* mangled_name);
+// The same, but null if this torch lacks it.
+void* find_symbol(const char* mangled_name);
 
 }  // namespace rankscope::torch_abi

@@ -46,6 +46,15 @@ Callback describer;
 CallbackHandle callback_handle = 0;
 const char* (*overload_of)(const RecordFunction*) = nullptr;
 
+// For a torch too old to tell. The arguments follow a variant of a label and a schema's address,
+// and a sequence number. A schema starts with two strings, each led by a pointer to its text.
+template <size_t kStringBytes>
+const char* overload_in_schema(const RecordFunction* function) {
+  const char* which = reinterpret_cast<const char*>(function) + layout.call_inputs - 16;
+  if (*which != 1) return "";
+  return field_at<const char*>(field_at<const char*>(which - kStringBytes, 0), kStringBytes);
+}
+
 template <class Hook, class Argument>
 void tell_checks(Hook Check::* hook, Recorder& recorder, const Argument& argument) {
   for (const auto& slot : checks) {
@@ -189,8 +198,12 @@ int raise_in_job(void* pending) {
 }  // namespace
 
 void set_describer(nb::handle describe) {
-  overload_of =
-      reinterpret_cast<decltype(overload_of)>(symbol("_ZNK2at14RecordFunction13overload_nameEv"));
+  if (void* exported = find_symbol("_ZNK2at14RecordFunction13overload_nameEv")) {
+    overload_of = reinterpret_cast<decltype(overload_of)>(exported);
+  } else {
+    const bool has_old_strings = find_symbol("_ZN2at14RecordFunction6beforeESsl");
+    overload_of = has_old_strings ? &overload_in_schema<8> : &overload_in_schema<32>;
+  }
   describer.set(describe);
 }
 

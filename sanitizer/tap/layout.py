@@ -15,7 +15,7 @@ import torch
 from rankscope._native import values
 from rankscope.core.capture.source import Unavailable
 
-_CALL_WORDS, _TENSOR_WORDS, _STORAGE_WORDS = 64, 22, 8
+_CALL_WORDS, _TENSOR_WORDS, _STORAGE_WORDS = 64, 24, 8
 _TYPE_IN_BODY, _DEVICE_IN_BODY = 104, 106
 _BACKEND_KEY_BITS = 0xFFFF
 _HARMLESS_KEYS = ("Conjugate", "Negative", "AutocastCUDA", "AutocastXPU", "AutocastPrivateUse1")
