@@ -13,7 +13,11 @@ _MOST_ANCESTORS = 2000
 
 class Unnamed:
     def __init__(self, named: Container[int]) -> None:
-        self.objects = {id(one): one for one in _all_but_tuples() if id(one) not in named}
+        everything = _all_but_tuples()
+        self.objects = {id(one): one for one in everything if id(one) not in named}
+        # The list is among its own items: a cycle that would hold them all.
+        self.objects.pop(id(everything), None)
+        everything.clear()
         self._referrers: dict[int, list[int]] = {}
         for key, parent in self.objects.items():
             for child in _through_tuples(parent):

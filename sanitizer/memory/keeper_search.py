@@ -1,6 +1,7 @@
 """Works out what keeps the blocks of the growing stacks alive."""
 
 import contextlib
+import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -24,6 +25,8 @@ class KeeperSearch:
         self._references = References()
         self._blocks: set[int] = set()
         self._nodes: dict[int, object] = {}
+        self._graph_paths: dict[int, str] = {}
+        """By the id of a node, the variable whose graph it is in."""
         self._saved_names: dict[type, list[str]] = {}
         self._found: dict[tuple[Keeping, str], tuple[int, int]] = {}
         self._explained = 0
@@ -58,6 +61,8 @@ class KeeperSearch:
                 self._add(Keeping.DIRECT, path, own)
                 self._add(Keeping.GRAPH, path, saved)
                 self._add(Keeping.NODES, path, 0, nodes)
+                new_nodes = itertools.islice(reversed(self._nodes), nodes)
+                self._graph_paths.update(dict.fromkeys(new_nodes, path))
             if with_data and (size := self._bytes_outside_tensors(one)) >= _LEAST_DATA_BYTES:
                 self._add(Keeping.DATA, self._references.path(one), size)
 
@@ -83,6 +88,10 @@ class KeeperSearch:
         unnamed = Unnamed(self._references.seen)
         cycle, searches = None, 0
         for one in filter(self._is_plain_tensor, unnamed.objects.values()):
+            # An older torch does not show what a node has saved, but a result leads to its node.
+            if path := self._graph_paths.get(id(_node_of(one))):
+                self._add(Keeping.GRAPH, path, self._claim(one))
+                continue
             explained = self._explained
             own, saved, _ = self._weigh(one)
             if own + saved and (searches := searches + 1) <= _MOST_CYCLE_SEARCHES:
@@ -106,9 +115,7 @@ class KeeperSearch:
     def _weigh(self, tensor: Any) -> tuple[int, int, int]:
         """Its growing bytes, those of its graph, and the graph's nodes. Each counts only once."""
         own, saved, known = self._claim(tensor), 0, len(self._nodes)
-        waiting = []
-        with contextlib.suppress(RuntimeError):
-            waiting.append(tensor.grad_fn)
+        waiting = [_node_of(tensor)]
         while waiting:
             node = waiting.pop()
             if node is not None and id(node) not in self._nodes:
@@ -140,6 +147,13 @@ class KeeperSearch:
         size: int = storage.nbytes()
         self._explained += size
         return size
+
+
+def _node_of(tensor: Any) -> Any:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
 
 
 def _is_notable(keeper: Keeper, tensor_bytes: int, outside_bytes: int, turns: int) -> bool:

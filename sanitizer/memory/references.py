@@ -157,8 +157,9 @@ def _is_users(content: dict[str, object]) -> bool:
 def _running_frames() -> Iterator[types.FrameType]:
     # A thread that is inside a tracing hook would write our changes back into its variables.
     is_traced = threading.gettrace() or threading.getprofile()
-    frames: list[types.FrameType | None] = [sys._getframe()]
-    for frame in frames if is_traced else sys._current_frames().values():
+    # No variable may keep this frame: from 3.12 on, that cycle would keep its callers' too.
+    frame: types.FrameType | None
+    for frame in [sys._getframe()] if is_traced else sys._current_frames().values():
         while frame:
             if frame.f_code.co_flags & inspect.CO_OPTIMIZED and not frame.f_trace:
                 yield frame

@@ -32,7 +32,8 @@ class Flight:
     def is_over_unseen(self) -> bool:
         from torch.distributed.distributed_c10d import _world
 
-        if self.is_functional and not torch._C._distributed_c10d._get_work_registry_size():
+        count_open = getattr(torch._C._distributed_c10d, "_get_work_registry_size", None)  # not 2.4
+        if self.is_functional and count_open and not count_open():
             return True  # code that was compiled to C++ waits without an operator
         return self.group() not in _world.pg_map
 

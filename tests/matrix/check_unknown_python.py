@@ -3,7 +3,7 @@
 import sysconfig
 
 import pytest
-from support.jobs import record_ranks, run_script
+from support.jobs import record_ranks, record_script, run_script
 
 from rankscope.core.collectives import Op, State
 
@@ -24,10 +24,25 @@ def main(rank, world):
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
+    pytest.importorskip("torch")
     options = ("--hang-after", "3", "--abort-on-hang", "--sanitize", "all")
     job = record_ranks(tmp_path_factory.mktemp("unknown"), JOB, *options)
     print(job.stderr)
     return job
+
+
+def test_a_crash_has_its_line_from_the_traceback(tmp_path):
+    source = """
+    import rankscope
+    with rankscope.profile("dumps") as recording, rankscope.span("work"):
+        recording.step()
+        {}["label"]  # fault
+    """
+    job = record_script(tmp_path, source)
+    (finding,) = job.findings()
+    assert (job.status, finding.kind, finding.step) == (1, "crash", 1)
+    assert finding.locations[0].line == job.line("# fault")
+    assert any("frames cannot be read" in gap.text for gap in job.load().gaps)
 
 
 def test_a_hang_has_its_rank_and_step(job):

@@ -1,6 +1,8 @@
 import json
 
+import pytest
 from support.jobs import run_script
+from support.torch_release import RELEASE
 
 JOB = """
 import json, weakref
@@ -41,6 +43,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.skipif(RELEASE < (2, 9), reason="torch 2.4 does not say which calls are asynchronous")
 def test_only_asynchronous_calls_are_followed_each_to_its_outcome(tmp_path):
     job = run_script(tmp_path, JOB)
     assert job.status == 0, job.stderr
