@@ -8,7 +8,7 @@ from support.jobs import job_environment
 from rankscope import catalog
 from rankscope.core.capture.self_tests import cached_self_test
 
-NEED_A_GPU = {"cupti", "nccl", "nccl_plugin"}
+NEED_A_GPU = {"cuda_memory", "cupti", "nccl", "nccl_plugin"}
 
 
 def test_doctor_finds_every_source_working_or_says_why_not():

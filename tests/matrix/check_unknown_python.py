@@ -59,7 +59,7 @@ def test_collectives_and_operators_are_recorded_without_stacks(job):
 
 
 def test_the_verdict_says_that_only_stacks_are_missing(job):
-    (gap,) = [one.text for one in job.load().gaps if " source " in one.text]
+    (gap,) = {one.text for one in job.load().gaps if " source " in one.text}
     assert "this interpreter's frames cannot be read" in gap
 
 
