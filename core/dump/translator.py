@@ -10,9 +10,11 @@ from rankscope.core.dump.dump_file import DumpFile
 from rankscope.core.dump.tick_clock import TickClock
 from rankscope.core.frames import Frame, Stack
 from rankscope.core.run import Run
-from rankscope.core.tables import Rows, Table
+from rankscope.core.tables import OPERATORS, SPANS, Rows, SpanKind, Table
 
 _DEEPEST_STACK = 1024
+# Under any other type, a damaged dump's numbers would index the run's tables unchecked.
+_INDEX_TYPES = {"name": "string", "module": "string", "stack": "stack"}
 _STACK_NODE = np.dtype(
     [("id", "<u8"), ("caller", "<u4"), ("file", "<u4"), ("function", "<u4"), ("line", "<i4")]
 )
@@ -43,8 +45,11 @@ class Translator:
             "stack": self.stacks,
         }
         for column, kind in self.dump.columns(ring).items() if len(records) else ():
-            if column in (table.dtype.names or ()):
+            if column in (table.dtype.names or ()) and _INDEX_TYPES.get(column, kind) == kind:
                 rows[column] = translate.get(kind, np.asarray)(records[column])
+        if table in (SPANS, OPERATORS):
+            plain = SpanKind.USER if table is SPANS else SpanKind.OPERATOR
+            rows["kind"][rows["kind"] > max(SpanKind)] = plain
         return rows
 
     def strings(self, ids: Rows) -> NDArray[np.int32]:
@@ -69,11 +74,13 @@ class Translator:
 
     def note_data(self, value: Any, key: str = "") -> Any:
         """Translates the ids under keys that end in "stack", at any depth."""
+        if key.endswith("stack"):
+            return self._stack_id(value)
         if isinstance(value, dict):
             return {name: self.note_data(inner, name) for name, inner in value.items()}
         if isinstance(value, list):
             return [self.note_data(inner, key) for inner in value]
-        return self._stack_id(value) if key.endswith("stack") else value
+        return value
 
     def _stack_id(self, stack: object) -> int:
         valid = type(stack) is int and 0 < stack < 2**32
