@@ -24,7 +24,7 @@ _LOST_PEER = re.compile(
     r"remote (process|worker)|RemoteError|network error|was aborted|pair closure|"
     r"socket (unexpectedly )?closed|"
     r"got stuck|clients joined|connection abort|no route to host|network is unreachable|"
-    r"connect to \S+ failed",
+    r"connect to \S+ failed|successfully reached monitoredBarrier",
     re.IGNORECASE,
 )
 _OWN_DEVICE = re.compile(r"(CUDA|HIP) error|out of memory", re.IGNORECASE)

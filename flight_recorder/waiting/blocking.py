@@ -77,13 +77,12 @@ def waits_for_the_store(rank: Rank) -> bool:
 
 def is_winding_up(rank: Rank) -> bool:
     """It has come to the end of its script, or at least of its collectives."""
-    main = rank.main_thread
-    if main is None or not rank.process.is_recorded:
+    if not rank.process.is_recorded:
         return False
-    python = [frame for frame in main.stack if not frame.native]
-    if any(frame.function in _WINDING_UP for frame in python):
-        return True
-    return not python and main.since > 0
+    if main := rank.main_thread:
+        return any(frame.function in _WINDING_UP for frame in main.stack)
+    # The sampler finds no thread once the interpreter is being torn down.
+    return not rank.threads and len(rank.samples) > 0
 
 
 def is_loading_data(stack: Stack) -> bool:

@@ -82,6 +82,7 @@ def hang(situation: Situation, numbers: set[int]) -> Finding:
         )
         if wait.group is not None and situation.run.groups[wait.group].members_inferred:
             how = how.replace("every rank", "every rank that the input shows")
+        how = "never finished" if wait.what.startswith(("send", "recv")) else how
         summary = f"{wording.the(wait.what)} {how}, and {waiting}"
         advice = "Check the network and the devices; NCCL_DEBUG=INFO helps."
         if wait.row is None:

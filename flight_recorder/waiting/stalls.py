@@ -12,6 +12,7 @@ from rankscope.flight_recorder.waiting.blocking import (
     Doing,
     doing,
     is_loading_data,
+    is_winding_up,
     main_stack,
     warming_up,
 )
@@ -109,6 +110,8 @@ def _summary(situation: Situation, numbers: Sequence[int], victims: set[int], wa
     if wait.row is None:
         where = f" and stayed at {frame}" if frame else ""
         return f"{name_ranks(numbers)} never reached {wait.what}{where}, while {waiting}"
+    if frame is None and is_winding_up(rank):
+        return f"{wording.verb(numbers, 'is', 'are')} exiting, while {waiting} in {wait.what}"
     if frame is None:
         return f"{name_ranks(numbers)} never issued {_counterpart(wait)} for which {waiting}"
     state = warming_up(main_stack(rank))
@@ -212,6 +215,8 @@ def _advice(situation: Situation, rank: Rank, wait: Wait) -> str:
         return f"It may only need more time for {state}. If so, raise --hang-after."
     if is_loading_data(stack):
         return "It is waiting for its DataLoader. Look at the workers, or try num_workers=0."
+    if is_winding_up(rank):
+        return wording.SAME_CALLS
     if not stack:
         return (
             f"Look at rank {rank.number}'s log and host. Under `rankscope run`, this names its "

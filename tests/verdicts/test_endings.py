@@ -6,6 +6,7 @@ from support.built_runs import IN_TORCH, NOW, SECOND, BuiltRun, line, script
 from rankscope.core.collectives import Op, State
 from rankscope.core.frames import Frame
 from rankscope.core.process import Fate
+from rankscope.core.tables import SAMPLES
 
 THEN = 100 * SECOND
 LOST = "[gloo/transport/tcp/pair.cc:553] Connection closed by peer"
@@ -39,6 +40,13 @@ def test_one_call_too_many_is_not_blamed_on_the_ranks_that_finished():
     (finding,) = stopped(job, [1, 3]).stands_at([1, 3], AT_EXIT).findings()
     assert (finding.kind, finding.culprits) == ("mismatch", (0,))
     assert finding.summary == "Rank 0 called all_reduce, but ranks 1-3 had finished after 6 steps"
+
+
+def test_ranks_whose_interpreter_is_gone_have_finished():
+    job = trained(3).issue([0], step=6, state=State.STARTED)
+    for number in (1, 2):
+        job.run.ranks[number].provide("samples", SAMPLES.rows(1))
+    assert job.verdicts() == [("mismatch", (0,), ())]
 
 
 def test_a_majority_that_asked_to_exit_is_still_to_blame():
@@ -129,6 +137,11 @@ def test_a_gpu_that_touches_a_broken_peer_is_a_victim():
 def test_an_unreachable_peer_does_not_convict_the_rank_that_tried():
     job = BuiltRun(2).raises([0], "NCCL error: Connect to 10.0.0.2<44> failed : No route to host")
     assert job.verdicts() == [("crash", (), ())]
+
+
+def test_a_rank_that_reached_a_monitored_barrier_is_a_victim():
+    text = "Rank 1 successfully reached monitoredBarrier, but received errors while waiting"
+    assert BuiltRun(3).raises([1], text, IN_TORCH, line(5)).verdicts() == [("crash", (), ())]
 
 
 def test_a_workers_error_is_shown_at_the_workers_line():
