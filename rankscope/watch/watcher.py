@@ -1,6 +1,7 @@
 """Looks at a running job a few times a second, and analyzes it when there is reason to."""
 
 import contextlib
+import gc
 import hashlib
 import time
 from pathlib import Path
@@ -151,6 +152,7 @@ class Watcher:
     def _examine(self) -> _Examined | None:
         """It changes nothing, since it is left behind if the output folder stalls."""
         cpu = time.thread_time()
+        gc.collect()  # earlier runs are cycles of few objects and large arrays, which would pile up
         attempts = self.files.own_attempts(other_hosts=True)
         if not attempts:
             return None
