@@ -16,7 +16,8 @@ if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
   list(FILTER SOURCES INCLUDE REGEX "native/(module\\.cpp|parsers/)")
 endif()
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${SOURCES})
+# Link-time optimisation folds CPython's frame layout into the stack walk of every hook.
+nanobind_add_module(_native LTO NOMINSIZE NB_SUPPRESS_WARNINGS ${SOURCES})
 target_include_directories(_native PRIVATE native)
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_options(_native PRIVATE -Wall -Wextra $<$<BOOL:${RANKSCOPE_WERROR}>:-Werror>)

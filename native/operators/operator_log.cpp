@@ -152,9 +152,16 @@ std::unique_ptr<ObserverContext> on_start(const RecordFunction& function) {
   }
   const StringId name_id = log->recorder.strings.intern(name);
   const SpanKind kind = in_engine ? SpanKind::kBackward : SpanKind::kOperator;
-  const RecordId id = log->ring.push(OperatorRecord{
+  // Field by field: copying a temporary would wait for the ring's store to leave the processor.
+  OpenOperator& open = thread.open[thread.depth++];
+  open.function = &function;
+  open.log = log;
+  open.position = position;
+  open.origin = origin;
+  open.is_engine_scope = is_engine_scope;
+  open.id = log->ring.push(OperatorRecord{
       now(), 0, number, origin, this_thread(), name_id, log->recorder.step(), kind, {}});
-  thread.open[thread.depth++] = {&function, log, id, position, origin, is_engine_scope};
+  log->ring.prefetch(open.id + 2);
   return nullptr;
 }
 

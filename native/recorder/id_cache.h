@@ -32,10 +32,15 @@ class IdCache {
   void release() { madvise(slots_, (mask_ + 1) * 8, MADV_DONTNEED); }
 
   std::optional<uint32_t> find(uint64_t hash) const {
+    uint64_t& recent = recent_[hash % kRecent];
+    uint64_t entry = __atomic_load_n(&recent, __ATOMIC_ACQUIRE);
+    if ((entry & ~kIdMask) == tag(hash)) return entry & kIdMask;
     for (uint64_t probe = 0; probe < kMostProbes; ++probe) {
-      const uint64_t entry = __atomic_load_n(&slots_[(hash + probe) & mask_], __ATOMIC_ACQUIRE);
+      entry = __atomic_load_n(&slots_[(hash + probe) & mask_], __ATOMIC_ACQUIRE);
       if (!entry) break;
-      if ((entry & ~kIdMask) == tag(hash)) return entry & kIdMask;
+      if ((entry & ~kIdMask) != tag(hash)) continue;
+      __atomic_store_n(&recent, entry, __ATOMIC_RELEASE);
+      return entry & kIdMask;
     }
     return std::nullopt;
   }
@@ -53,7 +58,7 @@ class IdCache {
   }
 
  private:
-  static constexpr uint64_t kMostProbes = 64;
+  static constexpr uint64_t kMostProbes = 64, kRecent = 1024;
   static constexpr uint64_t kIdMask = (uint64_t{1} << kIdBits) - 1;
 
   // The top bit keeps a used slot from looking empty.
@@ -61,6 +66,8 @@ class IdCache {
 
   uint64_t* const slots_;
   const uint64_t mask_;
+  // In the large table each entry has a page to itself, so nearly every look-up would miss the TLB.
+  mutable uint64_t recent_[kRecent] = {};
 };
 
 }  // namespace rankscope

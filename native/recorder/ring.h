@@ -60,6 +60,8 @@ class Ring {
     return present ? reinterpret_cast<Record*>(slot + 1) : nullptr;
   }
 
+  void prefetch(RecordId id) const { __builtin_prefetch(slot_of(id), 1); }
+
   RecordId drop(uint64_t count = 1) {
     add_relaxed(section_->lost, count);
     return 0;

@@ -11,7 +11,11 @@ uint64_t hash_text(std::string_view text) {
     hash = mix(hash, word);
   }
   uint64_t tail = 0;
-  for (; at < text.size(); ++at) tail = tail << 8 | static_cast<unsigned char>(text[at]);
+  if (at) {
+    std::memcpy(&tail, text.data() + text.size() - 8, 8);  // overlaps, which spares a loop
+  } else {
+    for (const unsigned char letter : text) tail = tail << 8 | letter;
+  }
   return mix(hash, tail);
 }
 
