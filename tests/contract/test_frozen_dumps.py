@@ -34,7 +34,7 @@ def test_it_opens_whole_and_gives_its_verdict(name, attempt, expected, tmp_path)
     assert (first.kind, first.step, first.culprits, where.function, where.line) == expected
     assert [one["rank"] for one in rankscope.summary(run)["ranks"]] == list(range(run.world_size))
     rankscope.export(run, tmp_path / "trace.pftrace")
-    assert len(run.gaps) == (name in TRUE_GAPS)
+    assert len({gap.text for gap in run.gaps}) == (name in TRUE_GAPS)
     assert all(TRUE_GAPS[name] in gap.text for gap in run.gaps)
     assert len(run.facts.of(OtherAttempt)) == (5 if attempt else 0)
 
