@@ -97,7 +97,9 @@ def fuzz(arguments):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", choices=TARGETS)
-    parser.add_argument("corpus", type=Path, help="a folder for the undamaged files")
+    parser.add_argument(
+        "corpus", type=lambda name: Path(name).resolve(), help="a folder for the undamaged files"
+    )
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--timeout", type=float, default=60, help="seconds for one input")
     parser.add_argument("--seed", type=int, default=0)
