@@ -17,7 +17,7 @@ from rankscope.flight_recorder.crashes.symptoms import (
 )
 from rankscope.flight_recorder.mismatch.explanation import explain as explain_mismatch
 from rankscope.flight_recorder.mismatch.search import root_divergences
-from rankscope.flight_recorder.waiting.blocking import main_stack, waits_for_the_store
+from rankscope.flight_recorder.waiting.blocking import main_stack, waits_on_the_side
 from rankscope.flight_recorder.waiting.deadlocks import deadlock
 from rankscope.flight_recorder.waiting.group_creation import creation_mismatch
 from rankscope.flight_recorder.waiting.hangs import hang
@@ -116,7 +116,7 @@ def _absences(situation: Situation, awaited: list[Rank], anything_found: bool) -
 
 
 def _stalls(situation: Situation, ranks: list[Rank]) -> Iterator[Finding]:
-    held_up = [rank.number for rank in ranks if waits_for_the_store(rank)]
+    held_up = [rank.number for rank in ranks if waits_on_the_side(rank)]
     held_up = held_up if len(held_up) < len(ranks) else []
     alike: dict[tuple[object, bool], list[int]] = {}
     for rank in (one for one in ranks if one.number not in held_up):

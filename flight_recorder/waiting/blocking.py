@@ -3,7 +3,7 @@
 import enum
 import re
 
-from rankscope.core.frames import Stack
+from rankscope.core.frames import Frame, Stack, user_frame
 from rankscope.core.process import Fate
 from rankscope.core.run import Rank
 from rankscope.core.source_lines import source_file, source_line
@@ -22,6 +22,9 @@ _WAIT_IN_SOURCE = re.compile(r"wait|\.value\(|\.result\(")
 _POLLS_A_CALL = re.compile(r"while .*\.(is_completed|done)\(")
 _LINES_OF_A_POLLING_LOOP = 4
 _STORE_IN_SOURCE = re.compile(r"store\w*(\(\))?\.(get|wait|multi_get)\(", re.IGNORECASE)
+_POLLS_A_FILE = re.compile(r"while not .*(exists|is_?file|is_?dir)\(")
+_LOCKS_A_FILE = re.compile(r"\b(flock|lockf)\(")
+_FILE_LOCK_LIBRARY = re.compile(r"/(filelock|portalocker|fasteners)/|torch/utils/file_baton")
 _WINDING_UP = ("destroy_process_group", "_exitfunc", "finish_at_exit")
 _SYNC_IN_SOURCE = re.compile(r"\.(item|cpu|tolist|numpy|nonzero|synchronize)\(")
 _COMPILING = re.compile(
@@ -59,20 +62,31 @@ def doing(rank: Rank, stack: Stack) -> Doing:
     source = source_line(innermost, rank.process.last_seen)
     if rank.process.device is not None and _SYNC_IN_SOURCE.search(source):
         return Doing.SYNCING
-    lines = source_file(innermost.file, rank.process.last_seen)[: innermost.line]
-    if any(map(_POLLS_A_CALL.search, lines[-_LINES_OF_A_POLLING_LOOP:])):
+    if _is_in_loop(rank, innermost, _POLLS_A_CALL):
         return Doing.COMMUNICATING
     return Doing.OWN_CODE if source and not _WAIT_IN_SOURCE.search(source) else Doing.UNKNOWN
 
 
-def waits_for_the_store(rank: Rank) -> bool:
-    """So for another rank, though nothing records for which."""
+def _is_in_loop(rank: Rank, frame: Frame, head: re.Pattern[str]) -> bool:
+    lines = source_file(frame.file, rank.process.last_seen)[: frame.line]
+    return any(map(head.search, lines[-_LINES_OF_A_POLLING_LOOP:]))
+
+
+def waits_on_the_side(rank: Rank) -> bool:
+    """At torch's store or for a file, so likely for another rank. Nothing records for which."""
     stack = main_stack(rank)
     if any(frame.native and re.search(r"c10d::\w*Store", frame.function) for frame in stack):
         return True
-    innermost = next((frame for frame in stack if not frame.native), None)
-    source = source_line(innermost, rank.process.last_seen) if innermost else ""
-    return _STORE_IN_SOURCE.search(source) is not None
+    python = [frame for frame in stack if not frame.native]
+    if not python:
+        return False
+    source = source_line(python[0], rank.process.last_seen)
+    return bool(
+        _STORE_IN_SOURCE.search(source)
+        or _LOCKS_A_FILE.search(source)
+        or _FILE_LOCK_LIBRARY.search(python[0].file)
+        or _is_in_loop(rank, user_frame(stack) or python[0], _POLLS_A_FILE)
+    )
 
 
 def is_winding_up(rank: Rank) -> bool:

@@ -27,7 +27,7 @@ def stall(
 ) -> Finding:
     """`numbers` stand in the same place, and are suspects unless `proven`.
 
-    The `held_up` wait at torch's store, presumably for them.
+    The `held_up` wait at torch's store or for a file, presumably for them.
     """
     run = situation.run
     rank = run.ranks[numbers[0]]
@@ -42,7 +42,7 @@ def stall(
         *evidence.wait_rows(situation, victims, numbers),
         *wording.fold(
             {
-                one: ("at the store", *wording.place(run.ranks[one], main_stack(run.ranks[one])))
+                one: ("waiting at", *wording.place(run.ranks[one], main_stack(run.ranks[one])))
                 for one in held_up
             }
         ),

@@ -38,7 +38,8 @@ def _last_launches(run: Run, rank: Rank) -> Iterator[str]:
     # The host runs ahead, so the kernel may be of the step before. Older ones would mislead.
     events = events[events["step"] >= rank.process.step - 1]
     if not len(events):
-        yield "No launches of that step were recorded; --detail always records those of every step."
+        how = "--detail always" if rank.process.is_recorded else "`rankscope run --detail always`"
+        yield f"No launches of that step were recorded; {how} records those of every step."
         return
     events = events[np.argsort(events["launch"], kind="stable")]
     first_unfinished = events[_unfinished(events)][:1]

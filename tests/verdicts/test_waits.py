@@ -113,10 +113,20 @@ def test_a_rank_that_polls_its_call_is_waiting(tmp_path):
     assert job.verdicts() == [("stall", (1,), ())]
 
 
-def test_a_rank_at_the_store_is_a_victim_where_another_is_stuck(tmp_path):
-    at = script(tmp_path, "plan = store.get('plan')\n")
-    job = BuiltRun(3).issue([2], state=State.STARTED).stands_at([0], line(7)).stands_at([1], at(1))
+@pytest.mark.parametrize(
+    "source",
+    [
+        "\nplan = store.get('plan')\n",
+        "while not os.path.exists(ready):\n    time.sleep(1)\n",
+        "\nfcntl.flock(cache, fcntl.LOCK_EX)\n",
+    ],
+)
+def test_a_rank_at_the_store_or_a_file_is_a_victim_where_another_is_stuck(tmp_path, source):
+    at = script(tmp_path, source)
+    job = BuiltRun(3).issue([2], state=State.STARTED).stands_at([0], line(7)).stands_at([1], at(2))
     assert [(one.culprits, one.victims) for one in job.findings()] == [((0,), (1, 2))]
+    alone = BuiltRun(2).issue([0], state=State.STARTED).stands_at([1], at(2))
+    assert [one.culprits for one in alone.findings()] == [(1,)]
 
 
 def test_of_several_open_calls_the_one_that_the_rank_stands_in_is_shown():
