@@ -59,7 +59,6 @@ class _Open:
     header: Line
     count: int = 1
     frames: list[Frame] = field(default_factory=list)
-    last_frame: Line | None = None
     foreign_lines: int = 0
     harmless: bool = False
     indented: bool = False
@@ -134,7 +133,7 @@ class TracebackScanner:
         file, number, function = match.group(1, 2, 3) if match["file"] else match.group(4, 5, 6)
         traceback.frames.append(Frame(file, int(number), function or "<module>"))
         del traceback.frames[1:-DEEPEST_STACK]
-        traceback.last_frame, traceback.foreign_lines = line, 0
+        traceback.foreign_lines = 0
         return True
 
     def _inside(self, line: Line, traceback: _Open) -> bool:
