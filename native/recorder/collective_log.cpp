@@ -17,6 +17,17 @@ bool is_open(const CollectiveRecord& record) {
   return state == CollectiveState::kQueued || state == CollectiveState::kStarted;
 }
 
+// Word by word, since the backend's thread may be marking it.
+CollectiveRecord copy_while_marked(const CollectiveRecord& record) {
+  uint64_t words[sizeof record / 8];
+  for (size_t index = 0; index < std::size(words); ++index) {
+    words[index] = load_relaxed(reinterpret_cast<const uint64_t*>(&record)[index]);
+  }
+  CollectiveRecord copy;
+  std::memcpy(&copy, words, sizeof copy);
+  return copy;
+}
+
 }  // namespace
 
 CollectiveLog::CollectiveLog(Recorder& owner)
@@ -120,7 +131,7 @@ CollectiveRecord* CollectiveLog::find(RecordId id) const {
 void CollectiveLog::rescue_if_open(RecordId id) {
   const auto* record = ring_.find<CollectiveRecord>(id);
   if (!record || !is_open(*record)) return;
-  auto* copy = overdue_.find<Overdue>(overdue_.push(Overdue{*record, id}));
+  auto* copy = overdue_.find<Overdue>(overdue_.push(Overdue{copy_while_marked(*record), id}));
   // If it ended while we copied it, the copy must not stay open for ever.
   if (copy && !is_open(*record)) {
     store_relaxed(copy->record.end, load_relaxed(record->end));

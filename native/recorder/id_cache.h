@@ -29,7 +29,10 @@ class IdCache {
   }
 
   // Forgets all entries, and gives their memory back.
-  void release() { madvise(slots_, (mask_ + 1) * 8, MADV_DONTNEED); }
+  void release() {
+    madvise(slots_, (mask_ + 1) * 8, MADV_DONTNEED);
+    for (uint64_t& entry : recent_) store_relaxed(entry, 0);
+  }
 
   std::optional<uint32_t> find(uint64_t hash) const {
     uint64_t& recent = recent_[hash % kRecent];
