@@ -84,9 +84,10 @@ class Register:
         function, number, members = (
             began.data.get(key) for key in ("function", "number", "members")
         )
-        key = (function, number, str(members))
+        key = (str(function), str(number), str(members))
         if key not in self._known:
-            everyone = members if isinstance(members, list) else range(self.run.world_size or 0)
+            listed = members if isinstance(members, list) else range(self.run.world_size or 0)
+            everyone = [one for one in listed if type(one) is int]
             seen = [self.run.ranks[one] for one in everyone if one in self.run.ranks]
             seen = [rank for rank in seen if rank.ending.fate is not Fate.DETACHED]
             absent = frozenset(rank.number for rank in seen if not _has_begun(rank, began))

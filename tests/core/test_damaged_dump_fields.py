@@ -17,6 +17,13 @@ def test_a_stack_that_is_no_number_is_unknown(tmp_path):
     assert (ending.error_type, ending.stack) == ("Oops", ())
 
 
+def test_a_setup_note_of_the_wrong_types_is_analyzed(tmp_path):
+    dump = SyntheticDump(0, 2)
+    dump.note("setup", dump.last_seen, function=[], number={}, members=[[], 1])
+    findings = rankscope.analyze(rankscope.load(dump.write(tmp_path / "dump")))
+    assert findings and not any(finding.culprits for finding in findings)
+
+
 def test_spans_of_an_unknown_kind_or_with_a_mistyped_name_are_plain(tmp_path):
     path = SyntheticDump(0, 1, steps=[(1, 5, 9999, 61)]).write(tmp_path / "dump")
     data = path.read_bytes().replace(b"steps\0", b"spans\0")
