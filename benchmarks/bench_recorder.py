@@ -62,12 +62,14 @@ def busy_python_thread() -> Iterator[None]:
     thread.join()
 
 
-def collective(scratch: Path, label: str, calls: int, *, has_target: bool) -> None:
+def collective(scratch: Path, calls: int, *, busy: bool) -> None:
     tensor = torch.ones(16)
+    # Inside the recording, since one that ends beside other threads leaves its kernels in place.
+    neighbour = busy_python_thread if busy else contextlib.nullcontext
 
     def within(context: Callable[[], contextlib.AbstractContextManager]) -> Callable[[], float]:
         def measure() -> float:
-            with context():
+            with context(), neighbour():
                 dist.all_reduce(tensor)
                 return timed(lambda: [dist.all_reduce(tensor) for _ in range(calls)]) / calls
 
@@ -87,8 +89,8 @@ def collective(scratch: Path, label: str, calls: int, *, has_target: bool) -> No
         statistics.median(one) * 1e6 for one in (times["plain"], *added.values())
     )
     figure = f"{plain_us:.0f} us, +{empty_us:.0f} us, +{ours_us:.0f} us"
-    report(f"all_reduce{label}: plain, empty kernel, ours", figure)
-    if has_target:
+    report(f"all_reduce{' beside a busy thread' * busy}: plain, empty kernel, ours", figure)
+    if not busy:
         ratio = paired_ratio(added["ours"], [empty_us / 1e6] * PAIRS)
         report(
             "  time that we add / time that an empty kernel adds", ratio, "<= 2x", ratio.value <= 2
@@ -104,9 +106,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         ring_write(scratch)
-        collective(scratch, "", 100, has_target=True)
-        with busy_python_thread():
-            collective(scratch, " beside a busy thread", 2, has_target=False)
+        collective(scratch, 100, busy=False)
+        collective(scratch, 2, busy=True)
     dist.destroy_process_group()
 
 

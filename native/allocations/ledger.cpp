@@ -1,5 +1,6 @@
 #include "allocations/ledger.h"
 
+#include "python/own_frames.h"
 #include "python/stacks.h"
 
 namespace rankscope {
@@ -60,8 +61,18 @@ RecordId Ledger::site_of(StackId stack) {
   return id ? id : 1;
 }
 
-void Ledger::add(const void* block, size_t bytes) {
+RecordId Ledger::current_site() {
+  const uint64_t hash = hash_of_own_positions();
+  uint64_t& recent = recent_sites_[hash % std::size(recent_sites_)];
+  const uint64_t known = load_relaxed(recent);
+  if (known && (known ^ hash) <= kSiteMask) return known & kSiteMask;
   const RecordId id = site_of(current_stack(recorder));
+  store_relaxed(recent, (hash & ~kSiteMask) | id);
+  return id;
+}
+
+void Ledger::add(const void* block, size_t bytes) {
+  const RecordId id = current_site();
   Site* site = sites_.find<Site>(id);
   if (!site || bytes >> (64 - kSiteBits) || !blocks_.insert(block, bytes << kSiteBits | id)) {
     sites_.drop();
@@ -109,6 +120,7 @@ void Ledger::note_failure(size_t requested) {
 void Ledger::log_level() { levels_.push(Level{now(), live_bytes(), kHostDevice, recorder.step()}); }
 
 std::vector<std::pair<StackId, int64_t>> Ledger::sample() {
+  for (uint64_t& recent : recent_sites_) store_relaxed(recent, 0);
   std::vector<std::pair<StackId, int64_t>> changes;
   each_site([&](Site& site) {
     const int64_t bytes = load_relaxed(site.bytes);

@@ -40,6 +40,7 @@ class Ledger {
   struct Site;
   // Its id in `sites_`.
   RecordId site_of(StackId stack);
+  RecordId current_site();
   template <class Visit>
   void each_site(Visit&& visit);
 
@@ -47,6 +48,8 @@ class Ledger {
   Ring& levels_;
   Ring& failures_;
   IdCache site_ids_;
+  // By the addresses in the frames alone, which freed code can pass on. So each sample clears it.
+  uint64_t recent_sites_[1024] = {};
   BlockTable blocks_;
   int64_t live_bytes_ = 0;
   bool wants_scalars_ = false;

@@ -2,7 +2,7 @@
 // slow every call, change the path that torch takes, and make torch.compile recompile.
 #pragma once
 
-#include "operators/own_frames.h"
+#include "python/own_frames.h"
 
 namespace rankscope {
 

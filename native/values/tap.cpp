@@ -3,7 +3,7 @@
 #include <cmath>
 #include <unordered_map>
 
-#include "operators/own_frames.h"
+#include "python/own_frames.h"
 
 namespace nb = nanobind;
 

@@ -1,4 +1,4 @@
-// What an operator needs from its own thread's Python frames. None of it takes the GIL.
+// What a hook needs from its own thread's Python frames. None of it takes the GIL.
 #pragma once
 
 #include "python/frame_walk.h"
@@ -25,6 +25,19 @@ inline FramePosition own_position() {
   }
   if (!at) return {};
   return {at, field_at<uint32_t>(at, layout.frame_instruction)};
+}
+
+// Cheaper than `current_stack`, as it reads no code object.
+inline uint64_t hash_of_own_positions() {
+  const FrameLayout& layout = kFrameLayout;
+  uint64_t hash = 0;
+  const char* frame = own_position().frame;
+  for (size_t depth = 0; frame && depth < kDeepestStack; ++depth) {
+    hash = (hash << 7 | hash >> 57) * 5 + field_at<uintptr_t>(frame, layout.frame_code) +
+           (uint64_t{field_at<uint32_t>(frame, layout.frame_instruction)} << 24);
+    frame = field_at<const char*>(frame, layout.frame_previous);
+  }
+  return mix(5, hash);
 }
 
 // Calls `visit(code, frame)` from the innermost frame outwards, until it returns true.
