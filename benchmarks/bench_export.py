@@ -1,5 +1,6 @@
 """Export, against torch.profiler's `export_chrome_trace` on the same events."""
 
+import os
 import statistics
 import tempfile
 from pathlib import Path
@@ -26,6 +27,7 @@ def profiled_training():
 
 
 def main(folder):
+    os.environ["KINETO_LOG_LEVEL"] = "6"  # it would print two lines a round
     theirs = folder / "torch.json"
 
     def torch_export():
