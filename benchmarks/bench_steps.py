@@ -1,5 +1,6 @@
 """What a recording adds to a training step, with every default source on."""
 
+import ctypes
 import os
 import statistics
 import tempfile
@@ -34,7 +35,14 @@ def recorded(folder: str, step: Callable[[], None], count: int, *, sampled: bool
         return step_seconds(sampled_step if sampled else step, count)
 
 
-def default_overhead(folder: str, seconds: float, count: int, target: float) -> None:
+def keep_freed_memory() -> None:
+    """Otherwise a step faults in up to thousands of pages, by the luck of the heap's layout."""
+    trim_threshold, mmap_threshold = -1, -3
+    mallopt = ctypes.CDLL(None).mallopt
+    assert mallopt(trim_threshold, 1 << 30) and mallopt(mmap_threshold, 32 << 20)
+
+
+def default_overhead(folder: str, seconds: float, count: int, target: float | None) -> None:
     """A period's ordinary steps and its one sampled step are timed apart, then weighted."""
     step = transformer_step(seconds)
     times = interleave(
@@ -49,7 +57,7 @@ def default_overhead(folder: str, seconds: float, count: int, target: float) -> 
     share = 1 / SAMPLING_PERIOD
     ratio = Ratio(*(a * (1 - share) + b * share for a, b in zip(ordinary, sampled, strict=True)))
     what = f"default recording / none, step of {statistics.median(times['plain']) * 1e3:.1f} ms"
-    report(what, ratio, f"<= {target}x", ratio.value <= target)
+    report(what, ratio, *([f"<= {target}x", ratio.value <= target] if target else []))
     report("  an ordinary step", ordinary)
     report("  a sampled step", sampled)
 
@@ -63,6 +71,9 @@ def main() -> None:
                 skip_to(number + 1)
         default_overhead(folder, 0.004, 8, 1.02)
         default_overhead(folder, 0.040, 2, 1.01)
+        keep_freed_memory()
+        report("The same, with malloc keeping the memory that a step frees", "")
+        default_overhead(folder, 0.040, 2, None)
 
 
 if __name__ == "__main__":
