@@ -24,7 +24,7 @@ _CGROUP_FILES = {
 class Usage(NamedTuple):
     resident: int
     anonymous: int
-    """The part of `resident` that is neither a file nor shared."""
+    """The part of `resident` that is neither a file, nor shared, nor free in malloc's heap."""
     shared: int
     descriptors: int
     threads: int
@@ -37,15 +37,16 @@ class Limits(NamedTuple):
     threads: int
 
 
-def read_usage() -> Usage:
+def read_usage(free_heap: int = 0) -> Usage:
     status = _read("/proc/self/status")
     sizes, threads = _STATUS.search(status), _THREADS.search(status)
     resident, anonymous, shared = (
         int(kib) << 10 if kib else -1 for kib in (sizes.groups() if sizes else (None,) * 3)
     )
+    anonymous = resident if anonymous < 0 else anonymous
     return Usage(
         resident,
-        resident if anonymous < 0 else anonymous,
+        anonymous if anonymous < 0 else max(anonymous - free_heap, 0),
         shared,
         _count_descriptors(),
         int(threads[1]) if threads else -1,

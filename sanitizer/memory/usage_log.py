@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from rankscope.core.capture.events import Signal
 from rankscope.core.capture.rings import RecordRing
 from rankscope.sanitizer.memory import process_usage
+from rankscope.sanitizer.memory.free_heap import FreeHeap
 from rankscope.sanitizer.memory.pace import Pace
 from rankscope.sanitizer.memory.rising import Rising
 from rankscope.sanitizer.memory.thinning import Thinning
@@ -46,6 +47,7 @@ class UsageLog:
         self._descriptors_to_note = _FIRST_DESCRIPTORS_TO_NOTE
         self._ring = RecordRing(session.recorder, "usage", _COLUMNS, 512, kept=True)
         self._rows = 0
+        self._free_heap = FreeHeap()
         self._own_shared = process_usage.shared_bytes_of(str(session.path))
         self._thinning, self._pace = Thinning(self._ring.capacity), Pace(_SHARE_OF_TIME)
         self._last_step = -1
@@ -77,7 +79,7 @@ class UsageLog:
             return
         try:
             self.sampling.emit(turn)
-            usage = process_usage.read_usage()
+            usage = process_usage.read_usage(self._free_heap.bytes())
             if time.monotonic() >= self._limits_expire:
                 self._limits = process_usage.read_limits(usage)
                 self._limits_expire = time.monotonic() + _LIMITS_HOLD_FOR_S
