@@ -159,3 +159,28 @@ def test_rank_lists(text, ranks):
 def test_bad_rank_lists(text):
     with pytest.raises(UsageError):
         parse_ranks(text, range(8))
+
+
+async def test_a_table_without_the_sorted_column_can_be_reversed(job):
+    async with opened(job) as user:
+        await user.press("6", "s", "s")
+        assert "Self↓" in user.text
+        await user.press("left", "left", "S")
+        assert "[Collectives]" in user.text and "Total↑" in user.text
+
+
+async def test_steps_past_a_million_are_shown_whole(job):
+    for rank in job.run:
+        rank.collectives["step"] += 12_345_600
+    async with opened(job) as user:
+        await user.press("2")
+        assert " 12345640 " in user.cursor_line
+        await user.press("3")
+        assert user.cursor_line.split()[1:4] == ["81", "12345640", "≠"]
+
+
+async def test_counts_past_a_million_are_shown_whole(job):
+    job.run.ranks[job.odd].samples["count"] = 100_000
+    async with opened(job) as user:
+        await user.press("6", "left", "left", "left")
+        assert "[Samples]" in user.text and " 4,000,000 " in user.text

@@ -25,7 +25,7 @@ from rankscope.tui.widgets.rows import Rows
 _NARROWEST_COLUMN = 30
 _WIDEST_COLUMN = 64
 _LONGEST_CYCLE = 12
-_STEP_WIDTH = 7
+_STEP_DIGITS = 6
 
 
 class CollectivesView(View[Collectives]):
@@ -47,7 +47,7 @@ class CollectivesView(View[Collectives]):
         self._page: Page | None = None
         self._shown: Collectives | None = None
         self._stop: Stop | None = None
-        self._column, self._has_steps = 0, False
+        self._column = self._step_width = 0
         self._matches: dict[str, list[int]] = {}
         self._title, self._rows = Panel(self._draw_title, "title"), Rows()
         self._stacks = Panel(self._draw_stacks, "stacks")
@@ -77,10 +77,7 @@ class CollectivesView(View[Collectives]):
         was_at = self._rows.cursor
         self._page, self._matches = self.model.page, {}
         self._column = sheet.fold_of.get(self.place.rank, 0)
-        self._has_steps = any(
-            fold.rank and len(fold.rank.collectives) and fold.rank.collectives["step"][-1] >= 0
-            for fold in sheet.folds
-        )
+        self._step_width = _step_width(sheet)
         self.set_class(len(self.reading.run.stacks) == 1, "-no-stacks")
         self._rows.show(len(sheet.labels), self._draw_row, header=True)
         if self._stop or before is None or before.page != self._page:
@@ -185,9 +182,12 @@ class CollectivesView(View[Collectives]):
         steps = (int(call["step"]) for call in calls if call is not None and call["step"] >= 0)
         return next(steps, None)
 
+    def _step_cell(self, text: str) -> str:
+        return text.rjust(self._step_width) if self._step_width else ""
+
     @property
     def _margin(self) -> int:
-        return max(len(str(self.sheet.labels[-1])), 4) + 3 + _STEP_WIDTH * self._has_steps
+        return max(len(str(self.sheet.labels[-1])), 4) + 3 + self._step_width
 
     def _layout(self, width: int) -> tuple[int, int, int]:
         """The first column on screen, how many there are, and their width."""
@@ -199,12 +199,12 @@ class CollectivesView(View[Collectives]):
     def _draw_row(self, position: int, width: int) -> Text:
         sheet, (first, count, room) = self.sheet, self._layout(width)
         if position == HEADER:
-            steps = "Step".rjust(_STEP_WIDTH) * self._has_steps
+            steps = self._step_cell("Step")
             margin = Text(f"{'Call' if sheet.group is None else 'Seq'}{steps}   ", HEADING)
         else:
             step, label = self._step_at(position), int(sheet.labels[position])
             shown = str(label) if sheet.group is not None else f"{label:+}" if label else "at"
-            steps = f"{'' if step is None else step:>{_STEP_WIDTH}}" * self._has_steps
+            steps = self._step_cell("" if step is None else str(step))
             margin = Text(f"{shown}{steps} ", MUTED)
             margin.append("≠ " if sheet.divergence and position == sheet.marked else "  ", BAD)
         line = fit(margin, self._margin, right=True)
@@ -256,6 +256,13 @@ class CollectivesView(View[Collectives]):
         )
         pair = [sides[at] for at in sorted([self._column, *others[:1]])]
         return side_by_side(pair, width, height)
+
+
+def _step_width(sheet: Sheet) -> int:
+    """0 where the calls have no steps."""
+    calls = (fold.rank.collectives for fold in sheet.folds if fold.rank)
+    last = max((int(one["step"][-1]) for one in calls if len(one)), default=-1)
+    return max(len(str(last)), _STEP_DIGITS) + 1 if last >= 0 else 0
 
 
 def _describe(page: Page) -> tuple[Text, str]:

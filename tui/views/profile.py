@@ -148,17 +148,22 @@ class ProfileView(View[RankSummary]):
         return [rule("", width)]
 
 
-def _figure(title: str, field: str, write: Callable[[int], str], optional: int = 0) -> Column[Any]:
+def _figure(
+    rows: Sequence[Any], title: str, field: str, write: Callable[[int], str], optional: int = 0
+) -> Column[Any]:
     def cell(row: Any) -> str:
         value = getattr(row, field)
         return write(value) if value else ""
 
-    width = max(len(title) + 1, 8)
-    return Column(title, width, cell, lambda row: getattr(row, field) or 0, optional=optional)
+    def number(row: Any) -> float:
+        return getattr(row, field) or 0
+
+    width = max(len(title) + 1, len(cell(max(rows, key=number))), 8)
+    return Column(title, width, cell, number, optional=optional)
 
 
 def _figures(rows: Sequence[Any], *wanted: tuple[Any, ...]) -> list[Column[Any]]:
-    return [_figure(*one) for one in wanted if any(getattr(row, one[1]) for row in rows)]
+    return [_figure(rows, *one) for one in wanted if any(getattr(row, one[1]) for row in rows)]
 
 
 def _cost_columns(title: str, rows: Sequence[Cost]) -> list[Column[Any]]:

@@ -156,6 +156,7 @@ class RanksView(View[list[RankRow]]):
 
         frames = {row.frame for row in rows if row.frame}
         place_width = max((len(f"{one.file_name}:{one.line} ") for one in frames), default=0)
+        step_width = max(len(str(max(row.step for row in rows))), 6)
         columns: list[tuple[object, Column[RankRow]]] = [
             (True, Column("Rank", 5, rank, lambda row: row.number, smallest_first=True)),
             (True, Column("State", 10, lambda row: state_label(row.state))),
@@ -166,7 +167,7 @@ class RanksView(View[list[RankRow]]):
             ),
             (
                 any(row.step >= 0 for row in rows),
-                Column("Step", 6, lambda row: _known(row.step, str), lambda row: row.step),
+                Column("Step", step_width, lambda row: _known(row.step, str), lambda row: row.step),
             ),
             (
                 any(row.collective for row in rows),

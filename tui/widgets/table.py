@@ -37,8 +37,8 @@ class Table(Rows, Generic[T]):
         Binding("S", "reverse", "Reverse the order", show=False),
     ]
 
-    def __init__(self, id: str | None = None) -> None:
-        super().__init__(id)
+    def __init__(self) -> None:
+        super().__init__()
         self.items: list[T] = []
         self._columns: Sequence[Column[T]] = ()
         self._identity: Callable[[T], Hashable] = lambda item: None
@@ -77,8 +77,10 @@ class Table(Rows, Generic[T]):
             self._sort(titles[at % len(titles)], reverse=False)
 
     def action_reverse(self) -> None:
-        if self._columns:
-            self._sort(self._sorted_by or self._columns[0].title, reverse=not self._reversed)
+        if column := self._sorted_column:
+            self._sort(column.title, reverse=not self._reversed)
+        elif self._columns:
+            self._sort(self._columns[0].title, reverse=True)
 
     def on_lines_clicked(self, event: Lines.Clicked) -> None:
         if event.index == HEADER:
@@ -99,8 +101,13 @@ class Table(Rows, Generic[T]):
         self.redraw()
         self.post_message(self.Moved())
 
+    @property
+    def _sorted_column(self) -> Column[T] | None:
+        """The user may have chosen it before the table was filled with other columns."""
+        return next((one for one in self._columns if one.title == self._sorted_by), None)
+
     def _in_order(self, items: Sequence[T]) -> list[T]:
-        column = next((one for one in self._columns if one.title == self._sorted_by), None)
+        column = self._sorted_column
         if column is None:
             return list(items)
         cell = column.cell
