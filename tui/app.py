@@ -12,6 +12,7 @@ from rich.text import Text
 from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container
+from textual.notifications import SeverityLevel
 from textual.timer import Timer
 
 from rankscope.core.errors import RankscopeError
@@ -165,7 +166,7 @@ class RankscopeApp(App[RankscopeError]):
         source = looks.plain(self._source, looks.MUTED)
         self._tabs.set(_TAB_OF.get(self.view_name, self.view_name), source, status)
 
-    def _tell(self, text: str, severity: Any = "information") -> None:
+    def _tell(self, text: str, severity: SeverityLevel = "information") -> None:
         self.notify(printable(text), severity=severity, markup=False, timeout=8)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
@@ -286,5 +287,5 @@ class RankscopeApp(App[RankscopeError]):
         from rankscope.tui.dialogs.keys import KeysDialog
 
         own = list(key_lists.keys_of(self.view))
-        sections: dict[str, Any] = {self.view_name.capitalize(): own} if own else {}
+        sections = {self.view_name.capitalize(): own} if own else {}
         self.push_screen(KeysDialog({**sections, "Everywhere": key_lists.EVERYWHERE}))

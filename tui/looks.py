@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterable
 
 from rich.cells import cell_len
+from rich.color import parse_rgb_hex
 from rich.terminal_theme import TerminalTheme
 from rich.text import Span, Text
 
@@ -32,13 +33,8 @@ STATES = {
 
 
 def _palette(background: str, foreground: str, muted: str, colours: str) -> TerminalTheme:
-    def rgb(code: str) -> tuple[int, int, int]:
-        return int(code[:2], 16), int(code[2:4], 16), int(code[4:], 16)
-
-    hues = [*map(rgb, colours.split()), rgb(foreground)]
-    return TerminalTheme(
-        rgb(background), rgb(foreground), [rgb(background), *hues], [rgb(muted), *hues]
-    )
+    back, fore, grey, *hues = map(parse_rgb_hex, (background, foreground, muted, *colours.split()))
+    return TerminalTheme(back, fore, [back, *hues, fore], [grey, *hues, fore])
 
 
 # Textual turns the colour names above into these, so one style suits both themes.

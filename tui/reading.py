@@ -4,7 +4,7 @@ import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from rankscope.core.finding import Finding
 from rankscope.core.process import Fate
@@ -40,15 +40,11 @@ class Reading:
         self.findings = findings
         self.lock = threading.Lock()
         """A `Run` decodes on first use, which only one thread may do at a time."""
-        self._derived: dict[object, Any] = {}
+        self._derived = functools.lru_cache(_MOST_KEPT)(lambda compute, *rest: compute(run, *rest))
 
     def derived(self, compute: Callable[..., T], *arguments: Hashable) -> T:
         """`compute(run, *arguments)`, kept for a while. Call this with the lock held."""
-        key = (compute, *arguments)
-        found: T = self._derived.pop(key) if key in self._derived else compute(self.run, *arguments)
-        self._derived[key] = found
-        if len(self._derived) > _MOST_KEPT:
-            del self._derived[next(iter(self._derived))]
+        found: T = self._derived(compute, *arguments)
         return found
 
     @functools.cached_property

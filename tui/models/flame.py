@@ -1,5 +1,6 @@
 """Stack samples as a tree of frames, each as wide as its share."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -37,12 +38,8 @@ class Node:
         while pending:
             node = pending.pop()
             yield node
-            wide = []
-            for child in node.children.values():
-                if child.count < least:
-                    break
-                wide.append(child)
-            pending += reversed(wide)
+            wide = itertools.takewhile(lambda child: child.count >= least, node.children.values())
+            pending += reversed(list(wide))
 
 
 def main_thread_samples(rank: Rank, rows: Rows) -> Rows:

@@ -1,5 +1,6 @@
 """Every rank as one sign, in a block for each host."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -83,15 +84,12 @@ class RankMap(Lines):
         return concatenated(parts)
 
     def _signs(self, ranks: Sequence[RankRow]) -> Text:
-        runs: list[list[str]] = []
-        for rank in ranks:
-            sign, style = STATES[rank.state]
-            style += " reverse" if rank.number == self._current else ""
-            if runs and runs[-1][1] == style:
-                runs[-1][0] += sign
-            else:
-                runs.append([sign, style])
-        return Text.assemble(*((signs, style) for signs, style in runs))
+        signs = Text()
+        runs = itertools.groupby(ranks, lambda rank: (rank.state, rank.number == self._current))
+        for (state, is_current), alike in runs:
+            sign, style = STATES[state]
+            signs.append(sign * len(list(alike)), f"{style} reverse" if is_current else style)
+        return signs
 
 
 def _blocks(rows: Sequence[RankRow], longest: int) -> Iterator[_Block]:
