@@ -1,12 +1,11 @@
 """What decoding CUPTI's records into the ring costs. It needs no GPU, and says nothing of one."""
 
 import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from measuring import paired_ratio, pin_to_one_core, report
+from measuring import paired_ratio, pin_to_one_core, printed_columns, report, report_ratio
 
 HERE = Path(__file__).resolve().parent
 
@@ -19,12 +18,10 @@ def main() -> None:
     program = build("plain/cupti_decoding", sources, "-O3", *cuda_flags(13))
     pin_to_one_core()
     with tempfile.TemporaryDirectory() as folder:
-        lines = subprocess.check_output([program, f"{folder}/dump"], text=True).splitlines()
-    ours, bare = zip(*(map(float, line.split()) for line in lines), strict=True)
+        ours, bare = printed_columns([program, f"{folder}/dump"])
     each = f"{statistics.median(ours):.1f} / {statistics.median(bare):.1f}"
     report("ns per CUPTI record: decoded / copied and written", each)
-    ratio = paired_ratio(ours, bare)
-    report("decoding against a bare copy and one ring write", ratio, "<= 3x", ratio.value <= 3)
+    report_ratio("decoding against a bare copy and one ring write", paired_ratio(ours, bare), 3)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 import torch
-from measuring import interleave, paired_ratio, report, timed
+from measuring import interleave, paired_ratio, report, report_ratio, timed
 
 import rankscope
 from rankscope.profiler.export import export
@@ -48,7 +48,7 @@ def main(folder):
         report(f"{name}: time for each of {count:,} events", f"{each:.2f} us")
     for name in ("pftrace", "json"):
         ratio = paired_ratio(times[name], times["torch"])
-        report(f"{name}: time against export_chrome_trace", ratio, "<= 1x", ratio.value <= 1)
+        report_ratio(f"{name}: time against export_chrome_trace", ratio, 1)
     share = (folder / "ours.pftrace").stat().st_size / theirs.stat().st_size
     report("pftrace: size against export_chrome_trace", f"{share:.3f}x", "<= 0.2x", share <= 0.2)
 

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -37,7 +38,7 @@ def torchfrtrace_cost(folder: Path) -> Cost:
     )
     answered = any(VERDICT in line for line in child.stdout)
     seconds = time.perf_counter() - start
-    child.kill()
+    os.kill(child.pid, signal.SIGKILL)  # `child.kill` may reap it, and then `wait4` fails
     _, child.returncode, usage = os.wait4(child.pid, 0)
     if not answered:
         sys.exit("torchfrtrace printed no verdict")
@@ -55,10 +56,6 @@ def median_cost(costs: list[Cost]) -> Cost:
     return Cost(*map(statistics.median, zip(*costs, strict=True)))
 
 
-def describe(cost: Cost) -> str:
-    return f"{cost.seconds:.2f} s, {cost.peak_bytes / 1e6:.0f} MB"
-
-
 def analyze_cost(folder: Path) -> Cost:
     return process_cost(["rankscope", "analyze", folder])
 
@@ -69,8 +66,8 @@ def against_torchfrtrace(scratch: Path) -> None:
     before = [analyze_cost(folder) for _ in range(ROUNDS)]
     theirs = torchfrtrace_cost(folder)
     ours = median_cost(before + [analyze_cost(folder) for _ in range(ROUNDS)])
-    report("torchfrtrace, 256 ranks", describe(theirs))
-    report("analyze, 256 ranks", describe(ours))
+    report("torchfrtrace, 256 ranks", theirs)
+    report("analyze, 256 ranks", ours)
     sooner, share = theirs.seconds / ours.seconds, ours.peak_bytes / theirs.peak_bytes
     report("sooner than torchfrtrace", f"{sooner:.1f}x", ">= 20x", sooner >= 20)
     report("share of its memory", f"{share:.3f}", "<= 0.25", share <= 0.25)
@@ -81,7 +78,7 @@ def at_scale(scratch: Path) -> None:
     check_verdict(folders[1], 2560)
     rounds = [[analyze_cost(folder) for folder in folders] for _ in range(ROUNDS)]
     small, large = map(median_cost, zip(*rounds, strict=True))
-    report("analyze, 2,560 ranks", describe(large))
+    report("analyze, 2,560 ranks", large)
     for what, index in (("time", 0), ("memory", 1)):
         growth = large[index] / small[index]
         report(f"{what} for ten times the ranks", f"{growth:.1f}x", "<= 12x", growth <= 12)

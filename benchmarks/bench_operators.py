@@ -8,7 +8,15 @@ from collections.abc import Callable, Iterator
 
 import psutil
 import torch
-from measuring import interleave, paired_ratio, pin_to_one_core, report, step_seconds
+from measuring import (
+    added_time,
+    interleave,
+    paired_ratio,
+    pin_to_one_core,
+    report,
+    report_ratio,
+    step_seconds,
+)
 from workloads import transformer_step
 
 import rankscope
@@ -56,17 +64,15 @@ def compare_with_torch_profiler(folder: str, what: str, step: Step, operators: i
         ours=lambda: under(lambda: rankscope.profile(folder, detail="always")),
         theirs=lambda: under(torch.profiler.profile),
     )
-    added = {
-        name: [one - plain for one, plain in zip(times[name], times["plain"], strict=True)]
-        for name in ("off", "empty", "ours", "theirs")
-    }
+    plain = times.pop("plain")
+    added = {name: added_time(seconds, plain) for name, seconds in times.items()}
     each = {name: statistics.median(added[name]) / operators * 1e9 for name in added}
     report(
         f"{what}: ns each, off / empty callback / always / theirs",
         " / ".join(f"{one:.0f}" for one in each.values()),
     )
     ratio = paired_ratio(added["ours"], added["theirs"])
-    report(f'{what}: time added by "always" against theirs', ratio, "<= 0.5x", ratio.value <= 0.5)
+    report_ratio(f'{what}: time added by "always" against theirs', ratio, 0.5)
 
 
 def operators_in(step: Step, folder: str) -> int:

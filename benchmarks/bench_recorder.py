@@ -3,7 +3,6 @@
 import contextlib
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import threading
@@ -12,7 +11,16 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from measuring import interleave, paired_ratio, pin_to_one_core, report, timed
+from measuring import (
+    added_time,
+    interleave,
+    paired_ratio,
+    pin_to_one_core,
+    printed_columns,
+    report,
+    report_ratio,
+    timed,
+)
 
 import rankscope
 
@@ -25,11 +33,9 @@ PAIRS = 300
 def ring_write(scratch: Path) -> None:
     source = Path(__file__).with_name("ring_write.cpp")
     program = build_with_recorder(source, scratch / "ring_write", "-O3")
-    lines = subprocess.check_output([program, scratch / "ring"], text=True).splitlines()
-    ring, bare = zip(*(map(float, line.split()) for line in lines), strict=True)
-    ratio = paired_ratio(ring, bare)
+    ring, bare = printed_columns([program, scratch / "ring"])
     what = f"ring write ({statistics.median(ring):.0f} ns) / clock read and store"
-    report(what, ratio, "<= 2x", ratio.value <= 2)
+    report_ratio(what, paired_ratio(ring, bare), 2)
 
 
 @contextlib.contextmanager
@@ -81,10 +87,7 @@ def collective(scratch: Path, calls: int, *, busy: bool) -> None:
         empty=within(empty_kernel),
         ours=within(lambda: rankscope.profile(scratch, detail="off")),
     )
-    added = {
-        name: [one - plain for one, plain in zip(times[name], times["plain"], strict=True)]
-        for name in ("empty", "ours")
-    }
+    added = {name: added_time(times[name], times["plain"]) for name in ("empty", "ours")}
     plain_us, empty_us, ours_us = (
         statistics.median(one) * 1e6 for one in (times["plain"], *added.values())
     )
@@ -92,9 +95,7 @@ def collective(scratch: Path, calls: int, *, busy: bool) -> None:
     report(f"all_reduce{' beside a busy thread' * busy}: plain, empty kernel, ours", figure)
     if not busy:
         ratio = paired_ratio(added["ours"], [empty_us / 1e6] * PAIRS)
-        report(
-            "  time that we add / time that an empty kernel adds", ratio, "<= 2x", ratio.value <= 2
-        )
+        report_ratio("  time that we add / time that an empty kernel adds", ratio, 2)
     else:
         report("  ours / empty kernel", paired_ratio(times["ours"], times["empty"]))
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-from measuring import interleave, paired_ratio, pin_to_one_core, report, step_seconds
+from measuring import interleave, paired_ratio, pin_to_one_core, report, report_ratio, step_seconds
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from workloads import transformer_step
@@ -69,8 +69,7 @@ def main() -> None:
         ("race / a recorded step", "race", "plain", None),
         ("race / a pass-through TorchDispatchMode", "race", "mode", 1.5),
     ):
-        ratio = paired_ratio(times[top], times[bottom])
-        report(what, ratio, *([f"<= {most}x", ratio.value <= most] if most else []))
+        report_ratio(what, paired_ratio(times[top], times[bottom]), most)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,15 @@ import statistics
 import tempfile
 from collections.abc import Callable
 
-from measuring import Ratio, interleave, paired_ratio, pin_to_one_core, report, step_seconds
+from measuring import (
+    Ratio,
+    interleave,
+    paired_ratio,
+    pin_to_one_core,
+    report,
+    report_ratio,
+    step_seconds,
+)
 from workloads import transformer_step
 
 import rankscope
@@ -57,7 +65,7 @@ def default_overhead(folder: str, seconds: float, count: int, target: float | No
     share = 1 / SAMPLING_PERIOD
     ratio = Ratio(*(a * (1 - share) + b * share for a, b in zip(ordinary, sampled, strict=True)))
     what = f"default recording / none, step of {statistics.median(times['plain']) * 1e3:.1f} ms"
-    report(what, ratio, *([f"<= {target}x", ratio.value <= target] if target else []))
+    report_ratio(what, ratio, target)
     report("  an ordinary step", ordinary)
     report("  a sampled step", sampled)
 

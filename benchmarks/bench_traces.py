@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measuring import interleave, paired_ratio, process_cost, report
+from measuring import Cost, interleave, paired_ratio, process_cost, report
 
 SAMPLE = Path(__file__).resolve().parents[2] / "shared/data/kineto/v100_memory_events_nccl.json.gz"
 LARGE_BYTES = 2_000_000_000
@@ -47,7 +47,7 @@ def against_hta(python, folder):
         hta=lambda: seconds("hta", [python, "-c", HTA, folder]),
     )
     for name, label in (("ours", "summary"), ("hta", "HolisticTraceAnalysis")):
-        report(label, f"{statistics.median(times[name]):.2f} s, {peaks[name] / 1e6:.0f} MB")
+        report(label, Cost(statistics.median(times[name]), peaks[name]))
     speedup, share = paired_ratio(times["hta"], times["ours"]), peaks["ours"] / peaks["hta"]
     report("summary is faster by", speedup, ">= 6x", speedup.value >= 6)
     report("its share of the memory", f"{share:.2f}", "<= 0.5", share <= 0.5)
@@ -71,9 +71,8 @@ def large_trace(folder):
     # In a process of its own, as a child's peak memory is never below its parent's.
     process_cost([sys.executable, __file__, path], ok=(0,))
     cost = process_cost(summary(path), ok=(0,))
-    figure = f"{cost.seconds:.1f} s, {cost.peak_bytes / 1e6:.0f} MB"
     what = f"summary of a trace of {path.stat().st_size / 1e9:.2f} GB"
-    report(what, figure, "< 1 GB", cost.peak_bytes < 1e9)
+    report(what, cost, "< 1 GB", cost.peak_bytes < 1e9)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import termios
 import time
 from pathlib import Path
 
-from measuring import interleave, paired_ratio, process_cost, report
+from measuring import interleave, paired_ratio, process_cost, report, report_ratio
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
@@ -115,7 +115,7 @@ def compare(what, small, large):
     ratios = {key: paired_ratio(large[key], small[key]) for key in small}
     key = max(ratios, key=lambda one: ratios[one].value)
     times = " / ".join(f"{statistics.median(one[key]) * 1e3:.1f}" for one in (large, small))
-    report(f"{what}, worst key ({key}, {times} ms)", ratios[key], "<= 2x", ratios[key].value <= 2)
+    report_ratio(f"{what}, worst key ({key}, {times} ms)", ratios[key], 2)
 
 
 def key_presses(folder):
@@ -169,7 +169,7 @@ def start(folder, ranks):
     both = [sum(pair) for pair in zip(times["analyze"], times["textual"], strict=True)]
     ratio = paired_ratio(times["tui"], both)
     what = f"Verdict of {ranks} ranks / (analyze + Textual's start)"
-    report(what, ratio, "<= 1.5x", ratio.value <= 1.5)
+    report_ratio(what, ratio, 1.5)
     report("  " + ", ".join(f"{k} {statistics.median(v):.2f} s" for k, v in times.items()), "")
 
 

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from measuring import paired_ratio, process_cost, report
+from measuring import paired_ratio, process_cost, report, report_ratio
 
 import rankscope
 from rankscope.core.collectives import Op, State
@@ -78,7 +78,7 @@ def main() -> None:
         f"verdict on 1,024 ranks ({statistics.median(many):.1f} s) / on 102 "
         f"({statistics.median(few):.1f} s)"
     )
-    report(what, ratio, "<= 12x", ratio.value <= 12)
+    report_ratio(what, ratio, 12)
     peak = max(large.peak_bytes for _, large in pairs) / 1e9
     report("  peak memory on 1,024 ranks", f"{peak:.2f} GB", "< 2 GB", peak < 2)
 

@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -23,6 +24,9 @@ class Ratio(NamedTuple):
 class Cost(NamedTuple):
     seconds: float
     peak_bytes: int
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.2f} s, {self.peak_bytes / 1e6:.0f} MB"
 
 
 def pin_to_one_core() -> None:
@@ -54,6 +58,17 @@ def interleave(rounds: int, **measures: Callable[[], float]) -> dict[str, list[f
     return results
 
 
+def added_time(times: Sequence[float], plain: Sequence[float]) -> list[float]:
+    """Round by round."""
+    return [one - base for one, base in zip(times, plain, strict=True)]
+
+
+def printed_columns(command: Sequence[str | Path]) -> list[tuple[float, ...]]:
+    """Of a program that prints a line of figures for each round."""
+    lines = subprocess.check_output(command, text=True).splitlines()
+    return list(zip(*(map(float, line.split()) for line in lines), strict=True))
+
+
 def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> Ratio:
     """The median of the rounds' ratios, with a bootstrap interval."""
     ratios = [top / bottom for top, bottom in zip(numerators, denominators, strict=True)]
@@ -76,3 +91,10 @@ def process_cost(command: Sequence[object], ok: Sequence[int] = (0, 1)) -> Cost:
 def report(what: str, figure: object, target: str = "", met: bool | None = None) -> None:
     outcome = "" if met is None else "met" if met else "MISSED"
     print(f"{what:62} {figure!s:34} {target:14} {outcome}".rstrip(), flush=True)
+
+
+def report_ratio(what: str, ratio: Ratio, at_most: float | None) -> None:
+    if at_most is None:
+        report(what, ratio)
+    else:
+        report(what, ratio, f"<= {at_most}x", ratio.value <= at_most)

@@ -6,15 +6,15 @@ import torch
 from measuring import step_seconds
 from torch import nn
 
-_WIDTH, _TOKENS = 64, 16
+_LAYERS, _WIDTH, _TOKENS = 2, 64, 16
 
 
-def transformer_step(at_least_seconds: float, layers: int = 2) -> Callable[[], None]:
+def transformer_step(at_least_seconds: float) -> Callable[[], None]:
     """One AdamW step of a small transformer, with the smallest batch that takes that long here."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
     layer = nn.TransformerEncoderLayer(_WIDTH, 4, 4 * _WIDTH, dropout=0.0, batch_first=True)
-    model = nn.TransformerEncoder(layer, layers, enable_nested_tensor=False)
+    model = nn.TransformerEncoder(layer, _LAYERS, enable_nested_tensor=False)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
     batch = torch.randn(1, _TOKENS, _WIDTH)
 
