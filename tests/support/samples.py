@@ -8,9 +8,13 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 
 
+def skip_outside_ci(reason):
+    """CI has all that tests need, so there a lack is a failure."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
 def shared(relative):
-    """Skips the test where the samples are absent, except in CI, where that is a failure."""
     path = ROOT.parent / "shared" / relative
     if not path.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"../shared/{relative} is absent")
+        skip_outside_ci(f"../shared/{relative} is absent")
     return path

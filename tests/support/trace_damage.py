@@ -47,9 +47,9 @@ def damaged_bytes(data, chooser):
 def write_damaged_traces(folder, chooser):
     for rank in range(chooser.randint(1, 3)):
         events = [event for event in seed_events() if chooser.random() < 0.9]
-        metadata = {"distributedInfo": {"rank": rank, "world_size": 3, "pg_config": [{}]}}
+        group = {"pg_name": "0", "ranks": [0, 1, 2]}
+        metadata = {"distributedInfo": {"rank": rank, "world_size": 3, "pg_config": [group]}}
         metadata |= {"baseTimeNanoseconds": kineto_traces.BASE, "host_name": "a"}
-        metadata["distributedInfo"]["pg_config"] = [group := {"pg_name": "0", "ranks": [0, 1, 2]}]
         targets = [*events, *(event["args"] for event in events if event["args"])]
         targets += [metadata, metadata["distributedInfo"], group] * 2
         for target in chooser.choices(targets, k=chooser.randint(0, 12)):

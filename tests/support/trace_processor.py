@@ -8,7 +8,6 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-import pytest
 
 from rankscope.core.alignment import alignment
 from rankscope.core.collectives import OPEN_STATES, POINT_TO_POINT, Op
@@ -16,7 +15,7 @@ from rankscope.core.tables import UNKNOWN, DeviceKind, SpanKind
 from rankscope.profiler.export.drawing import FIRST_PID, time_bounds
 from rankscope.profiler.export.model import valid_text
 from rankscope.profiler.export.selection import Selection
-from support.samples import shared
+from support.samples import shared, skip_outside_ci
 
 FORMATS = ("pftrace", "json")
 ERRORS = """select name, value from stats where value > 0
@@ -38,7 +37,7 @@ _PRIME = 1_000_003  # keeps sums of times and of products within 64 bits
 def query(path, *statements):
     """The rows of each statement, as tuples. The table `drawn` has each slice's rank and track."""
     if not shutil.which("node"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("the trace processor needs Node.js")
+        skip_outside_ci("the trace processor needs Node.js")
     ask = runpy.run_path(str(shared("tools/perfetto_sql.py")))["query"]
     with mock.patch.dict(os.environ, NODE_OPTIONS=f'--require "{_QUICK_WASM}"'):
         _, errors, *results = ask(path, [_SLICES, ERRORS, *statements])
@@ -70,8 +69,8 @@ def assert_same_as_run(path, run):
 
 
 def _intervals(run, rank):
-    for rows, kinds in ((rank.spans, SpanKind), (rank.operators, SpanKind)):
-        yield from _named(run, rows, kinds)
+    yield from _named(run, rank.spans, SpanKind)
+    yield from _named(run, rank.operators, SpanKind)
     yield from _named(run, rank.device_events, DeviceKind)
     for step, start, end in rank.steps[["step", "start", "end"]].tolist():
         yield "step", f"step {step}", start, end

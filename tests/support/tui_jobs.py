@@ -18,7 +18,7 @@ def main(rank, world_size):
     model = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.ReLU(), torch.nn.Linear(64, 4))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     groups = [dist.new_group(group_desc=name) for name in ("text", "image")]
-    for step in range({steps}):
+    for step in range(60):
         model(torch.randn(16, 32)).square().mean().backward()
         for parameter in model.parameters():
             dist.all_reduce(parameter.grad)
@@ -27,7 +27,7 @@ def main(rank, world_size):
         after_step(rank == 1, step, groups)
 """
 
-FAULTS = {
+_FAULTS = {
     "mismatch": """
 def after_step(is_odd, step, groups):
     stats = torch.ones(8)
@@ -57,10 +57,7 @@ def after_step(is_odd, step, groups):
 }
 
 
-def source_of(kind, steps=60):
-    return _TRAINING.format(fault=FAULTS[kind].strip(), steps=steps)
-
-
 def record_fault(folder, kind):
+    source = _TRAINING.format(fault=_FAULTS[kind].strip())
     options = () if kind == "leak" else ("--hang-after", "3", "--abort-on-hang")
-    return record_ranks(folder, source_of(kind), *options, ranks=3)
+    return record_ranks(folder, source, *options, ranks=3)
