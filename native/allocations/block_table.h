@@ -7,9 +7,11 @@
 
 #include <sys/mman.h>
 
+#include <cstddef>
+#include <cstdint>
 #include <new>
 
-#include "recorder/dump_format.h"
+#include "recorder/atomics.h"
 
 namespace rankscope {
 

@@ -64,13 +64,11 @@ struct TrackingAllocator final : Allocator {
 
 Allocator* const tracking = new TrackingAllocator;  // torch may allocate after our destructors
 
-Allocator* cpu_allocator() {
-  return reinterpret_cast<Allocator* (*)()>(symbol(kGetCpuAllocator))();
-}
+Allocator* cpu_allocator() { return function_named<Allocator*()>(kGetCpuAllocator)(); }
 
 // With the lowest priority, so that we never displace an allocator that asked to stay.
 void set_cpu_allocator(Allocator* allocator) {
-  reinterpret_cast<void (*)(Allocator*, uint8_t)>(symbol(kSetCpuAllocator))(allocator, 0);
+  function_named<void(Allocator*, uint8_t)>(kSetCpuAllocator)(allocator, 0);
 }
 
 void remember(Ledger& ledger) {

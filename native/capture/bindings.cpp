@@ -94,7 +94,6 @@ void bind_collective_log(nb::module_& module) {
       .def("add_group", &CollectiveLog::add_group)
       .def("join_group", &CollectiveLog::join_group)
       .def("retire_unobserved", &CollectiveLog::retire_unobserved)
-      .def("set_progress", &CollectiveLog::set_progress)
       .def("issue",
            [](CollectiveLog& self, uint32_t group, uint8_t op, uint32_t call, int32_t peer,
               int32_t tag, uint16_t flags) {

@@ -15,7 +15,6 @@
 namespace rankscope {
 namespace {
 
-constexpr int64_t kSecond = 1'000'000'000;
 constexpr int64_t kLongestAnchorGapNs = 10 * kSecond;
 constexpr int64_t kShortestFreezeNs = 2 * kSecond;
 

@@ -1,20 +1,14 @@
 #include "nccl/communicator.h"
 
-#include "nccl/records.h"
-
 namespace rankscope::nccl {
 namespace {
 
 constexpr size_t kMostWorks = 1 << 14;
 
-bool is_open(CollectiveState state) {
-  return state == CollectiveState::kQueued || state == CollectiveState::kStarted;
-}
-
 // The counters may have seen it finish, and then it must not go back to unknown.
 void mark_unknown(const Call& call) {
-  const CollectiveRecord* record = record_of(*call.log, call.id);
-  if (!record || is_open(CollectiveState{load_relaxed(record->state)})) {
+  const CollectiveRecord* record = call.log->recent(call.id);
+  if (!record || is_open(*record)) {
     call.log->mark(call.id, CollectiveState::kIssued);
   }
 }
@@ -52,7 +46,7 @@ void Communicator::stop_channel(Ticket ticket) {
   if (work->state != CollectiveState::kDone) return;
   // A communicator runs its launches in order, and a stop can go missing.
   for (const uint64_t launch = work->call.launch; works_[0].call.launch < launch;) {
-    mark_done_earlier(*works_[0].call.log, works_[0].call.id);
+    works_[0].call.log->mark_done_earlier(works_[0].call.id);
     works_[0].state = CollectiveState::kDone;
     drop_oldest();
   }

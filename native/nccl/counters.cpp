@@ -6,7 +6,6 @@
 #include <deque>
 #include <stdexcept>
 
-#include "nccl/records.h"
 #include "recorder/background_thread.h"
 
 namespace rankscope::nccl {
@@ -72,7 +71,7 @@ void apply(CollectiveLog& log, RecordId id, Group& group, const Reading& reading
   const bool plausible = reading.completed <= reading.enqueued;
   for (; plausible && !group.open.empty() && group.open[0].number <= reading.completed;
        group.open.pop_front()) {
-    mark_done_earlier(log, group.open[0].id);
+    log.mark_done_earlier(group.open[0].id);
     group.completed_seq = group.open[0].seq;
   }
   // With TORCH_NCCL_BLOCKING_WAIT, or in a batch that is still open, the watchdog has not got it.
@@ -151,7 +150,7 @@ void stop_counters() {
 void follow_collective(RecordId id, uint64_t backend, int64_t number) {
   Counters& state = counters();
   std::lock_guard lock(state.mutex);
-  const CollectiveRecord* record = state.log ? record_of(*state.log, id) : nullptr;
+  const CollectiveRecord* record = state.log ? state.log->recent(id) : nullptr;
   if (!record || record->seq <= 0) return;
   Group& group =
       state.groups.try_emplace(record->group, Group{backend, record->seq - 1, {}}).first->second;

@@ -6,7 +6,6 @@
 
 #include "nccl/abi.h"
 #include "nccl/communicator.h"
-#include "nccl/records.h"
 
 namespace rankscope::nccl {
 namespace {
@@ -154,7 +153,7 @@ void begin_call(RecordId id, int peer_in_group) {
   CallingThread& thread = calling_thread;
   thread.current.reset();
   locked([&](Plugin& state) {
-    const CollectiveRecord* record = state.log ? record_of(*state.log, id) : nullptr;
+    const CollectiveRecord* record = state.log ? state.log->recent(id) : nullptr;
     if (!record || record->flags & CollectiveRecord::kCaptured) return;
     const bool is_send = record->op == CollectiveRecord::kSend;
     const bool is_message = is_send || record->op == CollectiveRecord::kRecv;

@@ -11,14 +11,11 @@
 namespace rankscope {
 namespace {
 
+using torch_abi::function_named;
+
 using Words = std::array<int64_t, 512>;  // ten times the size of a RecordFunction
 constexpr int64_t kMarker = 0x72616e6b73636f70;
 constexpr char kProbeName[] = "rankscope";
-
-template <class Function>
-Function* function_named(const char* mangled_name) {
-  return reinterpret_cast<Function*>(torch_abi::symbol(mangled_name));
-}
 
 std::function<void(void*)> find_before() {
   using Name = std::variant<std::string_view, std::reference_wrapper<const Words>>;

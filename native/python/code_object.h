@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "python/memory.h"
+#include "text/utf8.h"
 
 namespace rankscope {
 
@@ -16,19 +17,6 @@ struct NameBuffer {
   char raw[kLongestName * 4];
   char utf8[kLongestName * 4];
 };
-
-inline char* append_utf8(char* out, uint32_t point) {
-  if (point < 0x80 || (point >= 0xdc80 && point <= 0xdcff)) {  // the latter is an undecodable byte
-    *out++ = static_cast<char>(point);
-    return out;
-  }
-  const int trailing = point < 0x800 ? 1 : point < 0x10000 ? 2 : 3;
-  *out++ = static_cast<char>(0xff80 >> trailing | point >> 6 * trailing);
-  for (int shift = 6 * (trailing - 1); shift >= 0; shift -= 6) {
-    *out++ = static_cast<char>(0x80 | (point >> shift & 0x3f));
-  }
-  return out;
-}
 
 template <class Memory>
 std::string_view read_name(uintptr_t address, NameBuffer& buffer) {

@@ -29,7 +29,7 @@ struct ThreadRecord {
 int64_t cpu_time_of(uint32_t thread) {
   const auto clock = static_cast<clockid_t>(~thread << 3 | 6);  // as pthread_getcpuclockid makes it
   timespec time;
-  return clock_gettime(clock, &time) ? -1 : time.tv_sec * int64_t{1'000'000'000} + time.tv_nsec;
+  return clock_gettime(clock, &time) ? -1 : time.tv_sec * kSecond + time.tv_nsec;
 }
 
 // Where the C library keeps the kernel's id of a thread, from the address that is its handle.

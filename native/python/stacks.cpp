@@ -1,6 +1,7 @@
 #include "python/stacks.h"
 
 #include "python/frame_walk.h"
+#include "text/prefix.h"
 
 namespace rankscope {
 namespace {
@@ -58,7 +59,7 @@ void hide_folders(const std::vector<std::string>& folders) {
 bool is_own_file(std::string_view file) {
   const auto* folders = own_folders.load();
   return folders && std::any_of(folders->begin(), folders->end(), [&](const std::string& folder) {
-           return file.substr(0, folder.size()) == folder;
+           return starts_with(file, folder);
          });
 }
 

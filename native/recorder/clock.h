@@ -7,12 +7,14 @@
 
 namespace rankscope {
 
+inline constexpr int64_t kSecond = 1'000'000'000;
+
 extern const bool kTicksAreTsc;
 
 inline int64_t read_clock_ns(clockid_t clock) {
   timespec time{};
   clock_gettime(clock, &time);
-  return time.tv_sec * int64_t{1'000'000'000} + time.tv_nsec;
+  return time.tv_sec * kSecond + time.tv_nsec;
 }
 
 inline Tick now() {

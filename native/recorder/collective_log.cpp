@@ -12,11 +12,6 @@ const std::string kColumns =
 // A job that tags each message anew would otherwise grow the counters for ever.
 constexpr size_t kMostMessageCounters = 1 << 16;
 
-bool is_open(const CollectiveRecord& record) {
-  const auto state = static_cast<CollectiveState>(load_relaxed(record.state));
-  return state == CollectiveState::kQueued || state == CollectiveState::kStarted;
-}
-
 // Word by word, since the backend's thread may be marking it.
 CollectiveRecord copy_while_marked(const CollectiveRecord& record) {
   uint64_t words[sizeof record / 8];
@@ -108,6 +103,14 @@ void CollectiveLog::mark(RecordId id, CollectiveState state) {
   store_relaxed(record->end, ends ? now() : 0);
   store_release(record->state, state);
   if (ends) add_relaxed(recorder.header().activity, 1);
+}
+
+void CollectiveLog::mark_done_earlier(RecordId id) {
+  auto* record = ring_.find<CollectiveRecord>(id);
+  if (!record) return mark(id, CollectiveState::kDone);  // it may be among the overdue
+  if (CollectiveState{load_relaxed(record->state)} != CollectiveState::kFailed) {
+    store_release(record->state, CollectiveState::kDone);
+  }
 }
 
 void CollectiveLog::set_progress(RecordId id, int64_t started, int64_t completed) {

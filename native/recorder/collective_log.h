@@ -19,6 +19,10 @@ enum class CollectiveState : uint8_t {  // as in core/collectives.py
   kRetired,
 };
 
+inline bool is_open(CollectiveState state) {
+  return state == CollectiveState::kQueued || state == CollectiveState::kStarted;
+}
+
 struct CollectiveRecord {
   static constexpr uint8_t kSend = 11, kRecv = 12;
   static constexpr uint16_t kCaptured = 1, kOnDevice = 4;
@@ -38,6 +42,10 @@ struct CollectiveRecord {
   uint8_t state;
   uint16_t flags;
 };
+
+inline bool is_open(const CollectiveRecord& record) {
+  return is_open(CollectiveState{load_relaxed(record.state)});
+}
 
 struct GroupRecord {
   int64_t issued;
@@ -62,7 +70,11 @@ class CollectiveLog {
 
   // Any thread may call these.
   void mark(RecordId id, CollectiveState state);
+  // It finished, but we learnt that later, so now is not its end.
+  void mark_done_earlier(RecordId id);
   void set_progress(RecordId group, int64_t started, int64_t completed);
+  // Null once the ring has overwritten it, even if it is kept as overdue.
+  const CollectiveRecord* recent(RecordId id) const { return ring_.find<CollectiveRecord>(id); }
 
   Recorder& recorder;
   Ring& calls;

@@ -62,25 +62,4 @@ struct Header {
 static_assert(sizeof(Section) == 512 && offsetof(Header, sections) == 512);
 static_assert(sizeof(Header) == 32 << 10);
 
-// Fields of the mapping are shared between threads, and plain integers so that the layout is fixed.
-template <class T>
-T load_relaxed(const T& field) {
-  return __atomic_load_n(&field, __ATOMIC_RELAXED);
-}
-
-template <class T, class Value>
-void store_relaxed(T& field, Value value) {
-  __atomic_store_n(&field, static_cast<T>(value), __ATOMIC_RELAXED);
-}
-
-template <class T, class Value>
-void store_release(T& field, Value value) {
-  __atomic_store_n(&field, static_cast<T>(value), __ATOMIC_RELEASE);
-}
-
-template <class T, class Value>
-T add_relaxed(T& field, Value amount) {
-  return __atomic_fetch_add(&field, static_cast<T>(amount), __ATOMIC_RELAXED);
-}
-
 }  // namespace rankscope

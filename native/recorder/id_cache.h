@@ -3,10 +3,12 @@
 
 #include <sys/mman.h>
 
+#include <cstddef>
+#include <cstdint>
 #include <new>
 #include <optional>
 
-#include "recorder/dump_format.h"
+#include "recorder/atomics.h"
 
 namespace rankscope {
 

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <type_traits>
 
+#include "recorder/atomics.h"
 #include "recorder/dump_format.h"
 
 namespace rankscope {

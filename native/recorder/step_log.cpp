@@ -15,7 +15,6 @@ namespace {
 constexpr int64_t kFirstDetailedSteps = 10;
 // A prime, so that the samples do not always hit, or always miss, work done every 10 or 100 steps.
 constexpr int64_t kDetailedEvery = 53;
-constexpr int64_t kSecond = 1'000'000'000;
 constexpr int64_t kFirstDetailedNs = 60 * kSecond;
 constexpr int64_t kTimedPeriodNs = 10 * kSecond;
 

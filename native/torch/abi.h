@@ -58,4 +58,10 @@ void* symbol(const char* mangled_name);
 // The same, but null if this torch lacks it.
 void* find_symbol(const char* mangled_name);
 
+// `symbol`, as a function of the signature that the caller vouches for.
+template <class Function>
+Function* function_named(const char* mangled_name) {
+  return reinterpret_cast<Function*>(symbol(mangled_name));
+}
+
 }  // namespace rankscope::torch_abi

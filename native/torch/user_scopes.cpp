@@ -1,6 +1,7 @@
 #include "torch/user_scopes.h"
 
 #include "python/stacks.h"
+#include "text/prefix.h"
 #include "torch/pooled_context.h"
 
 namespace rankscope {
@@ -29,9 +30,8 @@ struct OpenScope : PooledContext<OpenScope> {
 };
 
 SpanKind kind_of(std::string_view name) {
-  const auto starts = [&](std::string_view start) { return name.substr(0, start.size()) == start; };
-  if (starts("Optimizer.")) return SpanKind::kOptimizer;
-  return starts("enumerate(DataLoader)") ? SpanKind::kDataLoader : SpanKind::kUser;
+  if (starts_with(name, "Optimizer.")) return SpanKind::kOptimizer;
+  return starts_with(name, "enumerate(DataLoader)") ? SpanKind::kDataLoader : SpanKind::kUser;
 }
 
 std::unique_ptr<ObserverContext> on_start(const RecordFunction& function) {

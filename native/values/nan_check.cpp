@@ -166,8 +166,7 @@ const Check kCheck{&begin, &end, &note_new_nodes, &announce};
 }  // namespace
 
 void start_nan_check(nb::handle report_to, nb::handle measure_with, bool measure_all) {
-  next_sequence_number = reinterpret_cast<decltype(next_sequence_number)>(
-      torch_abi::symbol("_ZN2at15sequence_number4peekEv"));
+  next_sequence_number = torch_abi::function_named<uint64_t()>("_ZN2at15sequence_number4peekEv");
   report.set(report_to);
   measure.set(measure_with);
   measures_all = measure_all;

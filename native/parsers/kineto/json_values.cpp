@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <charconv>
+#include <iterator>
+
+#include "text/utf8.h"
 
 namespace rankscope::kineto {
 namespace {
@@ -22,18 +25,6 @@ std::optional<uint32_t> take_code_unit(std::string_view& text) {
   return unit;
 }
 
-void append_utf8(uint32_t point, std::string& out) {
-  // Python writes a byte that is not UTF-8 as one of these lone surrogates.
-  if (point < 0x80 || (point >= 0xDC80 && point <= 0xDCFF)) {
-    return out.push_back(static_cast<char>(point & 0xFF));
-  }
-  const int tail = point < 0x800 ? 1 : point < 0x10000 ? 2 : 3;
-  out.push_back(static_cast<char>((0xFF80 >> tail) | (point >> (6 * tail))));
-  for (int shift = 6 * (tail - 1); shift >= 0; shift -= 6) {
-    out.push_back(static_cast<char>(0x80 | ((point >> shift) & 0x3F)));
-  }
-}
-
 bool append_unescaped(std::string_view text, std::string& out) {
   for (size_t slash; (slash = text.find('\\')) != text.npos;) {
     out.append(text.substr(0, slash));
@@ -45,7 +36,7 @@ bool append_unescaped(std::string_view text, std::string& out) {
         point = 0x10000 + ((*point & 0x3FF) << 10) + (low & 0x3FF);
         text = after;
       }
-      append_utf8(*point, out);
+      append_utf8(std::back_inserter(out), *point);
       continue;
     }
     const size_t which = text.size() < 2 ? kEscapes.npos : kEscapes.find(text[1]);

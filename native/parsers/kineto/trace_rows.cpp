@@ -3,16 +3,13 @@
 #include <stdexcept>
 
 #include "parsers/kineto/json_values.h"
+#include "text/prefix.h"
 
 namespace rankscope::kineto {
 namespace {
 
 constexpr int64_t kUnknown = -1;
 constexpr size_t kDeepestPythonStack = 512;
-
-bool starts_with(std::string_view text, std::string_view prefix) {
-  return text.substr(0, prefix.size()) == prefix;
-}
 
 bool names_communication(std::string_view name) {
   for (const char* prefix : {"nccl:", "gloo:", "xccl:", "mpi:", "ucc:", "record_param_comms"}) {

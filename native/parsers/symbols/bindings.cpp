@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "module.h"
+#include "text/prefix.h"
 
 #if __has_include(<cxxabi.h>)
 #include <cxxabi.h>
@@ -17,7 +18,7 @@ namespace {
 std::string demangle(const std::string& name) {
 #if __has_include(<cxxabi.h>)
   // Without the prefix, a kernel named "f" would become the type "float".
-  if (name.rfind("_Z", 0) == 0) {
+  if (starts_with(name, "_Z")) {
     const std::unique_ptr<char, void (*)(void*)> readable(
         abi::__cxa_demangle(name.c_str(), nullptr, nullptr, nullptr), &std::free);
     if (readable) return readable.get();
