@@ -6,8 +6,7 @@ those that will be applied.
 
 import collections
 import functools
-import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,17 +21,14 @@ from rankscope.core.capture.events import CollectiveCall
 from rankscope.core.capture.source import Source
 from rankscope.core.collectives import POINT_TO_POINT, Op
 from rankscope.sanitizer.drift import models
+from rankscope.sanitizer.drift.catalog import Catalog
 from rankscope.sanitizer.drift.checksums import Arrivals
-from rankscope.sanitizer.drift.records import Kind
+from rankscope.sanitizer.drift.reductions import Reductions
 from rankscope.sanitizer.drift.series import Series
 from rankscope.sanitizer.drift.writers import OPTIMIZER_LOAD, OPTIMIZER_STEP, SCHEDULER, Site
 from rankscope.sanitizer.tap import tensors
 from rankscope.sanitizer.tap.compiled import has_compiled_kernels
-from rankscope.sanitizer.tap.extent import Extent
 from rankscope.sanitizer.tap.operators import open_tap
-
-_MOST_HEAP_WALKS = 16
-_MOST_REDUCTIONS = 8192
 
 
 class DriftCheck:
@@ -40,15 +36,11 @@ class DriftCheck:
         open_tap()
         self._source = source
         self._session = source.session
-        self._series: list[Series] = []
-        self._of_optimizer: weakref.WeakKeyDictionary[Any, tuple[int, list[Series]]]
-        self._of_optimizer = weakref.WeakKeyDictionary()
-        self._of_parameter: dict[int, weakref.ref[Any]] = {}
-        self._heap_walks = 0
+        self._catalog = Catalog(source.session)
         self._arrivals = Arrivals()
         self._positions: collections.Counter[str] = collections.Counter()
         self._own_sites: collections.Counter[Site] = collections.Counter()
-        self._reduced: dict[int, list[tuple[Extent, int, int, Any]]] | None = {}
+        self._reductions = Reductions()
         self._is_paused = False
         self._has_optimizer: bool | None = None
         self._backward_nodes = values.backward_nodes_run()
@@ -70,39 +62,19 @@ class DriftCheck:
         if call.op in POINT_TO_POINT or len(call.members) < 2:
             return
         if call.op is Op.ALL_REDUCE:
-            self._note_reduction(call)
+            self._reductions.add(call)
             if not self._has_optimizer and self._backward_nodes != values.backward_nodes_run():
                 self._backward_nodes = values.backward_nodes_run()
                 tensors.unseen(self._check_without_optimizer)
         self._positions[tensors.lane_of(call)] += 1
 
-    def _note_reduction(self, call: CollectiveCall) -> None:
-        """A gradient that is all-reduced as it lies declares its parameter to be replicated."""
-        if self._reduced is not None and len(self._reduced) < _MOST_REDUCTIONS:
-            for tensor in call.inputs:
-                if extent := tensors.extent_of(tensor):
-                    entry = (
-                        extent,
-                        len(call.members),
-                        min(call.members),
-                        tensors.pin_identity(tensor),
-                    )
-                    reductions = self._reduced.setdefault(extent.storage, [])
-                    reductions += [] if any(one[:3] == entry[:3] for one in reductions) else [entry]
-
-    def _reduced_over(self, gradient: Any) -> int | None:
-        extent = tensors.extent_of(gradient)
-        found = (self._reduced or {}).get(extent.storage, ()) if extent else ()
-        groups = [(size, low) for whole, size, low, _ in found if extent and whole.covers(extent)]
-        return max(groups)[1] if groups else None
-
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         self._has_optimizer = True
         if not self._positions:  # a rank that talks to nobody has no replica
             return
-        due = self._due_at(optimizer)
+        due = self._catalog.due_at(optimizer)
         tensors.unseen(lambda: self._check(due))
-        self._reduced = None
+        self._reductions.close()
         # Nearly half of a step's operators run in here, and one line stands for them all.
         if due and _runs_only_torch_code(optimizer, [*args[1:], *kwargs.values()]):
             self._own_sites[self._session.recorder.stack(), OPTIMIZER_STEP] += 1
@@ -114,79 +86,22 @@ class DriftCheck:
             self._is_paused = False
             values.start_write_sites()
 
-    def _due_at(self, optimizer: Any) -> list[Series]:
-        count = sum(len(group["params"]) for group in optimizer.param_groups)
-        known = self._of_optimizer.get(optimizer)
-        if not known or known[0] != count:
-            known = self._of_optimizer[optimizer] = count, self._series_of(optimizer)
-        return [series for series in known[1] if series.is_due_at(optimizer)]
-
-    def _series_of(self, optimizer: Any) -> list[Series]:
-        held = [
-            (index, at, id(parameter))
-            for index, group in enumerate(optimizer.param_groups)
-            for at, parameter in enumerate(group["params"])
-        ]
-        if any(self._root_of(key) is None for *_, key in held):
-            if self._heap_walks >= _MOST_HEAP_WALKS:
-                self._session.gap("the drift check leaves out the parameters of later optimizers")
-                return []
-            self._walk_heap()
-        found = self._series_around(self._root_of(key) for *_, key in held)
-        if loose := [(index, at) for index, at, key in held if self._root_of(key) is None]:
-            series = Series(self._session, type(optimizer).__name__)
-            for index, at in loose:
-                fetch = functools.partial(_parameter_at, weakref.ref(optimizer), index, at)
-                series.add(f"param_groups[{index}][{at}]", Kind.PARAMETER, fetch, None)
-            self._series.append(series)
-            found.append(series)
-        return found
-
-    def _walk_heap(self) -> None:
-        self._heap_walks += 1
-        roots = models.roots_by_parameter()
-        self._of_parameter = {key: weakref.ref(root) for key, root in roots.items()}
-
-    def _root_of(self, key: int) -> Any:
-        reference = self._of_parameter.get(key)
-        return reference and reference()
-
-    def _series_around(self, roots: Iterable[Any]) -> list[Series]:
-        found = []
-        for root in {id(root): root for root in roots if root is not None}.values():
-            series = next((one for one in self._series if one.is_of(root)), None)
-            if series is None:
-                self._series.append(series := Series(self._session, models.name_of(root), root))
-            else:
-                series.look_for_members()
-            found.append(series)
-        return found
-
     def _check_without_optimizer(self) -> None:
         """A job that updates by hand is checked at the first all_reduce of each backward pass."""
         if self._has_optimizer is None:
             self._has_optimizer = models.has_optimizer()
         if self._has_optimizer:
             return
-        if not self._series and self._heap_walks < _MOST_HEAP_WALKS:
-            self._walk_heap()
-            roots = {
-                id(root): root
-                for key in self._of_parameter
-                if (root := self._root_of(key)) is not None
-            }
-            self._series_around(filter(models.has_gradients, roots.values()))
-        self._check(list(self._series))
+        self._check(self._catalog.without_optimizer())
 
     def _check(self, due: list[Series]) -> None:
         if not due:
             return
         for series in due:
-            series.give_slots(self._reduced_over)
+            series.give_slots(self._reductions.lowest_rank)
         calls = {**values.take_write_sites(), **self._own_sites}
         self._own_sites.clear()
-        self._series = [series for series in self._series if not series.is_gone]
-        for series in self._series:
+        for series in self._catalog.alive():
             series.writers.count(calls, series.targets)
         for series in due:
             series.check(self._positions, self._arrivals)
@@ -213,10 +128,3 @@ class DriftCheck:
 def _runs_only_torch_code(optimizer: Any, closures: list[Any]) -> bool:
     hooks = (vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post"))
     return type(optimizer).__module__.startswith("torch.optim.") and not any([*closures, *hooks])
-
-
-def _parameter_at(optimizer: "weakref.ref[Any]", group: int, position: int) -> Any:
-    try:
-        return getattr(optimizer(), "param_groups", ())[group]["params"][position]
-    except IndexError:
-        return None

@@ -62,9 +62,11 @@ def drift_findings(run: Run) -> list[Finding]:
         cause = next((one for one in causes if _has_same_cause(one[0], drift)), None)
         if not causes or (not cause and drift.writer and drift.culprits - convicted):
             causes.append([drift])
+        elif cause:
+            cause.append(drift)
         else:
             # Without a line of its own, it is taken to follow from the first.
-            (cause or causes[0]).append(drift if cause else drift._replace(blame=Blame([], [], {})))
+            causes[0].append(drift._replace(blame=Blame([], [], {})))
     return [_finding(run, cause, judge) for cause in causes]
 
 
