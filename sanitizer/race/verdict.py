@@ -62,7 +62,7 @@ def _races(run: Run) -> list[SeenRace]:
                 found.append(
                     SeenRace(rank, note, side(note.data["earlier"]), side(note.data["later"]))
                 )
-            except (KeyError, TypeError, ValueError):
+            except (KeyError, OverflowError, TypeError, ValueError):
                 run.leave_out(f"a race of rank {rank.number}", "its record is damaged")
     return found
 

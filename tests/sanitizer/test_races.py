@@ -1,5 +1,8 @@
 import pytest
+from support.synthetic_dumps import SyntheticDump
 from support.value_cases import Cases
+
+import rankscope
 
 
 @pytest.fixture(scope="module")
@@ -43,3 +46,10 @@ def test_the_drift_that_a_race_causes_is_part_of_its_finding(cases):
 @pytest.mark.parametrize("case", ["correct", "ordered_streams"])
 def test_ordered_and_disjoint_accesses_are_no_race(cases, case):
     assert cases.findings(case) == []
+
+
+def test_a_race_with_an_infinite_range_is_left_out(tmp_path):
+    dump = SyntheticDump(0, 1)
+    dump.note("race", dump.last_seen, earlier={"bytes": [0, float("inf")]})
+    (gap,) = rankscope.analyze(rankscope.load(dump.write(tmp_path / "dump")))
+    assert gap.summary == "Left out a race of rank 0: its record is damaged"
