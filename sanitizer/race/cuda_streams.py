@@ -10,6 +10,7 @@ import torch
 from rankscope._native import values
 from rankscope.core.capture.events import Signal
 from rankscope.core.capture.source import Source, shield
+from rankscope.sanitizer.hooks import add_attribute
 from rankscope.sanitizer.race.access import Actor, Race
 from rankscope.sanitizer.race.device_memory import DeviceMemory
 from rankscope.sanitizer.race.stream_order import Clock, StreamOrder
@@ -164,11 +165,4 @@ class CudaStreams:
                 guarded(result, *args, *kwargs.values())
             return result
 
-        def inherit_again() -> None:
-            if vars(owner)[name] is original:
-                delattr(owner, name)
-
-        if name not in vars(owner):
-            setattr(owner, name, original)
-            self._source.on_stop(inherit_again)
-        self._source.patch(owner, name, method)
+        add_attribute(self._source, owner, name, method)

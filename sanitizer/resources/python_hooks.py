@@ -12,7 +12,7 @@ from typing import Any
 
 from rankscope.core.capture.import_hook import when_imported
 from rankscope.core.capture.source import Source, forwarding
-from rankscope.sanitizer.resources.hooks import add_attribute, observe_function, observe_method
+from rankscope.sanitizer.hooks import add_attribute, observe_function, observe_method
 from rankscope.sanitizer.resources.kinds import Kind
 from rankscope.sanitizer.resources.registry import Registry
 
@@ -43,7 +43,8 @@ class PythonHooks:
         watch_segments = source.guard(self._watch_segments)
         source.on_stop(when_imported("multiprocessing.shared_memory", watch_segments))
 
-    def _file(self, file: Any, *_: object, **__: object) -> None:
+    def _file(self, file: Any, /, *_: object, **__: object) -> None:
+        """The result is positional only, as the job may call `open(file=...)`."""
         raw = getattr(getattr(file, "buffer", file), "raw", file)
         if type(raw) is not io.FileIO or not raw.closefd:
             return

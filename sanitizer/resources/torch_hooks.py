@@ -5,7 +5,7 @@ import weakref
 from typing import Any
 
 from rankscope.core.capture.source import Source
-from rankscope.sanitizer.resources.hooks import add_attribute, observe_method, observed
+from rankscope.sanitizer.hooks import add_attribute, observe_method, observed
 from rankscope.sanitizer.resources.kinds import Kind
 from rankscope.sanitizer.resources.registry import Registry
 from rankscope.sanitizer.work_waits import Issued, OpenWork, Outcome, watch_work

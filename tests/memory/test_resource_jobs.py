@@ -133,6 +133,16 @@ def test_running_out_of_descriptors_names_the_line_that_holds_most(tmp_path):
     assert re.match(rf" *70 files +job.py:{job.line('# most')} ", table)
 
 
+def test_a_file_that_is_named_by_keyword_is_followed(tmp_path):
+    source = """
+    import rankscope
+    with rankscope.profile("dumps", sanitize=["resources"]):
+        kept = open(file=__file__)  # by keyword
+    """
+    job = run_script(tmp_path, source)
+    assert [one.locations[0].line for one in job.findings()] == [job.line("# by keyword")]
+
+
 def test_descriptors_and_threads_are_watched_without_the_sanitizer(tmp_path):
     source = """
     import os, threading, rankscope
