@@ -6,7 +6,7 @@ from rankscope.core.finding import Finding, Focus, Location, locate, ranks_of
 from rankscope.core.frames import user_frame
 from rankscope.core.run import Run
 from rankscope.core.tables import HOST_DEVICE
-from rankscope.core.text import byte_size, capitalized, columns, counted, name_ranks
+from rankscope.core.text import byte_size, capitalized, columns, counted
 from rankscope.sanitizer.memory import wording
 from rankscope.sanitizer.memory.keeper_notes import Keeper, Keeping, keepers_of
 from rankscope.sanitizer.memory.leaks import Leak, Place, leaks_of
@@ -67,7 +67,7 @@ def _finding(leaks: Sequence[Leak]) -> Finding:
     return Finding(
         "leak",
         capitalized(
-            f"{name_ranks(ranks)} {'leaks' if len(ranks) == 1 else 'leak'} "
+            f"{wording.ranks_leak(ranks)} "
             f"{'' if is_even else 'up to '}{rate} of {what} a {history.unit}"
             + (f", allocated at {frame}" if frame else "")
         ),
@@ -75,8 +75,7 @@ def _finding(leaks: Sequence[Leak]) -> Finding:
         culprits=ranks,
         locations=_locations(leaks, worst),
         evidence=(
-            f"On rank {worst.rank.number}, {byte_size(growth.amount)} piled up "
-            f"{wording.span_of(history, growth)}.",
+            wording.piled_up(byte_size(growth.amount), history, growth),
             *_growing_lines(worst),
             *_growing_sums(worst),
             *map(_keeper_sentence, keepers),

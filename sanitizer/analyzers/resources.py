@@ -88,7 +88,7 @@ def _finding(leftovers: Sequence[Leftover]) -> Finding:
     words = WORDS[worst.kind]
     if worst.growth:
         rate = sum(one.growth.per_turn for one in own if one.growth)
-        deed = f"{_leak(ranks)} {rate_of(rate, words.one, words.many, worst.history)}"
+        deed = f"{wording.ranks_leak(ranks)} {rate_of(rate, words.one, words.many, worst.history)}"
     else:
         count = count_of(sum(one.implicit + one.left_at_exit for one in own), worst.kind)
         deed = f"{name_ranks(ranks)} left {count} {words.left}"
@@ -113,7 +113,7 @@ def _evidence(leftover: Leftover) -> Iterator[str]:
     if leftover.example:
         yield f"  for example {leftover.example}"
     if leftover.growth:
-        yield from trend(leftover.history, leftover.growth, WORDS[leftover.kind].many)
+        yield trend(leftover.history, leftover.growth, WORDS[leftover.kind].many)
         if leftover.kind is Kind.SHARED_MEMORY:
             gain = leftover.history.gain("shared", leftover.growth)
             yield from [f"Its shared memory grew by {byte_size(gain)}."] if gain > 0 else ()
@@ -121,10 +121,6 @@ def _evidence(leftover: Leftover) -> Iterator[str]:
             yield from outlook(leftover.history, what) if leftover.kind in kinds else ()
     elif leftover.implicit and leftover.kind is not Kind.WORK:
         yield "Only a finalizer cleaned up, which runs late or, after a kill, never."
-
-
-def _leak(ranks: Sequence[int]) -> str:
-    return f"{name_ranks(ranks)} {'leaks' if len(ranks) == 1 else 'leak'}"
 
 
 def _unexplained_growth(
@@ -145,11 +141,11 @@ def _unexplained_growth(
             was_watched = history.rank.has(RESOURCES)
             yield Finding(
                 "resource_leak",
-                capitalized(f"{_leak(ranks)} {rate}"),
+                capitalized(f"{wording.ranks_leak(ranks)} {rate}"),
                 step=history.step_at(growth.first_turn),
                 culprits=ranks,
                 evidence=(
-                    *trend(history, growth, what),
+                    trend(history, growth, what),
                     *(_commonest(history.rank) if what == "descriptors" else ()),
                     *outlook(history, what),
                 ),

@@ -37,7 +37,7 @@ class Limits(NamedTuple):
     threads: int
 
 
-def read_usage(free_heap: int = 0) -> Usage:
+def read_usage(free_heap: int) -> Usage:
     status = _read("/proc/self/status")
     sizes, threads = _STATUS.search(status), _THREADS.search(status)
     resident, anonymous, shared = (

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rankscope.core.frames import Frame, Stack, user_frame
 from rankscope.core.run import Rank
 from rankscope.core.source_lines import source_line
-from rankscope.core.text import byte_size, columns, counted, duration
+from rankscope.core.text import byte_size, columns, counted, duration, name_ranks
 from rankscope.sanitizer.memory.growth import Growth
 from rankscope.sanitizer.memory.history import History
 from rankscope.sanitizer.memory.overview import by_line
@@ -34,12 +34,19 @@ def called_from(stack: Stack) -> list[str]:
     return [f"called from {', '.join(map(str, callers[:4]))}"] if callers else []
 
 
-def span_of(history: History, growth: Growth) -> str:
-    """`from step 6 to step 60`"""
+def ranks_leak(ranks: Sequence[int]) -> str:
+    """`rank 3 leaks` or `ranks 0-2 leak`"""
+    return f"{name_ranks(ranks)} {'leaks' if len(ranks) == 1 else 'leak'}"
+
+
+def piled_up(amount: str, history: History, growth: Growth) -> str:
+    """`On rank 0, 54 files piled up from step 6 to step 60.`"""
     first, last = history.step_at(growth.first_turn), history.step_at(growth.last_turn)
     if first is None:
-        return f"over {counted(growth.turns, 'collective')}"
-    return f"from step {first:,} to step {last:,}"
+        span = f"over {counted(growth.turns, 'collective')}"
+    else:
+        span = f"from step {first:,} to step {last:,}"
+    return f"On rank {history.rank.number}, {amount} piled up {span}."
 
 
 def time_left(history: History, turns: float) -> str:

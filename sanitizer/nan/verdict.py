@@ -136,8 +136,7 @@ def _evidence(run: Run, cause: Sequence[Trail], who: str) -> tuple[str, ...]:
     add(who, f"{_value(origin['value'])} in {run.strings[origin['operator']]}", origin["stack"])
     if line_of(run.stacks[origin["turned"]]) != origin.line(run):
         add(who, f"NaN in {run.strings[origin['turned_by']]}", origin["turned"])
-    spread = [trail for trail in cause if trail.first_send]
-    if send := min((one.first_send for one in spread if one.first_send), key=_when, default=None):
+    if send := min((one.first_send for one in cause if one.first_send), key=_when, default=None):
         what = f"spread by {run.strings[send['event_name']]}"
         add(name_ranks([send.rank]), what, send["event_stack"], send)
     harms = sorted((one.harm for one in cause), key=lambda one: (one["event_step"], -one["event"]))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from rankscope.sanitizer.memory.growth import Growth
 from rankscope.sanitizer.memory.history import History
-from rankscope.sanitizer.memory.wording import span_of, time_left
+from rankscope.sanitizer.memory.wording import piled_up, time_left
 from rankscope.sanitizer.resources.kinds import Kind
 
 
@@ -56,9 +56,8 @@ def rate_of(per_turn: float, one: str, many: str, history: History) -> str:
     return f"{per_turn:,.0f} {one if round(per_turn) == 1 else many} a {history.unit}"
 
 
-def trend(history: History, growth: Growth, many: str) -> list[str]:
-    span = span_of(history, growth)
-    return [f"On rank {history.rank.number}, {growth.amount:,.0f} {many} piled up {span}."]
+def trend(history: History, growth: Growth, many: str) -> str:
+    return piled_up(f"{growth.amount:,.0f} {many}", history, growth)
 
 
 def outlook(history: History, what: str) -> list[str]:
