@@ -2,26 +2,8 @@
 
 from support.command_line import rankscope_cli
 from support.jobs import record_ranks
+from support.short_training import short_training
 from support.trace_processor import FORMATS, assert_same_as_run, query
-
-TRAINING = """
-import time
-import torch, torch.distributed as dist
-import rankscope
-
-def main(rank, world_size):
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for step in range(4):
-        with rankscope.span("forward"):
-            loss = model(torch.ones(2, 8)).sum()
-        loss.backward()
-        optimizer.step()
-        dist.send(torch.ones(1), 1) if rank == 0 else dist.recv(torch.ones(1), 0)
-    while HANG and rank == 1:
-        time.sleep(1)
-    dist.barrier()
-"""
 
 
 def exports(job, folder):
@@ -34,7 +16,7 @@ def exports(job, folder):
 
 
 def test_a_healthy_job(tmp_path):
-    job = record_ranks(tmp_path, TRAINING.replace("HANG", "False"))
+    job = record_ranks(tmp_path, short_training())
     assert job.status == 0, job.stderr
     for path in exports(job, tmp_path):
         counts, sends = query(
@@ -50,7 +32,7 @@ def test_a_healthy_job(tmp_path):
 
 def test_a_hung_job(tmp_path):
     options = ("--hang-after", "3", "--abort-on-hang")
-    job = record_ranks(tmp_path, TRAINING.replace("HANG", "True"), *options)
+    job = record_ranks(tmp_path, short_training(then="while rank == 1: time.sleep(1)"), *options)
     assert job.status == 124, job.stderr
     assert "Ranks 0-1 did not finish" in rankscope_cli("summary", job.dumps).stdout
     for path in exports(job, tmp_path):

@@ -16,24 +16,8 @@ from pathlib import Path
 
 from support import dump_damage, job_logs, memory_snapshots, trace_damage
 from support.jobs import record_ranks
+from support.short_training import short_training
 from support.simulation import Fault, Simulation
-
-FAILING_JOB = """
-import torch, torch.distributed as dist
-import rankscope
-
-def main(rank, world_size):
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for step in range(4):
-        with rankscope.span("forward"):
-            loss = model(torch.ones(2, 8)).sum()
-        loss.backward()
-        optimizer.step()
-        dist.send(torch.ones(1), 1) if rank == 0 else dist.recv(torch.ones(1), 0)
-    assert rank == 0
-    dist.barrier()
-"""
 
 
 @functools.cache
@@ -41,7 +25,8 @@ def jobs(corpus):
     """The dumps of a real job and of simulated ones. They are kept, so that a seed repeats."""
     if not (corpus / "recorded/dumps").exists():
         (corpus / "recorded").mkdir(parents=True, exist_ok=True)
-        record_ranks(corpus / "recorded", FAILING_JOB, env={"RANKSCOPE_DUMP_MIB": "2"})
+        failing = short_training(then="assert rank == 0")
+        record_ranks(corpus / "recorded", failing, env={"RANKSCOPE_DUMP_MIB": "2"})
     folders = [corpus / "recorded"] * 3
     for kind in ("stall", "shape", "segfault"):
         folders.append(Simulation(data=3, faults=(Fault(kind, 1, 5),)).write(corpus / kind))
