@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from rankscope.core.collectives import RENDEZVOUS, State
 from rankscope.core.matching import LinedUp, line_up
-from rankscope.core.run import Rank, Run
+from rankscope.core.run import Run
 from rankscope.core.tables import UNKNOWN
 
 MOST_DRIFT = 200e-6
@@ -58,44 +58,33 @@ class Clock:
         return float(np.median(self.errors)) if len(self.knots) else self.error_at(0)
 
 
-@dataclass(frozen=True)
-class _Alignment:
-    clocks: dict[int, Clock]
-
-
 def alignment(run: Run) -> dict[int, Clock]:
     """The clock of each rank."""
-    if not run.facts.of(_Alignment):
-        run.facts.add(_Alignment(_align(run)))
-    return run.facts.of(_Alignment)[0].clocks
+    return run.once(_align)
 
 
 def error_between(run: Run, one: int, other: int, time: int) -> float:
     """How far wrong a difference between two ranks' aligned times can be, around `time`."""
-    if _domain(run.ranks[one]) == _domain(run.ranks[other]):
+    if run.ranks[one].clock_domain == run.ranks[other].clock_domain:
         return 0.0
     clocks = alignment(run)
     return clocks[one].error_at(time) + clocks[other].error_at(time)
 
 
-def _domain(rank: Rank) -> object:
-    return rank.process.clock or rank.number
-
-
 def _align(run: Run) -> dict[int, Clock]:
-    domains = list(dict.fromkeys(_domain(rank) for rank in run))
+    domains = list(dict.fromkeys(rank.clock_domain for rank in run))
     clocks = {domain: Clock() for domain in domains[:1]}
     # Busy groups first: they give the tightest bounds.
     waiting = sorted(line_up(run).values(), key=lambda one: -len(one.seqs)) if domains[1:] else []
     while len(clocks) < len(domains):
         linking = (
-            one for one in waiting if len({_domain(rank) in clocks for rank in one.ranks}) == 2
+            one for one in waiting if len({rank.clock_domain in clocks for rank in one.ranks}) == 2
         )
         if (lined := next(linking, None)) is None:
             break
         waiting = [one for one in waiting if one is not lined]
         _align_group(run, lined, clocks)
-    return {rank.number: clocks.get(_domain(rank), Clock(aligned=False)) for rank in run}
+    return {rank.number: clocks.get(rank.clock_domain, Clock(aligned=False)) for rank in run}
 
 
 def _align_group(run: Run, lined: LinedUp, clocks: dict[object, Clock]) -> None:
@@ -106,7 +95,7 @@ def _align_group(run: Run, lined: LinedUp, clocks: dict[object, Clock]) -> None:
     ends = lined.column("end", positions)
     members: dict[object, list[int]] = {}
     for index, rank in enumerate(lined.ranks):
-        members.setdefault(_domain(rank), []).append(index)
+        members.setdefault(rank.clock_domain, []).append(index)
     known = min(
         members.keys() & clocks.keys(),
         key=lambda domain: (clocks[domain].typical_error, str(domain)),

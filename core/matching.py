@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rankscope.core.collectives import POINT_TO_POINT, CollectiveFlag
+from rankscope.core.columns import rows_by_key
 from rankscope.core.run import Rank, Run
 from rankscope.core.tables import UNKNOWN, Rows
 
@@ -48,32 +49,25 @@ class LinedUp:
         return position if position < len(self.seqs) and self.seqs[position] == seq else None
 
 
-@dataclass(frozen=True)
-class _Matching:
-    groups: dict[int, LinedUp]
-
-
 def line_up(run: Run) -> dict[int, LinedUp]:
     """Each group that can be compared, by index in `Run.groups`, without sends and receives."""
-    if not run.facts.of(_Matching):
-        members: dict[int, list[tuple[Rank, NDArray[np.int32]]]] = {}
-        for rank in run:
-            for group, indexes in _rows_by_group(run, rank):
-                members.setdefault(group, []).append((rank, indexes))
-        run.facts.add(
-            _Matching({group: _matrix(group, members.pop(group)) for group in sorted(members)})
-        )
-    return run.facts.of(_Matching)[0].groups
+    return run.once(_line_up)
+
+
+def _line_up(run: Run) -> dict[int, LinedUp]:
+    members: dict[int, list[tuple[Rank, NDArray[np.int32]]]] = {}
+    for rank in run:
+        for group, indexes in _rows_by_group(run, rank):
+            members.setdefault(group, []).append((rank, indexes))
+    return {group: _matrix(group, members.pop(group)) for group in sorted(members)}
 
 
 def _rows_by_group(run: Run, rank: Rank) -> Iterator[tuple[int, NDArray[np.int32]]]:
     rows = rank.collectives
     numbered = ~np.isin(rows["op"], POINT_TO_POINT) & (rows["flags"] & CollectiveFlag.CAPTURED == 0)
     indexes = np.flatnonzero(numbered).astype(np.int32)
-    indexes = indexes[np.argsort(rows["group"][indexes], kind="stable")]
-    groups = rows["group"][indexes]
-    for part in np.split(indexes, np.flatnonzero(np.diff(groups)) + 1) if len(indexes) else ():
-        group = int(rows["group"][part[0]])
+    for group, own in rows_by_key(rows["group"][indexes]):
+        part = indexes[own]
         first = run.groups[group].comparable_from
         if first is not None and len(kept := part[rows["seq"][part] > first]):
             yield group, kept

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from rankscope.core.frames import Stack
 from rankscope.core.tables import UNKNOWN
+from rankscope.core.text import shortened
 
 
 @dataclass
@@ -32,8 +33,7 @@ class Quote(NamedTuple):
     text: str
 
     def __str__(self) -> str:
-        text = self.text if len(self.text) <= 200 else self.text[:197] + "..."
-        return f"{self.file.rpartition('/')[2]}:{self.line}: {text}"
+        return f"{self.file.rpartition('/')[2]}:{self.line}: {shortened(self.text, 200)}"
 
 
 class Fate(enum.Enum):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rankscope.core import tables
 from rankscope.core.collectives import Call, Group, Progress
@@ -99,6 +99,11 @@ class Rank:
         return self.table(tables.MEMORY)
 
     @property
+    def clock_domain(self) -> object:
+        """Equal for ranks that are known to read the same clock."""
+        return self.process.clock or self.number
+
+    @property
     def main_thread(self) -> ThreadState | None:
         own = [thread for thread in self.threads if thread.worker_pid is None]
         return next((thread for thread in own if thread.is_main), None)
@@ -125,6 +130,14 @@ class Run:
         self.unplaced_endings: list[Ending] = []
         """Failures in a log that names no rank for them."""
         self.facts = Facts()
+        self._computed: dict[object, Any] = {}
+
+    def once(self, compute: Callable[["Run"], T]) -> T:
+        """`compute(run)`, kept for all later callers. Only for a run that is fully read."""
+        if compute not in self._computed:
+            self._computed[compute] = compute(self)
+        found: T = self._computed[compute]
+        return found
 
     def rank(self, number: int) -> Rank:
         """The rank of that number, added if it is new."""

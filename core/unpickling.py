@@ -5,19 +5,16 @@ import gc
 import io
 import pickle
 import struct
-import zlib
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from rankscope._native import pickles
+from rankscope.core.content import read_pieces
 from rankscope.core.errors import InputError
 from rankscope.core.reading import InputFile
 from rankscope.core.text import byte_size
 
 LARGEST_PICKLE = 4 << 30
-MOST_GZIP_EXPANSION = 500
-_ALWAYS_ALLOWED = 64 << 20
-_BLOCK = 16 << 20
 
 
 def is_pickle(head: bytes) -> bool:
@@ -46,21 +43,20 @@ def refuse_code(head: bytes, name: str) -> None:
 
 def read_whole(file: InputFile) -> bytes:
     """The decompressed content, for a format that cannot be streamed."""
+    too_large = InputError(file.name, f"is larger than the limit of {byte_size(LARGEST_PICKLE)}")
     try:
-        stored = file.path.stat().st_size
-        if not file.gzipped and stored <= LARGEST_PICKLE:
+        if file.path.stat().st_size > LARGEST_PICKLE:
+            raise too_large
+        if not file.gzipped:
             return file.path.read_bytes()
-        limit = min(LARGEST_PICKLE, max(_ALWAYS_ALLOWED, stored * MOST_GZIP_EXPANSION))
-        content = io.BytesIO()
-        with file.open() as stream:
-            while stored <= limit and content.tell() <= limit:
-                if not content.write(stream.read(_BLOCK)):
-                    return content.getvalue()
     except OSError as error:
         raise InputError(file.name, error.strerror or str(error)) from error
-    except (EOFError, zlib.error) as error:
-        raise InputError(file.name, f"damaged gzip data ({error})") from error
-    raise InputError(file.name, f"its content is larger than the limit of {byte_size(limit)}")
+    content = io.BytesIO()
+    for piece in read_pieces(file):
+        content.write(piece)
+        if content.tell() > LARGEST_PICKLE:
+            raise too_large
+    return content.getvalue()
 
 
 def unpickle(data: bytes, name: str) -> Any:

@@ -7,7 +7,7 @@ from rankscope.core.collectives import POINT_TO_POINT, Op, TensorSpec
 from rankscope.core.frames import Stack, user_frame
 from rankscope.core.run import Rank, Run
 from rankscope.core.source_lines import source_line
-from rankscope.core.text import counted, name_ranks
+from rankscope.core.text import counted, name_ranks, shortened
 
 MOST_ROWS = 8
 SAME_CALLS = (
@@ -47,10 +47,7 @@ def place(rank: Rank, stack: Stack) -> tuple[str, str]:
     frame = user_frame(stack)
     if frame is None:
         return "", ""
-    source = source_line(frame, rank.process.last_seen)
-    return str(frame), source if len(source) <= _LONGEST_SOURCE else source[
-        : _LONGEST_SOURCE - 3
-    ] + "..."
+    return str(frame), shortened(source_line(frame, rank.process.last_seen), _LONGEST_SOURCE)
 
 
 def call_at(run: Run, rank: Rank, row: int) -> str:

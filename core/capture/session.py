@@ -46,9 +46,9 @@ class Session:
         """With the number of finished steps."""
         self.collective_begins: Signal[CollectiveCall] = Signal()
         self.collective_issued: Signal[CollectiveCall] = Signal()
+        """The backend has taken the call, which may still be running."""
         self.collectives_counted: Signal[int] = Signal()
         """Now and then, with the number so far. Unlike the two above, it slows no usual call."""
-        """The backend has taken the call, which may still be running."""
         self.group_created: Signal[None] = Signal()
         self.raised: Signal[BaseException] = Signal()
         """An exception is ending the rank, or leaving `profile`."""

@@ -16,9 +16,10 @@ from rankscope.core.collectives import (
     State,
     TensorSpec,
 )
+from rankscope.core.columns import remap
 from rankscope.core.dump.dump_file import ID
 from rankscope.core.dump.recorded_process import RecordedProcess
-from rankscope.core.dump.translator import Translator, remap
+from rankscope.core.dump.translator import Translator
 from rankscope.core.run import Gap, Run
 from rankscope.core.tables import COLLECTIVES, UNKNOWN, Rows
 

@@ -5,9 +5,8 @@ from typing import Any
 from rankscope.core.dump.recorded_process import RecordedProcess
 from rankscope.core.dump.translator import Translator
 from rankscope.core.process import Ending, Fate, Note, ThreadState
+from rankscope.core.signals import FAULTS, SIGTERM
 
-_FAULTS = (4, 6, 7, 8, 11)
-_SIGTERM = 15
 _SURVIVED_AFTER_NS = 2 * 10**9
 
 
@@ -24,7 +23,7 @@ def read_ending(
     raised = _uncaught_exception(notes, exit_code)
     if "aborted" in observed and not raised:
         time = observed["aborted"].time
-        return Ending(Fate.SIGNAL, time, last_stack, signal=_SIGTERM, stopped_by_us=True)
+        return Ending(Fate.SIGNAL, time, last_stack, signal=SIGTERM, stopped_by_us=True)
     signalled = clock.time(header.signalled_at)
     # A runtime such as the JVM handles faults of its own and goes on.
     survived = process.last_seen - signalled > _SURVIVED_AFTER_NS
@@ -36,9 +35,9 @@ def read_ending(
         }
         return Ending(Fate.EXCEPTION, raised.time, stack, **names, **common)
     # A launcher stops the ranks that are left, also one that is already shutting down.
-    was_exiting = header.signal not in _FAULTS and 0 < header.exited_at < header.signalled_at
+    was_exiting = header.signal not in FAULTS and 0 < header.exited_at < header.signalled_at
     if signalled >= 0 and not survived and not was_exiting:
-        own = translator.stack(header.signal_stack) if header.signal in _FAULTS else ()
+        own = translator.stack(header.signal_stack) if header.signal in FAULTS else ()
         by_parent = header.signal_sender == process.get("parent_pid", int)
         return Ending(
             Fate.SIGNAL,

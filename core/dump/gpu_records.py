@@ -8,9 +8,10 @@ import numpy as np
 from rankscope._native import symbols
 from rankscope.core import device_time
 from rankscope.core.collectives import CollectiveFlag, State
+from rankscope.core.columns import remap
 from rankscope.core.dump.dump_file import ID
 from rankscope.core.dump.enclosing import innermost_around
-from rankscope.core.dump.translator import Translator, remap
+from rankscope.core.dump.translator import Translator
 from rankscope.core.run import Gap, Rank
 from rankscope.core.tables import (
     COLLECTIVES,

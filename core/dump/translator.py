@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rankscope.core.columns import remap
 from rankscope.core.dump.dump_file import DumpFile
 from rankscope.core.dump.tick_clock import TickClock
 from rankscope.core.frames import Frame, Stack
@@ -85,13 +86,6 @@ class Translator:
     def _stack_id(self, stack: object) -> int:
         valid = type(stack) is int and 0 < stack < 2**32
         return int(self.stacks(np.array([stack]))[0]) if valid else 0
-
-
-def remap(ids: Rows, translate: Callable[[int], int]) -> NDArray[np.int32]:
-    """Calls `translate` once for each distinct id."""
-    distinct = np.unique(ids)
-    translated = np.array([translate(one) for one in distinct.tolist()], np.int32)
-    return translated[np.searchsorted(distinct, ids)]
 
 
 class _StackTree:

@@ -51,7 +51,8 @@ def analyze(run: Run) -> list[Finding]:
 
     explained = {rank.number for rank in crashed}
     for divergence in divergences:
-        explained |= {*divergence.blamed, *_still_in(situation, divergence.row_of)}
+        explained.update(divergence.blamed)
+        explained.update(one.number for one in run if divergence.still_holds(one))
     if crashed:  # whoever exited afterwards was told to, or gave up
         first = failed_at(run, crashed[0])
         explained |= {
@@ -59,12 +60,6 @@ def analyze(run: Run) -> list[Finding]:
         }
     findings += _waits(situation, explained, anything_found=bool(findings))
     return findings or list(_last_resorts(situation))
-
-
-def _still_in(situation: Situation, row_of: dict[int, int]) -> set[int]:
-    """The ranks that did not get far beyond a mismatch, and whose fate is its doing."""
-    ranks = situation.run.ranks
-    return {number for number, row in row_of.items() if len(ranks[number].collectives) - row <= 64}
 
 
 def _crashes(situation: Situation, ranks: Iterable[Rank]) -> Iterator[Finding]:

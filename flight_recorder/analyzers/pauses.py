@@ -1,6 +1,7 @@
 """Waits that were long enough to be a hang, and then ended."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -36,7 +37,7 @@ def analyze(run: Run) -> Iterator[Finding]:
             by_cause.setdefault((late[0].number, finding.locations[:1]), []).append(finding)
     for first, *again in by_cause.values():
         more = (f"It happened {counted(len(again), 'more time')}.",) if again else ()
-        yield Finding(**{**vars(first), "evidence": first.evidence + more})
+        yield replace(first, evidence=first.evidence + more)
 
 
 def _length(row: Rows) -> int:

@@ -1,15 +1,16 @@
 """Puts a rank's failure into words."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from rankscope.core.finding import Finding, Focus, known_step, locate, ranks_of
 from rankscope.core.frames import user_frame
 from rankscope.core.process import Ending, Fate
 from rankscope.core.run import Rank, Run
-from rankscope.core.text import capitalized, columns, name_ranks
+from rankscope.core.signals import FAULTS, SIGBUS, signal_name
+from rankscope.core.text import capitalized, columns, name_ranks, shortened
 from rankscope.flight_recorder import wording
 from rankscope.flight_recorder.crashes.symptoms import (
-    SIGNAL_NAMES,
     has_failed,
     lost_its_peers,
     was_asked_to_stop,
@@ -27,9 +28,7 @@ _MOST_QUOTES = 12
 def what_happened(ending: Ending) -> str:
     worker = worker_error(ending)
     message = worker.message if worker else ending.message.strip().partition("\n")[0]
-    message = (
-        message if len(message) <= _LONGEST_MESSAGE else message[: _LONGEST_MESSAGE - 3] + "..."
-    )
+    message = shortened(message, _LONGEST_MESSAGE)
     if ending.fate is Fate.EXCEPTION:
         raised = (
             f"raised {ending.error_type or 'an error'}{' in a DataLoader worker' * bool(worker)}"
@@ -40,8 +39,7 @@ def what_happened(ending: Ending) -> str:
     if ending.fate is Fate.VANISHED:
         return "got killed without a trace, as by SIGKILL"
     if ending.fate is Fate.SIGNAL:
-        name = SIGNAL_NAMES.get(ending.signal or 0, f"signal {ending.signal}")
-        return f"died of {name}" + (f": {message}" if message else "")
+        return f"died of {signal_name(ending.signal)}" + (f": {message}" if message else "")
     return f"exited with status {ending.exit_code}" if ending.exit_code else "exited early"
 
 
@@ -96,13 +94,10 @@ def crash(situation: Situation, ranks: Sequence[Rank], blameless: set[int]) -> F
 def unplaced_crash(run: Run, ending: Ending) -> Finding:
     """For a log that does not say whose failure it is."""
     frame = user_frame(ending.stack)
-    location = locate({0: ending.stack})
     return Finding(
         "crash",
         f"A process {what_happened(ending)}",
-        locations=tuple(
-            type(one)((), one.file, one.line, one.function, one.stack) for one in location
-        ),
+        locations=tuple(replace(one, ranks=()) for one in locate({0: ending.stack})),
         evidence=(*([f"at {frame}"] if frame else []), *map(str, ending.quotes[:_MOST_QUOTES])),
         advice=_advice(ending)
         + (" The log does not say which rank it was." if len(run.ranks) > 1 else ""),
@@ -242,8 +237,8 @@ def _advice(ending: Ending) -> str:
             "In its last step it skipped backward, or left parameters unused. Use the same ones on "
             "every rank, or pass find_unused_parameters=True."
         )
-    if ending.signal == 7:
+    if ending.signal == SIGBUS:
         return "A bus error often means that /dev/shm is too small for the DataLoader's workers."
-    if ending.fate is Fate.SIGNAL and ending.signal in (4, 6, 8, 11):
+    if ending.fate is Fate.SIGNAL and ending.signal in FAULTS:
         return "Native code failed. `ulimit -c unlimited` gives a core dump with its frames."
     return ""

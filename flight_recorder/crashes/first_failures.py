@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from rankscope.core.alignment import alignment, error_between
 from rankscope.core.process import Fate
 from rankscope.core.run import Rank, Run
+from rankscope.core.signals import SIGABRT
 from rankscope.flight_recorder.crashes.symptoms import (
-    SIGABRT,
     has_failed,
     lost_its_peers,
     touched_a_failed_peer,
@@ -17,7 +17,6 @@ from rankscope.flight_recorder.mismatch.divergence import Divergence
 from rankscope.flight_recorder.waiting.situation import Situation
 
 _SAME_MOMENT_NS = 300 * 10**6  # a killed rank's time is that of its last heartbeat
-_COLLECTIVES_THAT_A_MISMATCH_SPOILS = 64
 
 
 def own_failures(situation: Situation, divergences: Sequence[Divergence]) -> list[Rank]:
@@ -113,8 +112,7 @@ def _follows_from(run: Run, rank: Rank, divergence: Divergence) -> bool:
     """gloo answers a mismatch by aborting whichever rank notices it, and wrong data soon raises."""
     if rank.number not in divergence.row_of:
         return rank.number in run.groups[divergence.group].members and _is_mute(rank)
-    since = len(rank.collectives) - divergence.row_of[rank.number]
-    return since <= _COLLECTIVES_THAT_A_MISMATCH_SPOILS or rank.number in divergence.blamed
+    return divergence.still_holds(rank) or rank.number in divergence.blamed
 
 
 def _singled_out(run: Run, failed: list[Rank]) -> list[Rank]:

@@ -3,14 +3,8 @@
 import re
 
 from rankscope.core.process import Ending, Fate
+from rankscope.core.signals import REQUESTS_TO_STOP, SIGKILL
 
-SIGNAL_NAMES = {
-    1: "SIGHUP", 2: "SIGINT", 3: "SIGQUIT", 4: "SIGILL", 6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE",
-    9: "SIGKILL", 10: "SIGUSR1", 11: "SIGSEGV", 13: "SIGPIPE", 15: "SIGTERM", 24: "SIGXCPU",
-}  # fmt: skip
-SIGABRT, SIGKILL = 6, 9
-
-_REQUESTS_TO_STOP = (1, 2, 3, 10, 15)
 _INTERRUPTS = ("KeyboardInterrupt", "SignalException", "SIGTERMException")
 # A reset connection is only a symptom if it is torch's: a data loader's is the rank's own trouble.
 _COMMUNICATION = re.compile(
@@ -57,9 +51,9 @@ def touched_a_failed_peer(ending: Ending) -> bool:
 def was_asked_to_stop(ending: Ending) -> bool:
     return (
         ending.stopped_by_us
-        or ending.signal in _REQUESTS_TO_STOP
+        or ending.signal in REQUESTS_TO_STOP
         or ending.error_type.endswith(_INTERRUPTS)
-        or (ending.fate is Fate.EXITED and (ending.exit_code or 0) - 128 in _REQUESTS_TO_STOP)
+        or (ending.fate is Fate.EXITED and (ending.exit_code or 0) - 128 in REQUESTS_TO_STOP)
     )
 
 

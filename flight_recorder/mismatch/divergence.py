@@ -5,8 +5,10 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rankscope.core.run import Run
+from rankscope.core.run import Rank, Run
 from rankscope.flight_recorder import tie_breaks
+
+_COLLECTIVES_THAT_IT_SPOILS = 64
 
 
 class Aspect(enum.Enum):
@@ -37,6 +39,11 @@ class Divergence:
     @property
     def blamed(self) -> tuple[int, ...]:
         return self.culprits or self.suspects
+
+    def still_holds(self, rank: Rank) -> bool:
+        """Whether the rank did not get far beyond it, and so owes its fate to it."""
+        row = self.row_of.get(rank.number)
+        return row is not None and len(rank.collectives) - row <= _COLLECTIVES_THAT_IT_SPOILS
 
     def row(self, run: Run, rank: int) -> Any:
         return run.ranks[rank].collectives[self.row_of[rank]]

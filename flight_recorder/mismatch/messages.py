@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rankscope.core.collectives import POINT_TO_POINT, CollectiveFlag, Op, State
+from rankscope.core.columns import grouped
 from rankscope.core.run import Rank, Run
 from rankscope.core.tables import Rows
 from rankscope.flight_recorder.mismatch.divergence import Aspect, Divergence, judge
@@ -36,9 +37,7 @@ def _channels(run: Run, rank: Rank) -> Iterator[tuple[int, _Channel, Rows]]:
     keys = np.stack([rows[name][indexes] for name in ("op", "group", "peer", "tag")])
     # A receive from any rank takes a message without counting it in the sender's channel.
     uncounted = set(keys[1][keys[2] < 0].tolist())
-    order = np.lexsort(keys)
-    starts = np.flatnonzero((np.diff(keys[:, order], prepend=-2) != 0).any(0))
-    for part in np.split(order, starts[1:]) if len(order) else ():
+    for part in grouped(*keys):
         op, group, peer, tag = keys[:, part[0]].tolist()
         if group not in uncounted and run.groups[group].comparable_from == 0:
             sender, receiver = (rank.number, peer) if op == Op.SEND else (peer, rank.number)

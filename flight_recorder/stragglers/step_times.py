@@ -94,7 +94,7 @@ def _estimated_ends(run: Run) -> dict[int, Rows]:
         if len(lined.ranks) < 2 or (first["end"] > 0).any() or (first["issued"] <= 0).any():
             continue
         clocks = [alignment(run)[rank.number] for rank in lined.ranks]
-        domains = {rank.process.clock or rank.number for rank in lined.ranks}
+        domains = {rank.clock_domain for rank in lined.ranks}
         error = 0.0 if len(domains) == 1 else 2 * max(clock.typical_error for clock in clocks)
         if error == float("inf"):
             continue

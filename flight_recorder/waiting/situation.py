@@ -26,9 +26,7 @@ def hang_after_ns(run: Run) -> int:
 
 
 def situation_of(run: Run) -> "Situation":
-    if not run.facts.of(Situation):
-        run.facts.add(Situation(run))
-    return run.facts.of(Situation)[0]
+    return run.once(Situation)
 
 
 def _frozen_ranks(run: Run) -> set[int]:

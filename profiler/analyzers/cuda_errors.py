@@ -9,7 +9,7 @@ from rankscope.core.finding import Finding
 from rankscope.core.frames import user_frame
 from rankscope.core.run import Rank, Run
 from rankscope.core.tables import UNKNOWN, DeviceKind, Rows, TimeFlag
-from rankscope.core.text import columns
+from rankscope.core.text import columns, shortened
 
 # Errors that a kernel causes while it runs, and that whichever call comes next reports.
 _DELAYED_ERROR = re.compile(
@@ -60,7 +60,7 @@ def _describe(run: Run, rank: Rank, event: np.void) -> tuple[str, str, str]:
     frame = user_frame(run.stacks[rank.operators["stack"][event["launch"]]])
     name = re.sub(r"^void |\(anonymous namespace\)::|at::native::", "", run.strings[event["name"]])
     return (
-        name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 3] + "...",
+        shortened(name, _LONGEST_NAME),
         str(frame or ""),
         "not seen to finish" if event["flags"] & TimeFlag.UNTIMED else "",
     )

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from rankscope.core.collectives import Group
+from rankscope.core.columns import lengths
 from rankscope.core.run import Run
 from rankscope.core.tables import UNKNOWN, Rows
 from rankscope.profiler.summary.activity import Activity
 from rankscope.profiler.summary.collectives import op_name
-from rankscope.profiler.summary.columns import lengths
 from rankscope.profiler.summary.costs import host_tallies, kernel_tally
 from rankscope.profiler.summary.memory import memory_figures
 from rankscope.profiler.summary.step_index import Batches

@@ -5,13 +5,14 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from rankscope.core import tables
+from rankscope.core.columns import rows_by_key
 from rankscope.core.finding import Finding
 from rankscope.core.process import Fate
 from rankscope.core.run import Rank, Run
 from rankscope.core.tables import HOST_DEVICE, UNKNOWN, Rows
 from rankscope.profiler.export import flows, markers, tracks
 from rankscope.profiler.export.model import OPEN, Bounds, Track, Writer, slices_between
-from rankscope.profiler.export.nesting import nested_tracks, rows_by_key
+from rankscope.profiler.export.nesting import nested_tracks
 from rankscope.profiler.export.samples import sample_tracks
 from rankscope.profiler.export.selection import DRAWN_TABLES, Selection
 

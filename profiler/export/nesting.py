@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from rankscope.core.columns import rows_by_key
 from rankscope.core.tables import Rows
 from rankscope.profiler.export.model import OPEN, Track
 
@@ -23,13 +24,6 @@ def nested_tracks(track: Track) -> Iterator[Track]:
     for lane, rows in rows_by_key(lanes):
         name = f"{track.name} (overlap {lane})" if lane else track.name
         yield Track(name, slices if len(rows) == len(slices) else slices.take(rows), track.looks)
-
-
-def rows_by_key(keys: Rows) -> Iterator[tuple[int, Rows]]:
-    """Each distinct key, in order, with its rows."""
-    order = np.argsort(keys, kind="stable")
-    for rows in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1) if len(keys) else ():
-        yield int(keys[rows[0]]), rows
 
 
 def _lanes(starts: Rows, stops: Rows) -> Rows:

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from rankscope.core.columns import rows_by_key
 from rankscope.core.frames import Frame
 from rankscope.core.run import Run
 from rankscope.core.tables import SAMPLE_PERIOD_NS, Rows
 from rankscope.profiler.export.model import Track, look, slices_between
-from rankscope.profiler.export.nesting import DEEPEST, rows_by_key
+from rankscope.profiler.export.nesting import DEEPEST
 from rankscope.profiler.export.selection import Chosen
 
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from rankscope.core.collectives import Op, State
+from rankscope.core.columns import rows_by_key
 from rankscope.core.frames import user_frame
 from rankscope.core.run import Rank, Run
 from rankscope.core.tables import UNKNOWN, DeviceKind, Rows, SpanKind, TimeFlag
 from rankscope.profiler.export.model import Look, Track, look, slices_between
-from rankscope.profiler.export.nesting import rows_by_key
 from rankscope.profiler.export.selection import Chosen
 
 _STATES = {

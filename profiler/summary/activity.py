@@ -8,9 +8,9 @@ import numpy as np
 
 from rankscope.core import tables
 from rankscope.core.collectives import CollectiveFlag
+from rankscope.core.columns import latest_before, lengths, named, of_kind
 from rankscope.core.run import Rank, Run
 from rankscope.core.tables import UNKNOWN, DeviceKind, Rows, SpanKind, Table
-from rankscope.profiler.summary.columns import latest_before, lengths, named, of_kind
 from rankscope.profiler.summary.intervals import NEVER, Intervals, between
 from rankscope.profiler.summary.phases import Phases, host_phases
 from rankscope.profiler.summary.step_index import StepIndex, index_steps

@@ -1,15 +1,13 @@
 """Splits each collective into waiting for the last rank to arrive, and the transfer after that."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from rankscope.core.alignment import MOST_DRIFT, Clock, alignment
 from rankscope.core.collectives import POINT_TO_POINT, RENDEZVOUS, Op, State
+from rankscope.core.columns import grouped, lengths
 from rankscope.core.matching import ABSENT, LinedUp, line_up
 from rankscope.core.run import Rank, Run
 from rankscope.core.tables import UNKNOWN, Rows, Table
-from rankscope.profiler.summary.columns import grouped, lengths
 
 ARRIVALS = Table(
     "arrivals",
@@ -29,21 +27,18 @@ ARRIVALS = Table(
 _NO_BOUND = float(1 << 60)
 
 
-@dataclass(frozen=True)
-class _Arrivals:
-    of_rank: dict[int, Rows]
-
-
 def arrivals(run: Run) -> dict[int, Rows]:
-    if not run.facts.of(_Arrivals):
-        found = {rank.number: ARRIVALS.rows(len(rank.collectives)) for rank in run}
-        if sum(bool(lengths(rank.collectives).any()) for rank in run) > 1:
-            for lined in line_up(run).values():
-                if len(lined.ranks) > 1:
-                    _split_group(run, lined, found)
-            _split_pairs(run, found)
-        run.facts.add(_Arrivals(found))
-    return run.facts.of(_Arrivals)[0].of_rank
+    return run.once(_split_all)
+
+
+def _split_all(run: Run) -> dict[int, Rows]:
+    found = {rank.number: ARRIVALS.rows(len(rank.collectives)) for rank in run}
+    if sum(bool(lengths(rank.collectives).any()) for rank in run) > 1:
+        for lined in line_up(run).values():
+            if len(lined.ranks) > 1:
+                _split_group(run, lined, found)
+        _split_pairs(run, found)
+    return found
 
 
 def _split_group(run: Run, lined: LinedUp, found: dict[int, Rows]) -> None:
@@ -101,7 +96,7 @@ def _aligned(run: Run, lined: LinedUp, positions: Rows) -> tuple[Rows, Rows, Row
 
 def _clock_ids(ranks: list[Rank]) -> Rows:
     ids: dict[object, int] = {}
-    return np.array([ids.setdefault(rank.process.clock or rank.number, len(ids)) for rank in ranks])
+    return np.array([ids.setdefault(rank.clock_domain, len(ids)) for rank in ranks])
 
 
 def _errors(clock: Clock, times: Rows) -> Rows:

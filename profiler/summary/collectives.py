@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from rankscope.core.collectives import Call, Op, TensorSpec
+from rankscope.core.columns import grouped, lengths
 from rankscope.core.matching import line_up
 from rankscope.core.run import Rank, Run
 from rankscope.core.tables import UNKNOWN, Rows
 from rankscope.profiler.summary.arrivals import arrivals
-from rankscope.profiler.summary.columns import grouped, lengths
 
 _BITS = re.compile(r"[a-z]+(\d{1,3})")
 _SPREAD_OVER_RANKS = (Op.ALL_GATHER, Op.REDUCE_SCATTER, Op.ALL_TO_ALL, Op.GATHER, Op.SCATTER)

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from rankscope.core import tables
+from rankscope.core.columns import lengths, sums
 from rankscope.core.frames import user_frame
 from rankscope.core.run import Run
 from rankscope.core.tables import SAMPLE_PERIOD_NS, UNKNOWN, Rows, SpanKind
 from rankscope.profiler.summary.activity import Activity
-from rankscope.profiler.summary.columns import lengths, sums
 from rankscope.profiler.summary.kernel_names import readable
 from rankscope.profiler.summary.nesting import CallTree, call_trees
 from rankscope.profiler.summary.step_index import Batches

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rankscope.core.columns import grouped
 from rankscope.core.tables import UNKNOWN, Rows, SpanKind
 from rankscope.profiler.summary.activity import LAUNCH_LATENCY_NS, Activity
-from rankscope.profiler.summary.columns import grouped
 
 
 class Causes(NamedTuple):

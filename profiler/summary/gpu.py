@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rankscope.core.columns import lengths
 from rankscope.core.tables import UNKNOWN, DeviceKind
 from rankscope.profiler.summary.activity import Activity
-from rankscope.profiler.summary.columns import lengths
 from rankscope.profiler.summary.streams import Stream, stream_figures
 
 

@@ -3,6 +3,8 @@
 import functools
 import re
 
+from rankscope.core.text import shortened
+
 _LONGEST_READ = 4096
 _LONGEST_SHOWN = 120
 _NOISE = re.compile(r"^void |^std::enable_if<.*?>::type |\(anonymous namespace\)::|<unnamed>::")
@@ -24,17 +26,20 @@ def readable(name: str) -> str:
     """`void at::native::vectorized_elementwise_kernel<4, at::native::FillFunctor<float>, ...>(...)`
     becomes `vectorized_elementwise_kernel<FillFunctor>`.
     """
-    text = _NOISE.sub("", _demangled(name[:_LONGEST_READ]))
+    return shortened(_gist(_NOISE.sub("", _demangled(name[:_LONGEST_READ]))), _LONGEST_SHOWN)
+
+
+def _gist(text: str) -> str:
     head = _QUALIFIED.match(text)
     if not head or text[head.end() : head.end() + 1] not in ("<", "("):
-        return _cut(text or "(unknown)")
+        return text or "(unknown)"
     base = head[0].rpartition("::")[2]
     words = (word.rpartition("::")[2] for word in _QUALIFIED.findall(_template(text, head.end())))
     telling = [word for word in words if _TELLING.search(word) and not _WRAPPER.fullmatch(word)]
     shown = list(dict.fromkeys(telling))[:_MOST_WORDS]
     if base.lower() in _ANY_KERNEL:
-        return _cut(shown[0] if shown else "::".join(head[0].split("::")[-2:]))
-    return _cut(f"{base}<{', '.join(shown)}>" if shown else base)
+        return shown[0] if shown else "::".join(head[0].split("::")[-2:])
+    return f"{base}<{', '.join(shown)}>" if shown else base
 
 
 def _demangled(name: str) -> str:
@@ -60,7 +65,3 @@ def _template(text: str, start: int) -> str:
         if not depth:
             return text[start : start + bracket.end()]
     return text[start:]
-
-
-def _cut(text: str) -> str:
-    return text if len(text) <= _LONGEST_SHOWN else f"{text[: _LONGEST_SHOWN - 3]}..."

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from rankscope.core.columns import rows_by_key
 from rankscope.core.run import Rank
 from rankscope.core.tables import HOST_DEVICE, MEMORY
-from rankscope.profiler.summary.columns import grouped
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def memory_figures(rank: Rank) -> Memory | None:
     rows = rank.table(MEMORY, keep=False)
     if not len(rows):
         return None
-    own_rows = {int(rows["device"][own[0]]): own for own in grouped(rows["device"])}
+    own_rows = dict(rows_by_key(rows["device"]))
     on_host = own_rows.keys() == {HOST_DEVICE}
     devices = [own for device, own in own_rows.items() if on_host or device != HOST_DEVICE]
     last = rows[[own[-1] for own in devices]]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rankscope.core.columns import grouped, lengths, of_kind, sums
 from rankscope.core.tables import UNKNOWN, Rows, SpanKind
-from rankscope.profiler.summary.columns import grouped, lengths, of_kind, sums
 
 _BLOCK = 1 << 18
 _DEEPEST = 200

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from rankscope.core.columns import named, of_kind
 from rankscope.core.tables import SpanKind
-from rankscope.profiler.summary.columns import named, of_kind
 from rankscope.profiler.summary.intervals import Intervals
 
 if TYPE_CHECKING:

@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from rankscope.core import tables
+from rankscope.core.columns import lengths, median, named
 from rankscope.core.run import Run
 from rankscope.core.tables import UNKNOWN, Rows, SpanKind
-from rankscope.profiler.summary.columns import lengths, median, named
 from rankscope.profiler.summary.intervals import Intervals
 
 MOST_BATCHES = 20

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rankscope.core.columns import lengths, median, percentile, sums
 from rankscope.core.tables import UNKNOWN, Rows, SpanKind, Table
 from rankscope.profiler.summary.activity import Activity
 from rankscope.profiler.summary.arrivals import arrivals
-from rankscope.profiler.summary.columns import lengths, median, percentile, sums
 from rankscope.profiler.summary.intervals import Intervals
 from rankscope.profiler.summary.noise import compare_steps
 from rankscope.profiler.summary.waiting import lost_to_waiting

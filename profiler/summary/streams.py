@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rankscope.core.columns import grouped, latest_before, median, percentile
 from rankscope.core.tables import UNKNOWN, Rows
 from rankscope.profiler.summary.activity import LAUNCH_LATENCY_NS, Activity
-from rankscope.profiler.summary.columns import grouped, latest_before, median, percentile
 from rankscope.profiler.summary.intervals import Intervals
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rankscope.core.columns import sums
 from rankscope.core.tables import UNKNOWN, Rows
-from rankscope.profiler.summary.columns import sums
 from rankscope.profiler.summary.step_index import Batches
 
 _COUNT, _TOTAL, _SELF, _GPU, _COUNT_IN_STEPS, _BATCHES = range(6)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from rankscope.core.collectives import CollectiveFlag
+from rankscope.core.columns import median
 from rankscope.core.tables import UNKNOWN
 from rankscope.profiler.summary.activity import Activity
 from rankscope.profiler.summary.arrivals import arrivals
-from rankscope.profiler.summary.columns import median
 from rankscope.profiler.summary.intervals import Intervals
 
 _WORTH_NAMING = 0.05

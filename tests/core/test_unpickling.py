@@ -94,6 +94,6 @@ def test_gzip_is_opened_up_to_a_limit(tmp_path, monkeypatch):
     path = tmp_path / "dump.gz"
     path.write_bytes(gzip.compress(bytes(1 << 20)))
     assert read_whole(InputFile(path, "dump.gz")) == bytes(1 << 20)
-    monkeypatch.setattr(unpickling, "_ALWAYS_ALLOWED", 1000)
+    monkeypatch.setattr(unpickling, "LARGEST_PICKLE", 1 << 19)
     with pytest.raises(InputError, match="larger than the limit"):
         read_whole(InputFile(path, "dump.gz"))

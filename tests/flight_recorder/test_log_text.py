@@ -14,8 +14,8 @@ from support.command_line import rankscope_cli
 from support.job_logs import CRASH, STALL, prefixed, timeout, traceback
 
 import rankscope
+from rankscope.core import content
 from rankscope.core.errors import InputError
-from rankscope.flight_recorder.readers.logs import lines
 
 STEP = "step 12 loss 0.25\n"
 
@@ -179,8 +179,8 @@ def test_source_code_and_prose_beside_a_log_are_no_logs(load, tmp_path):
 
 
 def test_a_compressed_flood_is_refused(load, monkeypatch):
-    monkeypatch.setattr(lines, "_ALWAYS_ALLOWED", 1000)
-    with pytest.raises(InputError, match="expands past the limit"):
+    monkeypatch.setattr(content, "_EXPANSION_COUNTS_FROM", 1000)
+    with pytest.raises(InputError, match="expands over 500 times"):
         load(gzip.compress(CRASH.encode() + b" " * (20 << 20)))
 
 

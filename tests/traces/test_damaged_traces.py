@@ -18,8 +18,8 @@ from support.kineto_traces import operator, trace_text, training_step
 
 import rankscope
 from rankscope._native import kineto
+from rankscope.core import content
 from rankscope.core.errors import InputError
-from rankscope.profiler.readers.timeline import content
 
 CLEAN = trace_text(training_step(), rank=1)
 
@@ -135,7 +135,7 @@ def test_a_huge_value_is_refused():
 
 def test_a_gzip_bomb_is_refused(monkeypatch):
     monkeypatch.setattr(content, "_EXPANSION_COUNTS_FROM", 1 << 20)
-    with pytest.raises(InputError, match="expands over 300 times"):
+    with pytest.raises(InputError, match="expands over 500 times"):
         load(gzip.compress(b'{"traceEvents": [' + b" " * (4 << 20)))
 
 

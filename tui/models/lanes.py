@@ -7,12 +7,12 @@ import numpy as np
 
 from rankscope.core import tables
 from rankscope.core.alignment import Clock, alignment
+from rankscope.core.columns import rows_by_key
 from rankscope.core.frames import Frame, user_frame
 from rankscope.core.run import Rank, Run
 from rankscope.core.tables import SAMPLE_PERIOD_NS, Rows
 from rankscope.profiler.export import tracks
 from rankscope.profiler.export.model import OPEN, Look, Track, look, slices_between
-from rankscope.profiler.export.nesting import rows_by_key
 from rankscope.profiler.export.selection import Chosen, Selection
 from rankscope.tui.models.flame import main_thread_samples
 

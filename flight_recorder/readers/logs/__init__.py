@@ -4,9 +4,9 @@ import os
 import re
 from collections.abc import Sequence
 
+from rankscope.core.encoding import encoding_of
 from rankscope.core.reading import HEAD_BYTES, InputFile, Reader, ReadOptions
 from rankscope.core.run import Run
-from rankscope.flight_recorder.readers.encoding import encoding_of
 
 _TAIL_BYTES = 256 << 10
 # With real numbers in them, so that the source code beside a job's logs does not match.
@@ -45,7 +45,7 @@ def _holds_evidence(file: InputFile) -> bool:
     """A few pasted lines may lack every sign of a job, and still tell how it ended."""
     from rankscope.flight_recorder.readers.logs.scanning import scan
 
-    return not scan(file, lambda done, total: None).is_empty
+    return not scan(file).is_empty
 
 
 def _is_json(text: str) -> bool:

@@ -1,10 +1,10 @@
 """Reads all logs, and adds what those of one run say to the `Run`."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 
 from rankscope.core.collectives import Op
+from rankscope.core.each_file import in_processes
 from rankscope.core.errors import InputError, UsageError
 from rankscope.core.process import Ending, Fate
 from rankscope.core.reading import InputFile, ReadOptions
@@ -24,12 +24,8 @@ from rankscope.flight_recorder.readers.logs.threads import add_threads
 
 
 def read_logs(files: Sequence[InputFile], run: Run, options: ReadOptions) -> None:
-    logs, problems = [], []
-    for file in sorted(files, key=lambda file: (file.path.stat().st_mtime, file.name)):
-        try:
-            logs.append(scan(file, functools.partial(options.progress, f"Reading {file.name}")))
-        except InputError as error:
-            problems.append(error)
+    oldest_first = sorted(files, key=lambda file: (file.path.stat().st_mtime, file.name))
+    logs, problems = in_processes(scan, oldest_first, "Reading logs", options)
     problems += [
         InputError(log.file, "it is of another run than the dumps")
         for log in logs

@@ -6,17 +6,17 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from rankscope.core.process import Ending, Fate
-from rankscope.flight_recorder.readers.logs.causes import fatal_failures, merge_kernel_errors
-from rankscope.flight_recorder.readers.logs.evidence import Evidence, Exit, Failure, Work
-from rankscope.flight_recorder.readers.logs.identities import Identities
-from rankscope.flight_recorder.readers.logs.lines import Line
-from rankscope.flight_recorder.readers.logs.signals import (
+from rankscope.core.signals import (
     SIGABRT,
     SIGINT,
     SIGKILL,
     SIGTERM,
     signal_named,
 )
+from rankscope.flight_recorder.readers.logs.causes import fatal_failures, merge_kernel_errors
+from rankscope.flight_recorder.readers.logs.evidence import Evidence, Exit, Failure, Work
+from rankscope.flight_recorder.readers.logs.identities import Identities
+from rankscope.flight_recorder.readers.logs.lines import Line
 
 _MOST_UNPLACED = 8
 _MOST_COMPARED = 16

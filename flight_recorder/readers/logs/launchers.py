@@ -3,11 +3,11 @@
 import re
 from collections.abc import Callable
 
+from rankscope.core.signals import SIGKILL, SIGTERM, signal_named
 from rankscope.flight_recorder.readers.logs.evidence import Evidence, Exit, Report, written_by
 from rankscope.flight_recorder.readers.logs.facts import LAUNCHER_STOPPED, STOPPED_FROM_OUTSIDE
 from rankscope.flight_recorder.readers.logs.lines import Line
 from rankscope.flight_recorder.readers.logs.prefixes import Origin
-from rankscope.flight_recorder.readers.logs.signals import SIGKILL, SIGTERM, signal_named
 
 _N = r"\d{1,9}"
 _RANK = r"\d{1,6}"

@@ -2,20 +2,17 @@
 
 import codecs
 import re
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from rankscope.core.errors import InputError
+from rankscope.core.content import Advance, read_pieces
+from rankscope.core.encoding import encoding_of
 from rankscope.core.process import Quote
 from rankscope.core.reading import InputFile
-from rankscope.core.text import byte_size
-from rankscope.flight_recorder.readers.encoding import encoding_of
+from rankscope.core.text import shortened
 from rankscope.flight_recorder.readers.logs.prefixes import Origin, strip_prefixes
 
 LONGEST_MESSAGE = 4000
-MOST_GZIP_EXPANSION = 500
-_ALWAYS_ALLOWED = 64 << 20
 _BLOCK = 256 << 10
 _LONGEST_QUOTE = 220
 
@@ -46,8 +43,7 @@ class Line(NamedTuple):
 
     def quote(self, note: str = "") -> Quote:
         header = _LEADING_HEADER.match(self.text)
-        text = self.text[header.end() if header else 0 :].strip()
-        text = text if len(text) <= _LONGEST_QUOTE else text[: _LONGEST_QUOTE - 3] + "..."
+        text = shortened(self.text[header.end() if header else 0 :].strip(), _LONGEST_QUOTE)
         return Quote(self.file, self.number, f"{text} [{note}]" if note else text)
 
 
@@ -76,35 +72,16 @@ def messages(file: str, number: int, raw: str) -> Iterator[Line]:
         yield Line(file, number, *strip_prefixes(piece[:LONGEST_MESSAGE], outer))
 
 
-def text_blocks(file: InputFile, progress: Callable[[int, int], None]) -> Iterator[str]:
+def text_blocks(file: InputFile, advance: Advance) -> Iterator[str]:
     """Blocks of whole lines, which end with `\\n` whatever the file ends them with."""
     head = file.head()
     decoder = codecs.getincrementaldecoder(encoding_of(head))(errors="ignore")
     newline = "\r" if b"\n" not in head and b"\r" in head and b"%|" not in head else "\n"
     rest = ""
-    for content in _blocks(file, progress):
+    for content in read_pieces(file, advance):
         text = rest + decoder.decode(content).replace(newline, "\n")
         # A line with no end in sight is handed on in pieces, which keeps the memory bounded.
         end = text.rfind("\n") + 1 or (text.rfind("\r") + 1 or len(text)) * (len(text) > _BLOCK)
         yield text[:end]
         rest = text[end:]
     yield rest
-
-
-def _blocks(file: InputFile, progress: Callable[[int, int], None]) -> Iterator[bytes]:
-    try:
-        stored = file.path.stat().st_size
-        limit = max(_ALWAYS_ALLOWED, stored * MOST_GZIP_EXPANSION)
-        with file.open() as stream:
-            # read1, so that a compressed file that is cut short gives all that it holds.
-            while content := stream.read1(_BLOCK):  # type: ignore[attr-defined]
-                if stream.tell() > limit:
-                    raise InputError(file.name, f"expands past the limit of {byte_size(limit)}")
-                progress(getattr(stream, "fileobj", stream).tell(), stored)
-                yield content
-    except EOFError:
-        return
-    except OSError as error:
-        raise InputError(file.name, error.strerror or str(error)) from error
-    except zlib.error as error:
-        raise InputError(file.name, f"damaged gzip data ({error})") from error

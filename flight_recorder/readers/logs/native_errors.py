@@ -3,11 +3,11 @@
 import re
 
 from rankscope.core.frames import Frame
+from rankscope.core.signals import SIGABRT
 from rankscope.core.text import counted
 from rankscope.flight_recorder.readers.logs.evidence import Evidence, Failure, add_frame
 from rankscope.flight_recorder.readers.logs.lines import Line
 from rankscope.flight_recorder.readers.logs.prefixes import Origin
-from rankscope.flight_recorder.readers.logs.signals import SIGABRT
 
 _WATCHDOG_ENDS = re.compile(
     r"watchdog thread terminated with exception: (.*)"

@@ -1,8 +1,8 @@
 """One pass over a log, which hands the lines near anything of interest to the scanners."""
 
 import re
-from collections.abc import Callable
 
+from rankscope.core.content import Advance
 from rankscope.core.reading import InputFile
 from rankscope.flight_recorder.readers.logs.evidence import Evidence, Scanner
 from rankscope.flight_recorder.readers.logs.launchers import LauncherScanner
@@ -33,10 +33,10 @@ _PROGRESS = re.compile(r"(?i)\b(?:step|epoch|iter(?:ation)?|batch|loss)s?\W{1,8}
 _BAR = re.compile(r"\d%\|[^|]{0,200}\| *(\d+/\d+) \[")
 
 
-def scan(file: InputFile, progress: Callable[[int, int], None]) -> Evidence:
+def scan(file: InputFile, advance: Advance = lambda count: None) -> Evidence:
     reader = _LineReader(Evidence(file.name))
     number, left_to_read = 1, _READ_AFTER_EVIDENCE
-    for block in text_blocks(file, progress):
+    for block in text_blocks(file, advance):
         position, marks = 0, Marks(block)
         while position < len(block):
             if left_to_read <= 0:

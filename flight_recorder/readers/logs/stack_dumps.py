@@ -4,6 +4,7 @@ import re
 import sys
 
 from rankscope.core.frames import Frame
+from rankscope.core.signals import SIGABRT, SIGINT, SIGTERM, signal_named
 from rankscope.flight_recorder.readers.logs.evidence import (
     Doubt,
     Evidence,
@@ -14,7 +15,6 @@ from rankscope.flight_recorder.readers.logs.evidence import (
 )
 from rankscope.flight_recorder.readers.logs.lines import Line
 from rankscope.flight_recorder.readers.logs.prefixes import Origin
-from rankscope.flight_recorder.readers.logs.signals import SIGABRT, SIGINT, SIGTERM, signal_named
 
 _N = r"\d{1,9}"
 _FATAL = re.compile(r"(?:Fatal Python error|Windows fatal exception): (.*)")

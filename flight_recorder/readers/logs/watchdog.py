@@ -5,6 +5,7 @@ import re
 from rankscope.core.collectives import POINT_TO_POINT, Call, Op, State, TensorSpec
 from rankscope.core.frames import Frame
 from rankscope.core.tables import UNKNOWN
+from rankscope.core.torch_names import dtype_named, op_named
 from rankscope.flight_recorder.readers.logs.evidence import (
     Counters,
     Evidence,
@@ -16,7 +17,6 @@ from rankscope.flight_recorder.readers.logs.evidence import (
 )
 from rankscope.flight_recorder.readers.logs.lines import CPP_HEADER, Line
 from rankscope.flight_recorder.readers.logs.prefixes import Origin
-from rankscope.flight_recorder.readers.torch_names import dtype_named, op_named
 
 _N = r"-?\d{1,18}"
 _RANK = r"\d{1,6}"

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 
+from rankscope.core.encoding import decoded
 from rankscope.core.reading import InputFile, Reader, ReadOptions
 from rankscope.core.run import Run
 from rankscope.core.unpickling import is_pickle, pickle_mentions, refuse_code
-from rankscope.flight_recorder.readers.encoding import decoded
 
 # A profiler trace has a `pg_config` too, but there it is a list.
 _JSON_KEYS = re.compile(r'"profiling_name"\s*:|"pg_(config|status)"\s*:\s*\{')

@@ -1,9 +1,8 @@
 """Reads all dumps at once, and adds those of one run to the `Run`."""
 
-import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
+from rankscope.core.each_file import in_threads
 from rankscope.core.errors import InputError, UsageError
 from rankscope.core.reading import InputFile, ReadOptions
 from rankscope.core.run import Gap, Run
@@ -17,17 +16,16 @@ from rankscope.flight_recorder.readers.torch_dumps.progress import find_progress
 from rankscope.flight_recorder.readers.torch_dumps.rows import Draft, draft_rows, place_rows
 from rankscope.flight_recorder.readers.torch_dumps.vocabulary import Vocabulary
 
-_MOST_THREADS = 16
-
 
 def read_dumps(files: Sequence[InputFile], run: Run, options: ReadOptions) -> None:
     if any(rank.has(COLLECTIVES) for rank in run):
         raise InputError(
             counted(len(files), "Flight Recorder dump"), "rankscope's own dumps hold more"
         )
-    results = _parse_all(files, options)
-    dumps = [result for result in results if isinstance(result, Dump)]
-    problems = [result for result in results if isinstance(result, InputError)]
+    parser = DumpParser()
+    dumps, problems = in_threads(
+        lambda file, _: parser.parse(file), files, "Reading Flight Recorder dumps", options
+    )
     assign_ranks(dumps)
     problems += [
         InputError(dump.name, "its name does not tell its rank; end the name with the global rank")
@@ -41,23 +39,6 @@ def read_dumps(files: Sequence[InputFile], run: Run, options: ReadOptions) -> No
     for problem in problems:
         run.leave_out(problem.name, problem.cause)
     _add([chosen.dumps[rank] for rank in sorted(chosen.dumps)], run)
-
-
-def _parse_all(files: Sequence[InputFile], options: ReadOptions) -> list[Dump | InputError]:
-    parser = DumpParser()
-
-    def parse(file: InputFile) -> Dump | InputError:
-        try:
-            return parser.parse(file)
-        except InputError as error:
-            return error
-
-    results = []
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
-        for result in pool.map(parse, files):
-            results.append(result)
-            options.progress("Reading Flight Recorder dumps", len(results), len(files))
-    return results
 
 
 def _choose(attempts: list[Attempt], wanted: str | None, run: Run) -> Attempt:

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from rankscope._native import pickles
+from rankscope.core.encoding import decoded
 from rankscope.core.errors import InputError
 from rankscope.core.reading import InputFile
 from rankscope.core.tables import UNKNOWN, Rows
 from rankscope.core.unpickling import is_pickle, read_whole
-from rankscope.flight_recorder.readers.encoding import decoded
 
 MOST_RANKS = 1 << 20
 

@@ -9,8 +9,8 @@ from rankscope.core.collectives import Call, CollectiveFlag, Op, TensorSpec
 from rankscope.core.frames import Frame
 from rankscope.core.run import Run
 from rankscope.core.tables import UNKNOWN, Rows
+from rankscope.core.torch_names import dtype_named, op_named
 from rankscope.flight_recorder.readers.torch_dumps.dump import Dump, fields_of, whole_number
-from rankscope.flight_recorder.readers.torch_names import dtype_named, op_named
 
 _PEER = re.compile("(?:->|<-)([0-9]{1,7})$")
 _NATIVE_FILE = re.compile(r"^\?*$|\.(c|cc|cpp|cu|cuh|h|hpp|S|so[.0-9]*)$")

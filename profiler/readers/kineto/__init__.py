@@ -3,10 +3,11 @@
 import re
 from collections.abc import Sequence
 
+from rankscope.core.content import read_pieces
+from rankscope.core.encoding import as_utf8
 from rankscope.core.errors import InputError
 from rankscope.core.reading import HEAD_BYTES, InputFile, Reader, ReadOptions
 from rankscope.core.run import Run
-from rankscope.profiler.readers.timeline.content import as_utf8, read_pieces
 
 _OBJECT = re.compile(rb'\s*\{\s*"')
 _OUR_EXPORT = re.compile(rb'\s*\{\s*"exportedBy":\s*"rankscope')
@@ -18,7 +19,7 @@ _MOST_LEADING_METADATA = 4 << 20
 
 
 def _recognizes(file: InputFile, head: bytes) -> bool:
-    text = as_utf8(head)
+    text = b"".join(as_utf8(iter([head])))
     if not _OBJECT.match(text) or _OUR_EXPORT.match(text):
         return _EVENT_LIST.match(text) is not None
     if _TRACE_KEY.search(text) or len(head) < HEAD_BYTES:
@@ -26,7 +27,7 @@ def _recognizes(file: InputFile, head: bytes) -> bool:
     # Tools put metadata of their own in front of the profiler's.
     text = b""
     try:
-        for piece in read_pieces(file, lambda count: None):
+        for piece in as_utf8(read_pieces(file)):
             text += piece
             if len(text) >= _MOST_LEADING_METADATA:
                 break

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rankscope.core import tables
+from rankscope.core.columns import grouped
 from rankscope.core.process import Process
 from rankscope.core.run import Run
 from rankscope.core.tables import HOST_DEVICE, UNKNOWN, Rows, SpanKind
@@ -112,9 +113,8 @@ class _Converter:
         rows["device"] = np.where(on_host, HOST_DEVICE, np.maximum(raw["device"], 0))
         # Early traces give only changes, so count from the lowest point.
         untotalled = np.flatnonzero(raw["allocated"] == UNKNOWN)
-        untotalled = untotalled[np.argsort(rows["device"][untotalled], kind="stable")]
-        borders = np.flatnonzero(np.diff(rows["device"][untotalled])) + 1
-        for own in np.split(untotalled, borders):
+        for same_device in grouped(rows["device"][untotalled]):
+            own = untotalled[same_device]
             totals = np.cumsum(raw["change"][own])
             rows["allocated"][own] = totals - totals.min(initial=0)
 

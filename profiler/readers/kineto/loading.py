@@ -1,11 +1,8 @@
 """Parses many traces at once, and adds them to the run."""
 
-import os
-import threading
 from collections.abc import Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
 
-from rankscope.core.errors import InputError
+from rankscope.core.each_file import in_threads
 from rankscope.core.reading import InputFile, ReadOptions
 from rankscope.core.run import Run
 from rankscope.profiler.readers.kineto.conversion import to_timeline
@@ -18,37 +15,9 @@ _LATEST_BASE = (1 << 62) - 1
 
 
 def read_traces(files: Sequence[InputFile], run: Run, options: ReadOptions) -> None:
-    results = _parse_all(files, options)
-    traces = [result for result in results if isinstance(result, ParsedTrace)]
-    problems = [result for result in results if isinstance(result, InputError)]
+    traces, problems = in_threads(parse, files, "Reading traces", options)
     shared_base = max(map(_base, traces), default=0)
     add_windows(run, [_window(trace, run, shared_base) for trace in traces], problems)
-
-
-def _parse_all(files: Sequence[InputFile], options: ReadOptions) -> list[ParsedTrace | InputError]:
-    total, done = sum(file.path.stat().st_size for file in files), 0
-    lock, abandoned = threading.Lock(), threading.Event()
-
-    def advance(count: int) -> None:
-        nonlocal done
-        if abandoned.is_set():
-            raise CancelledError
-        with lock:
-            done += count
-            options.progress("reading traces", done, total)
-
-    def attempt(file: InputFile) -> ParsedTrace | InputError:
-        try:
-            return parse(file, advance)
-        except InputError as error:
-            return error
-
-    # Inflating and parsing both release the GIL.
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        try:
-            return list(pool.map(attempt, files))
-        finally:
-            abandoned.set()  # or Ctrl-C would wait for the largest file
 
 
 def _base(trace: ParsedTrace) -> int:

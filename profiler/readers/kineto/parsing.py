@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from rankscope._native import kineto
+from rankscope.core.content import DamagedContentError, read_pieces
+from rankscope.core.encoding import as_utf8
 from rankscope.core.errors import InputError
 from rankscope.core.reading import InputFile
 from rankscope.core.tables import DeviceKind, SpanKind
 from rankscope.core.text import counted
-from rankscope.profiler.readers.timeline.content import DamagedContentError, read_pieces
 
 
 def _layout(wide: str, narrow: str) -> np.dtype[Any]:
@@ -62,7 +63,7 @@ def parse(file: InputFile, advance: Callable[[int], None]) -> ParsedTrace:
     damage = []
     try:
         try:
-            for piece in _read_ahead(read_pieces(file, advance)):
+            for piece in _read_ahead(as_utf8(read_pieces(file, advance))):
                 parser.feed(piece)
         except DamagedContentError as error:
             damage.append(f"has {error.cause}")

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from rankscope.core.content import read_pieces
 from rankscope.core.errors import InputError
 from rankscope.core.reading import InputFile
 from rankscope.core.tables import Rows
-from rankscope.profiler.readers.timeline.content import read_pieces
 
 
 class Database:
@@ -49,7 +49,7 @@ def opened(file: InputFile) -> Iterator[Database]:
             if file.gzipped:
                 path = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "export")
                 with path.open("wb") as plain:
-                    plain.writelines(read_pieces(file, lambda count: None))
+                    plain.writelines(read_pieces(file))
             # `immutable` keeps SQLite from leaving a journal or a lock beside the file.
             address = f"{path.resolve().as_uri()}?mode=ro&immutable=1"
             connection = sqlite3.connect(address, uri=True)

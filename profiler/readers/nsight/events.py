@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rankscope.core import tables
+from rankscope.core.columns import remap
 from rankscope.core.run import Run
 from rankscope.core.tables import UNKNOWN, DeviceKind, Rows, SpanKind
 from rankscope.profiler.readers.nsight.database import Database
@@ -122,9 +123,7 @@ class EventReader:
         return self.strings.get(number, "")
 
     def _interned(self, numbers: Rows, name_of: Callable[[int], str]) -> Rows:
-        distinct, which = np.unique(numbers, return_inverse=True)
-        names = [self._run.strings.intern(name_of(number)) for number in distinct.tolist()]
-        return np.array(names, np.int32).take(which)
+        return remap(numbers, lambda number: self._run.strings.intern(name_of(number)))
 
 
 def _copy_name(kind: int) -> str:

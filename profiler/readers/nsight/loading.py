@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rankscope.core.columns import named
 from rankscope.core.errors import InputError
 from rankscope.core.process import Process
 from rankscope.core.reading import InputFile, ReadOptions
@@ -21,7 +22,6 @@ from rankscope.profiler.readers.nsight.events import (
     Events,
 )
 from rankscope.profiler.readers.timeline.collective_arguments import BACKEND_RANGE
-from rankscope.profiler.readers.timeline.collective_rows import named
 from rankscope.profiler.readers.timeline.ranks import add_windows
 from rankscope.profiler.readers.timeline.selection import Window
 from rankscope.profiler.readers.timeline.timeline import Timeline, as_hints
@@ -42,7 +42,7 @@ def read_exports(files: Sequence[InputFile], run: Run, options: ReadOptions) -> 
     reports = [file for file in files if file not in exports]
     windows, problems = [], []
     for done, file in enumerate(exports):
-        options.progress("reading Nsight exports", done, len(exports))
+        options.progress("Reading Nsight exports", done, len(exports))
         try:
             with opened(file) as database:
                 windows += _windows(file, database, run)

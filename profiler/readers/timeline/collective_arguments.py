@@ -7,40 +7,11 @@ from typing import Any, NamedTuple, cast
 
 from rankscope.core.collectives import Call, Op, TensorSpec
 from rankscope.core.tables import UNKNOWN
+from rankscope.core.torch_names import dtype_named, op_named
 
 BACKEND_RANGE = re.compile(r"(nccl|gloo|xccl|mpi|ucc):(?!:)")
 MOST_RANKS = 1 << 20
 _PEER = re.compile(r"(?:->|<-)(\d{1,7})$", re.ASCII)
-# A name that contains another stands before it.
-_OPS = {
-    "monitoredbarrier": Op.MONITORED_BARRIER,
-    "barrier": Op.BARRIER,
-    "sendrecv": Op.UNKNOWN,  # the kernel of all_to_all, gather, scatter, send and recv alike
-    "allreduce": Op.ALL_REDUCE,
-    "reducescatter": Op.REDUCE_SCATTER,
-    "allgather": Op.ALL_GATHER,
-    "alltoall": Op.ALL_TO_ALL,
-    "broadcast": Op.BROADCAST,
-    "reduce": Op.REDUCE,
-    "gather": Op.GATHER,
-    "scatter": Op.SCATTER,
-    "send": Op.SEND,
-    "recv": Op.RECV,
-}
-_DTYPES = {
-    alias: dtype
-    for dtype, aliases in {
-        "float32": "float",
-        "float64": "double",
-        "float16": "half",
-        "int64": "long,long int,__int64",
-        "int32": "int",
-        "int16": "short,short int",
-        "int8": "char,signed char",
-        "uint8": "byte,unsigned char",
-    }.items()
-    for alias in aliases.split(",")
-}
 
 
 class StatedGroup(NamedTuple):
@@ -90,11 +61,6 @@ def describe(
     )
 
 
-def op_named(name: str) -> Op:
-    plain = name.lower().replace("_", "")
-    return next((op for word, op in _OPS.items() if word in plain), Op.UNKNOWN)
-
-
 def _call(given: Mapping[str, Any]) -> Call:
     counts = _whole_numbers([given.get("In msg nelems"), given.get("Out msg nelems")])
     if counts:
@@ -111,7 +77,7 @@ def _call(given: Mapping[str, Any]) -> Call:
 def _dtype(name: object) -> str:
     plain = name.removeprefix("c10::").lower() if isinstance(name, str) else ""
     is_tensor = not plain.startswith(("scalar", "tensorlist", "genericlist"))
-    return _DTYPES.get(plain, plain) if is_tensor else ""
+    return dtype_named(plain) if is_tensor else ""
 
 
 def _group(given: Mapping[str, Any], groups: Mapping[str, StatedGroup]) -> StatedGroup:

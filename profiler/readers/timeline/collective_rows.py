@@ -1,19 +1,19 @@
 """Finds one rank's collectives: in its NCCL kernels, and in the ranges that backends record."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from rankscope.core import tables
 from rankscope.core.collectives import CollectiveFlag, State
+from rankscope.core.columns import named
 from rankscope.core.run import Run
 from rankscope.core.tables import UNKNOWN, DeviceKind, Rows, SpanKind
+from rankscope.core.torch_names import op_named
 from rankscope.profiler.readers.timeline.collective_arguments import (
     BACKEND_RANGE,
     StatedGroup,
     describe,
-    op_named,
 )
 from rankscope.profiler.readers.timeline.timeline import HINTS, Timeline, as_hints
 
@@ -63,14 +63,6 @@ def find_collectives(run: Run, timeline: Timeline) -> FoundCollectives:
         np.maximum(outer["number"], inner["number"])[order],
         {lane: np.sort(place[own]) for lane, own in lanes.items()},
     )
-
-
-def named(run: Run, names: Rows, wanted: Callable[[str], object]) -> Rows:
-    is_wanted = np.zeros(len(run.strings), bool)
-    is_wanted[names] = True
-    for name in np.flatnonzero(is_wanted).tolist():
-        is_wanted[name] = bool(wanted(run.strings[name]))
-    return is_wanted.take(names)
 
 
 def _or_blank(rows: Rows, indexes: Rows, table: tables.Table) -> Rows:

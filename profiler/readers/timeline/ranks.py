@@ -5,10 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from rankscope.core import device_time, tables
+from rankscope.core.columns import named, remap
 from rankscope.core.errors import InputError
 from rankscope.core.run import Gap, Rank, Run
 from rankscope.core.tables import UNKNOWN, Rows, SpanKind
-from rankscope.profiler.readers.timeline.collective_rows import find_collectives, named
+from rankscope.profiler.readers.timeline.collective_rows import find_collectives
 from rankscope.profiler.readers.timeline.grouping import assign_groups
 from rankscope.profiler.readers.timeline.names import step_number
 from rankscope.profiler.readers.timeline.selection import Window, select
@@ -86,9 +87,11 @@ def _add_rank(run: Run, rank: Rank, timeline: Timeline) -> None:
 
 
 def _step_numbers(run: Run, spans: Rows) -> Rows:
-    names, name_of_row = np.unique(spans["name"], return_inverse=True)
-    found = [step_number(run.strings[name]) for name in names.tolist()]
-    return np.array([UNKNOWN if one is None else one for one in found], np.int32).take(name_of_row)
+    def number_of(name: int) -> int:
+        number = step_number(run.strings[name])
+        return UNKNOWN if number is None else number
+
+    return remap(spans["name"], number_of)
 
 
 def _take_steps(run: Run, timeline: Timeline) -> Rows:

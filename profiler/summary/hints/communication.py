@@ -3,11 +3,11 @@
 import numpy as np
 
 from rankscope.core.collectives import Op
+from rankscope.core.columns import lengths, sums
 from rankscope.core.tables import UNKNOWN, Rows
 from rankscope.profiler.summary.activity import Activity
 from rankscope.profiler.summary.arrivals import arrivals
 from rankscope.profiler.summary.collectives import message_bytes, op_name
-from rankscope.profiler.summary.columns import lengths, sums
 from rankscope.profiler.summary.hints.loss import Loss, costliest_stack, sampled_steps
 from rankscope.profiler.summary.intervals import Intervals
 

@@ -4,10 +4,10 @@ from collections import Counter
 
 import numpy as np
 
+from rankscope.core.columns import lengths, median
 from rankscope.core.tables import UNKNOWN, Rows
 from rankscope.core.text import duration
 from rankscope.profiler.summary.activity import LAUNCH_LATENCY_NS, Activity
-from rankscope.profiler.summary.columns import lengths, median
 from rankscope.profiler.summary.hints.loss import Loss, Window, costliest_stack, sampled_steps
 from rankscope.profiler.summary.intervals import Intervals
 from rankscope.profiler.summary.kernel_names import readable

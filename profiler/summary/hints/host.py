@@ -4,10 +4,10 @@ from collections import Counter
 
 import numpy as np
 
+from rankscope.core.columns import lengths, median, named
 from rankscope.core.tables import Rows, SpanKind
 from rankscope.core.text import counted, duration
 from rankscope.profiler.summary.activity import Activity
-from rankscope.profiler.summary.columns import lengths, median, named
 from rankscope.profiler.summary.hints.loss import Loss, Window, all_steps, costliest_stack
 from rankscope.profiler.summary.intervals import Intervals
 

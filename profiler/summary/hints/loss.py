@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from rankscope.core.columns import grouped
 from rankscope.core.frames import Stack
 from rankscope.core.run import Run
 from rankscope.core.tables import Rows
 from rankscope.core.text import duration
 from rankscope.profiler.summary.activity import Activity
-from rankscope.profiler.summary.columns import grouped
 from rankscope.profiler.summary.intervals import Intervals, between
 
 _LEAST_SAVING_NS = 500_000

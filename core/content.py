@@ -1,7 +1,5 @@
-"""A trace file's text, piece by piece, as UTF-8."""
+"""A file's content, piece by piece, inflated if it is gzipped."""
 
-import codecs
-import itertools
 import zlib
 from collections.abc import Callable, Iterator
 from typing import BinaryIO
@@ -9,9 +7,11 @@ from typing import BinaryIO
 from rankscope.core.errors import InputError
 from rankscope.core.reading import InputFile
 
+Advance = Callable[[int], None]
+
 _PIECE = 1 << 19
-_MOST_EXPANSION = 300  # real traces shrink 10 to 40 times
-_EXPANSION_COUNTS_FROM = 256 << 20
+_MOST_EXPANSION = 500  # traces shrink 10 to 40 times, and a log of repeated lines far more
+_EXPANSION_COUNTS_FROM = 64 << 20
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
@@ -19,21 +19,17 @@ class DamagedContentError(InputError):
     """What came before it is good."""
 
 
-def as_utf8(start: bytes) -> bytes:
-    return b"".join(_transcoded(iter([start])))
-
-
-def read_pieces(file: InputFile, advance: Callable[[int], None]) -> Iterator[bytes]:
+def read_pieces(file: InputFile, advance: Advance = lambda count: None) -> Iterator[bytes]:
     """Tells `advance` of each count of bytes that it takes from the disk."""
     try:
         with file.path.open("rb") as stream:
             blocks = _blocks(stream, advance)
-            yield from _transcoded(_inflated(blocks, file.name) if file.gzipped else blocks)
+            yield from _inflated(blocks, file.name) if file.gzipped else blocks
     except OSError as error:
         raise InputError(file.name, error.strerror or str(error)) from error
 
 
-def _blocks(stream: BinaryIO, advance: Callable[[int], None]) -> Iterator[bytes]:
+def _blocks(stream: BinaryIO, advance: Advance) -> Iterator[bytes]:
     while block := stream.read(_PIECE):
         advance(len(block))
         yield block
@@ -56,23 +52,9 @@ def _inflated(blocks: Iterator[bytes], name: str) -> Iterator[bytes]:
                 raise DamagedContentError(name, f"damaged gzip data ({error})") from error
             given += len(piece)
             if given > max(_EXPANSION_COUNTS_FROM, taken * _MOST_EXPANSION):
-                raise InputError(name, f"expands over {_MOST_EXPANSION} times, which no trace does")
+                raise InputError(name, f"expands over {_MOST_EXPANSION} times, which is the limit")
             block = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
             if piece:
                 yield piece
             elif not block:
                 break
-
-
-def _transcoded(pieces: Iterator[bytes]) -> Iterator[bytes]:
-    first = next(pieces, b"")
-    encoding = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}.get(first[:2])
-    if encoding is None and first[:2].count(0) == 1:
-        encoding = "utf-16-le" if first[0] else "utf-16-be"
-    if encoding is None:
-        yield first.removeprefix(codecs.BOM_UTF8)
-        yield from pieces
-        return
-    decoder = codecs.getincrementaldecoder(encoding)("replace")
-    for piece in itertools.chain([first], pieces):
-        yield decoder.decode(piece).encode()

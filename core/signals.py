@@ -1,19 +1,28 @@
-"""Signals by the names that logs give them. The numbers are Linux's, wherever this runs."""
+"""Signals and their names. The numbers are Linux's, wherever this runs."""
 
-SIGINT, SIGABRT, SIGKILL, SIGSEGV, SIGTERM = 2, 6, 9, 11, 15
-
+SIGINT, SIGABRT, SIGBUS, SIGKILL, SIGSEGV, SIGTERM = 2, 6, 7, 9, 11, 15
+FAULTS = (4, SIGABRT, SIGBUS, 8, SIGSEGV)
+"""A thread brings these on itself."""
+REQUESTS_TO_STOP = (1, SIGINT, 3, 10, SIGTERM)
 _NAMES = {
     1: ("SIGHUP", "Hangup"),
     SIGINT: ("SIGINT", "Interrupt"),
     3: ("SIGQUIT", "Quit"),
     4: ("SIGILL", "Illegal instruction"),
     SIGABRT: ("SIGABRT", "Aborted"),
-    7: ("SIGBUS", "Bus error"),
+    SIGBUS: ("SIGBUS", "Bus error"),
     8: ("SIGFPE", "Floating point exception", "Floating-point exception"),
     SIGKILL: ("SIGKILL", "Killed"),
+    10: ("SIGUSR1",),
     SIGSEGV: ("SIGSEGV", "Segmentation fault", "EXC_BAD_ACCESS", "access violation"),
+    13: ("SIGPIPE",),
     SIGTERM: ("SIGTERM", "Terminated"),
+    24: ("SIGXCPU",),
 }
+
+
+def signal_name(number: int | None) -> str:
+    return _NAMES[number][0] if number in _NAMES else f"signal {number}"
 
 
 def signal_named(text: str) -> int | None:

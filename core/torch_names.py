@@ -1,10 +1,12 @@
-"""The operations and dtypes behind the names that torch gives them in dumps and logs."""
+"""The operations and dtypes behind the names that torch gives them in dumps, logs and traces."""
 
 from rankscope.core.collectives import Op
 
 # A name that holds another stands before it.
 _OPS = (
+    ("monitoredbarrier", Op.MONITORED_BARRIER),
     ("barrier", Op.BARRIER),
+    ("sendrecv", Op.UNKNOWN),  # the kernel of all_to_all, gather, scatter, send and recv alike
     ("allreduce", Op.ALL_REDUCE),
     ("reducescatter", Op.REDUCE_SCATTER),
     ("allgather", Op.ALL_GATHER),
@@ -25,20 +27,20 @@ def op_named(name: str) -> Op:
 
 
 _DTYPES = {
-    "Byte": "uint8",
-    "Char": "int8",
-    "Short": "int16",
-    "Int": "int32",
-    "Long": "int64",
-    "Half": "float16",
-    "Float": "float32",
-    "Double": "float64",
-    "ComplexHalf": "complex32",
-    "ComplexFloat": "complex64",
-    "ComplexDouble": "complex128",
+    **dict.fromkeys(("byte", "unsigned char"), "uint8"),
+    **dict.fromkeys(("char", "signed char"), "int8"),
+    **dict.fromkeys(("short", "short int"), "int16"),
+    **dict.fromkeys(("long", "long int", "__int64"), "int64"),
+    "int": "int32",
+    "half": "float16",
+    "float": "float32",
+    "double": "float64",
+    "complexhalf": "complex32",
+    "complexfloat": "complex64",
+    "complexdouble": "complex128",
 }
 
 
 def dtype_named(name: str) -> str:
     """From the name in torch's C++ to the one in Python. Newer types differ only in case."""
-    return _DTYPES.get(name, name.lower())
+    return _DTYPES.get(name.lower(), name.lower())

@@ -1,6 +1,8 @@
 """Tells how a text file is encoded, from its first bytes."""
 
 import codecs
+import itertools
+from collections.abc import Iterator
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -24,3 +26,16 @@ def encoding_of(head: bytes) -> str:
 
 def decoded(content: bytes) -> str:
     return content.decode(encoding_of(content), errors="replace")
+
+
+def as_utf8(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    """Without a byte order mark. What is UTF-8 already keeps its invalid bytes."""
+    first = next(pieces, b"")
+    encoding = encoding_of(first)
+    if encoding == "utf-8-sig":
+        yield first.removeprefix(codecs.BOM_UTF8)
+        yield from pieces
+        return
+    decoder = codecs.getincrementaldecoder(encoding)("replace")
+    for piece in itertools.chain([first], pieces):
+        yield decoder.decode(piece).encode()

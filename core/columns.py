@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rankscope.core.run import Run
 from rankscope.core.tables import UNKNOWN, Rows
@@ -39,6 +40,18 @@ def grouped(*keys: Rows) -> Iterator[Rows]:
         ordered = key[order]
         changes |= ordered[1:] != ordered[:-1]
     return iter(np.split(order, np.flatnonzero(changes) + 1) if len(order) else ())
+
+
+def rows_by_key(keys: Rows) -> Iterator[tuple[int, Rows]]:
+    """Each distinct key, in order, with its rows."""
+    return ((int(keys[rows[0]]), rows) for rows in grouped(keys))
+
+
+def remap(ids: Rows, translate: Callable[[int], int]) -> NDArray[np.int32]:
+    """Calls `translate` once for each distinct id."""
+    distinct = np.unique(ids)
+    translated = np.array([translate(one) for one in distinct.tolist()], np.int32)
+    return translated[np.searchsorted(distinct, ids)]
 
 
 def of_kind(rows: Rows, *kinds: int) -> Rows:
