@@ -1,16 +1,16 @@
 """Reads many files on all cores, with progress. A bad file does not stop the others."""
 
-import contextlib
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import BrokenExecutor, CancelledError, ThreadPoolExecutor, as_completed
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import TypeVar
 
-from rankscope.core.capture.identity import RUN_ID
 from rankscope.core.content import Advance
 from rankscope.core.errors import InputError
 from rankscope.core.reading import InputFile, ReadOptions
+from rankscope.core.worker_process import WorkerProcess
 
 T = TypeVar("T")
 Read = Callable[[InputFile, Advance], T]
@@ -24,12 +24,7 @@ def in_threads(
     read: Read[T], files: Sequence[InputFile], what: str, options: ReadOptions
 ) -> tuple[list[T], list[InputError]]:
     """For a `read` that releases the GIL. Results and problems are in the order of the files."""
-    progress = _Progress(files, what, options)
-    with ThreadPoolExecutor(_workers(files)) as pool:
-        try:
-            return _sorted_out(pool.map(lambda file: progress.follow(read, file), files))
-        finally:
-            progress.is_abandoned = True  # or Ctrl-C would wait for the largest file
+    return _on_all_cores(functools.partial(_attempt, read), _Progress(files, what, options))
 
 
 def in_processes(
@@ -37,15 +32,42 @@ def in_processes(
 ) -> tuple[list[T], list[InputError]]:
     """The same for a `read` in Python, which must be a module's function."""
     progress = _Progress(files, what, options)
-    results: dict[InputFile, T | InputError] = {}
     beside_the_largest = progress.total - max(progress.sizes.values())
-    if _workers(files) > 1 and beside_the_largest >= _WORTH_PROCESSES_BYTES:
-        # Where processes cannot start, or one is killed, what is left is read here.
-        with contextlib.suppress(BrokenExecutor, ImportError, NotImplementedError, OSError):
-            _fill_from_workers(results, read, progress)
-    return _sorted_out(
-        results[file] if file in results else progress.follow(read, file) for file in files
-    )
+    if _workers(files) == 1 or beside_the_largest < _WORTH_PROCESSES_BYTES:
+        return _sorted_out(progress.follow(functools.partial(_attempt, read), one) for one in files)
+    workers: dict[int, WorkerProcess] = {}
+
+    def read_elsewhere(file: InputFile, advance: Advance) -> T | InputError:
+        thread = threading.get_ident()
+        try:
+            if thread not in workers:
+                workers[thread] = WorkerProcess()
+            return workers[thread].call(functools.partial(_attempt, read, file), advance)
+        except OSError:  # it could not start, or was killed. A bug shows its traceback here.
+            advance(0)
+            return _attempt(read, file, lambda count: advance(0))
+
+    def stop_workers() -> None:
+        for worker in list(workers.values()):
+            worker.stop()
+
+    try:
+        return _on_all_cores(read_elsewhere, progress, stop_workers)
+    finally:
+        for worker in workers.values():
+            worker.close()
+
+
+def _on_all_cores(
+    read: Read[T | InputError], progress: "_Progress", stop: Callable[[], None] = lambda: None
+) -> tuple[list[T], list[InputError]]:
+    files = list(progress.sizes)
+    with ThreadPoolExecutor(_workers(files)) as pool:
+        try:
+            return _sorted_out(pool.map(functools.partial(progress.follow, read), files))
+        finally:
+            progress.is_abandoned = True  # or Ctrl-C would wait for the largest file
+            stop()
 
 
 class _Progress:
@@ -64,7 +86,7 @@ class _Progress:
             self._done += count
             self._options.progress(self._what, self._done, self.total)
 
-    def follow(self, read: Read[T], file: InputFile) -> T | InputError:
+    def follow(self, read: Read[T], file: InputFile) -> T:
         left = self.sizes[file]
 
         def advance(count: int) -> None:
@@ -73,32 +95,12 @@ class _Progress:
             self.advance(count)
 
         advance(0)
-        result = _attempt(read, file, advance)
+        result = read(file, advance)
         advance(left)
         return result
 
 
-def _fill_from_workers(
-    results: dict[InputFile, T | InputError], read: Read[T], progress: _Progress
-) -> None:
-    # Not multiprocessing, which would fork our threads or run the caller's script again.
-    from loky import ProcessPoolExecutor
-
-    largest_first = sorted(progress.sizes, key=lambda file: -progress.sizes[file])
-    pool = ProcessPoolExecutor(_workers(largest_first), env={RUN_ID: ""})
-    try:
-        progress.advance(0)
-        file_of = {pool.submit(_attempt, read, file): file for file in largest_first}
-        for future in as_completed(file_of):
-            results[file_of[future]] = future.result()
-            progress.advance(progress.sizes[file_of[future]])
-    finally:
-        pool.shutdown(kill_workers=len(results) < len(largest_first))
-
-
-def _attempt(
-    read: Read[T], file: InputFile, advance: Advance = lambda count: None
-) -> T | InputError:
+def _attempt(read: Read[T], file: InputFile, advance: Advance) -> T | InputError:
     try:
         return read(file, advance)
     except InputError as error:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rankscope.core.content import Advance
+from rankscope.core.each_file import in_processes
 from rankscope.core.errors import InputError
 from rankscope.core.reading import InputFile, ReadOptions
 from rankscope.core.run import Rank, Run
@@ -32,13 +34,7 @@ class _Snapshot:
 
 
 def read_snapshots(files: Sequence[InputFile], run: Run, options: ReadOptions) -> None:
-    snapshots, problems = [], []
-    for done, file in enumerate(files):
-        options.progress("Reading memory snapshots", done, len(files))
-        try:
-            snapshots.append(_load(file))
-        except InputError as problem:
-            problems.append(problem)
+    snapshots, problems = in_processes(_load, files, "Reading memory snapshots", options)
     if not snapshots:
         raise problems[0]
     for error in problems:
@@ -56,7 +52,7 @@ def read_snapshots(files: Sequence[InputFile], run: Run, options: ReadOptions) -
             _add(snapshot, run.rank(number))
 
 
-def _load(file: InputFile) -> _Snapshot:
+def _load(file: InputFile, _: Advance) -> _Snapshot:
     data = read_whole(file)
     decoder = StackDecoder()
     try:
