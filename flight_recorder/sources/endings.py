@@ -1,9 +1,11 @@
 """Records how the process ends: its exception, its fatal signal or its exit status."""
 
 import _sitebuiltins
+import builtins
 import os
 import sys
 import types
+from typing import Any, cast
 
 from rankscope.core.capture.source import Source, forwarding
 
@@ -45,6 +47,9 @@ class Endings(Source):
             if not error.code or not error.__context__:
                 return
             error = error.__context__
+        # A task group's own traceback ends in the library. Its first member failed first.
+        while isinstance(error, getattr(builtins, "BaseExceptionGroup", ())):
+            error = cast(Any, error).exceptions[0]
         try:
             message = str(error)[:_LONGEST_MESSAGE]
         except Exception:

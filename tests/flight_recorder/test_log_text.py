@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import re
 import sys
 import textwrap
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from support import job_logs
 from support.command_line import rankscope_cli
 from support.job_logs import CRASH, STALL, prefixed, timeout, traceback
+from support.jobs import record_script, run_script
 
 import rankscope
 from rankscope.core import content
@@ -58,7 +60,17 @@ PREFIXES = [
     "[80746] 12:00:41.120 ",
     "> ",
 ]
+
+
+def records(text, wrap):
+    return "".join(json.dumps(wrap(line)) + "\n" for line in text.splitlines(True)).encode()
+
+
 FORMS = {
+    "docker": lambda text: records(text, lambda line: {"log": line, "stream": "stderr"}),
+    "collector": lambda text: records(
+        text, lambda line: {"kubernetes": {"pod_name": "train-0"}, "message": line.rstrip()}
+    ),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
@@ -158,8 +170,52 @@ def test_a_launcher_whose_terminal_closed_says_so(load):
     assert finding.kind == "hint" and "nohup" in finding.advice
 
 
+def test_a_record_may_hold_a_whole_traceback(load):
+    ending = load(json.dumps({"msg": traceback("KeyError: 7", 1)})).ranks[1].ending
+    assert (ending.error_type, len(ending.stack), ending.quotes[0].line) == ("KeyError", 2, 1)
+
+
+def test_a_plain_traceback_after_many_records_of_metrics(load):
+    text = '{"step": 1, "loss": 0.5}\n' * 30_000 + traceback("KeyError: 7", 1)
+    assert load(text).ranks[1].ending.quotes[0].line == text.count("\n")
+
+
+GROUPS = """
+def load():
+    raise KeyError("first")
+
+def save():
+    raise OSError("second")
+
+def caught(work):
+    try:
+        work()
+    except Exception as error:
+        return error
+
+def inner():
+    raise ExceptionGroup("inner", [caught(load), caught(save)])
+
+raise ExceptionGroup("tasks", [caught(FIRST), caught(save), caught(inner)])
+"""
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="it has no ExceptionGroup")
+@pytest.mark.parametrize("first", ["load", "inner"])
+def test_of_an_exception_group_the_first_member_counts(load, tmp_path, first):
+    source = GROUPS.replace("FIRST", first)
+    job = record_script(tmp_path, source, env={"RANK": "0", "WORLD_SIZE": "1"})
+    printed = run_script(tmp_path, source).stderr
+    for run in (job.load(), load(prefixed("[rank0]: ", printed)), load(printed)):
+        (finding,) = rankscope.analyze(run)
+        assert finding.summary.endswith("raised KeyError: 'first'")
+        assert finding.locations[0].line == job.line('"first"')
+
+
 @pytest.mark.parametrize(
-    "text", ["Rank 3 was slow.\n", '```json\n{"a": [' + "1, " * 30_000], ids=["prose", "json"]
+    "text",
+    ["Rank 3 was slow.\n", '```json\n{"a": [' + "1, " * 30_000, '{"step": 1, "loss": 0.5}\n' * 9],
+    ids=["prose", "json", "metrics"],
 )
 def test_other_text_does_not_pass_for_a_healthy_log(load, text):
     with pytest.raises(InputError, match="known format"):

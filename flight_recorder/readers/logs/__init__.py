@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from rankscope.core.encoding import encoding_of
 from rankscope.core.reading import HEAD_BYTES, InputFile, Reader, ReadOptions
 from rankscope.core.run import Run
+from rankscope.flight_recorder.readers.logs import json_lines
 
 _TAIL_BYTES = 256 << 10
 # With real numbers in them, so that the source code beside a job's logs does not match.
@@ -28,7 +29,13 @@ def _recognizes(file: InputFile, head: bytes) -> bool:
     encoding = encoding_of(head)
     text = head.decode(encoding, errors="ignore")
     # A crash can leave a run of NULs in a log, but no other control codes.
-    if len(re.findall("[\x01-\x06\x0e-\x1a]", text)) * 100 > len(text) or _is_json(text):
+    if len(re.findall("[\x01-\x06\x0e-\x1a]", text)) * 100 > len(text):
+        return False
+    if json_lines.starts_with_record(text):
+        # Metrics and data sets are kept in this form too, so only a sign of a job will do.
+        tail = "" if file.gzipped else _tail(file, head, encoding)
+        return bool(re.search(_SIGNS, json_lines.unwrapped(f"{text}\n{_whole_lines(tail)}")))
+    if _is_json(text):
         return False
     if re.search(_SIGNS, text):
         return True
@@ -57,6 +64,10 @@ def _tail(file: InputFile, head: bytes, encoding: str) -> str:
     with file.path.open("rb") as stream:
         stream.seek(max(os.fstat(stream.fileno()).st_size - _TAIL_BYTES, 0) // 4 * 4)
         return (head[:4] + stream.read()).decode(encoding, errors="ignore")
+
+
+def _whole_lines(tail: str) -> str:
+    return tail.partition("\n")[2]
 
 
 def _read(files: Sequence[InputFile], run: Run, options: ReadOptions) -> None:

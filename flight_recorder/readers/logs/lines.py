@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from rankscope.core.content import Advance, read_pieces
-from rankscope.core.encoding import encoding_of
+from rankscope.core.encoding import decoded, encoding_of
 from rankscope.core.process import Quote
 from rankscope.core.reading import InputFile
 from rankscope.core.text import shortened
+from rankscope.flight_recorder.readers.logs import json_lines
 from rankscope.flight_recorder.readers.logs.prefixes import Origin, strip_prefixes
 
 LONGEST_MESSAGE = 4000
@@ -77,11 +78,13 @@ def text_blocks(file: InputFile, advance: Advance) -> Iterator[str]:
     head = file.head()
     decoder = codecs.getincrementaldecoder(encoding_of(head))(errors="ignore")
     newline = "\r" if b"\n" not in head and b"\r" in head and b"%|" not in head else "\n"
+    has_records = json_lines.starts_with_record(decoded(head))
+    plain = json_lines.unwrapped if has_records else str
     rest = ""
     for content in read_pieces(file, advance):
         text = rest + decoder.decode(content).replace(newline, "\n")
         # A line with no end in sight is handed on in pieces, which keeps the memory bounded.
         end = text.rfind("\n") + 1 or (text.rfind("\r") + 1 or len(text)) * (len(text) > _BLOCK)
-        yield text[:end]
+        yield plain(text[:end])
         rest = text[end:]
-    yield rest
+    yield plain(rest)

@@ -11,6 +11,7 @@ from rankscope.flight_recorder.readers.logs.evidence import (
     Failure,
     written_by,
 )
+from rankscope.flight_recorder.readers.logs.exception_groups import ExceptionGroups
 from rankscope.flight_recorder.readers.logs.lines import LONGEST_MESSAGE, Line
 from rankscope.flight_recorder.readers.logs.prefixes import Origin
 
@@ -76,9 +77,10 @@ class TracebackScanner:
         """The line that said what the origin's next traceback is."""
         self._message_lines_left: dict[Origin, int] = {}
         self._prefixes: dict[Origin, str] = {}
+        self._groups = ExceptionGroups()
 
     def feed(self, line: Line) -> bool:
-        line = self._without_unknown_prefix(line)
+        line = self._without_unknown_prefix(self._groups.unboxed(line))
         text, origin = line.text, line.origin
         if header := _HEADER.match(text):
             self._begin(line, header)
