@@ -13,6 +13,8 @@ from rankscope.core.text import shortened
 class Process:
     host: str | None = None
     pid: int | None = None
+    training_thread: int | None = None
+    """Its id, where a framework trains on another thread than the first."""
     device: int | None = None
     clock: str | None = None
     """Ranks with the same value read the same clock."""

@@ -107,6 +107,7 @@ def _read_rank(
     rank.process = Process(
         host=process.get("host", str),
         pid=process.get("pid", int),
+        training_thread=process.get("main_thread", int),
         device=process.get("device", int),
         clock=process.get("clock", str),
         started=process.started,
@@ -121,7 +122,7 @@ def _read_rank(
         rank.process.step = abort.step
     rank.thread_names = _thread_names(rank)
     rank.threads = read_threads(process, translator, rank.notes, rank.thread_names)
-    _name_main_thread(rank, process.get("main_thread", int))
+    _name_main_thread(rank, rank.process.training_thread)
     rank.ending = read_ending(process, translator, rank.notes, rank.main_thread)
     if rank.ending.stopped_by_us:
         _uncount_later_collectives(process, rank, group_ids)
@@ -167,7 +168,7 @@ def _thread_names(rank: Rank) -> dict[int, str]:
                 names.update(
                     {int(thread): str(name) for thread, name in note.data["names"] if thread}
                 )
-            except (KeyError, TypeError, ValueError):
+            except (KeyError, TypeError, ValueError, OverflowError):
                 continue
     return names
 

@@ -79,5 +79,5 @@ def _observed(snapshot: Note, pid: int | None) -> list[ThreadState]:
             )
             for thread in snapshot.data["threads"]
         ]
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, TypeError, ValueError, OverflowError):
         return []

@@ -20,7 +20,7 @@ def time_by_line(run: Run, rank: Rank, start: int, end: int) -> dict[Frame, Line
     """From the samples of its main thread."""
     samples = rank.samples
     samples = samples[
-        (samples["thread"] == rank.process.pid)
+        (samples["thread"] == (rank.process.training_thread or rank.process.pid))
         & (samples["end"] >= start)
         & (samples["start"] <= end)
     ]

@@ -17,6 +17,13 @@ def test_a_stack_that_is_no_number_is_unknown(tmp_path):
     assert (ending.error_type, ending.stack) == ("Oops", ())
 
 
+def test_a_thread_whose_id_is_infinite_is_left_out(tmp_path):
+    dump = SyntheticDump(0, 1)
+    dump.note("thread_names", dump.last_seen, names=[[float("inf"), "odd"]])
+    dump.note("stacks", dump.last_seen, threads=[{"id": float("inf")}], by_watcher=True)
+    assert "odd" not in rankscope.load(dump.write(tmp_path / "dump")).ranks[0].thread_names.values()
+
+
 def test_a_setup_note_of_the_wrong_types_is_analyzed(tmp_path):
     dump = SyntheticDump(0, 2)
     dump.note("setup", dump.last_seen, function=[], number={}, members=[[], 1])

@@ -5,8 +5,9 @@ from support.simulation import Fault, Simulation
 
 import rankscope
 from rankscope.core.collectives import Op
+from rankscope.core.frames import Frame
 from rankscope.core.span_kind import SpanKind
-from rankscope.core.tables import SPANS, STEPS
+from rankscope.core.tables import SAMPLES, SPANS, STEPS
 
 
 def slow_job(tmp_path, **sizes):
@@ -40,6 +41,17 @@ def test_a_rank_that_was_kept_off_the_cores_is_none(tmp_path):
     run = slow_job(tmp_path, data=4)
     run.ranks[1].steps["descheduled"][10:] = 160 * 10**6
     assert stragglers(run) == []
+
+
+def test_the_line_comes_from_the_thread_that_trains(tmp_path):
+    run = slow_job(tmp_path, data=4)
+    rank, samples = run.ranks[1], SAMPLES.rows(2)
+    rank.process.training_thread = 77
+    samples["start"], samples["end"] = rank.steps["start"][10], rank.steps["end"][-1]
+    samples["count"], samples["thread"] = 100, [rank.process.pid, 77]
+    samples["stack"] = [run.stacks.intern((Frame("/srv/job.py", at, "f"),)) for at in (1, 2)]
+    rank.provide("samples", samples)
+    assert stragglers(run)[0].locations[0].line == 2
 
 
 def test_the_garbage_collector_is_named(tmp_path):
