@@ -94,6 +94,21 @@ def locate(*sides: Mapping[int, Stack]) -> tuple[Location, ...]:
     return tuple(locations)
 
 
+def title_of(finding: Finding) -> str:
+    """`RESOURCE LEAK at step 7`"""
+    step = "" if finding.step is None else f" at step {finding.step}"
+    return finding.kind.upper().replace("_", " ") + step
+
+
+def whereabouts(finding: Finding) -> list[str]:
+    """A sentence for each blamed rank whose host is known."""
+    return [
+        f"Rank {one.rank} is {f'process {one.pid} ' if one.pid else ''}on {one.host}."
+        for one in finding.machines
+        if one.host and finding.severity != "info"
+    ]
+
+
 def known_step(step: int) -> int | None:
     return None if step < 0 else int(step)
 

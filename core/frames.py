@@ -30,6 +30,11 @@ class Frame(NamedTuple):
         return self.file.replace("\\", "/").rpartition("/")[2]
 
     @property
+    def portable(self) -> "Frame":
+        """Without its folder, since hosts may keep the same code in different ones."""
+        return self._replace(file=self.file_name)
+
+    @property
     def is_user_code(self) -> bool:
         return not self.native and not _matches(_LIBRARY_PATH, self.file)
 
@@ -61,8 +66,7 @@ def user_frame(stack: Stack) -> Frame | None:
 def parting_frames(one: Stack, other: Stack) -> tuple[Frame, Frame] | None:
     """The outermost frames at which two stacks differ."""
     for mine, theirs in zip(reversed(one), reversed(other), strict=False):
-        # Hosts may keep the same code in different folders.
-        if (mine.file_name, *mine[1:]) != (theirs.file_name, *theirs[1:]):
+        if mine.portable != theirs.portable:
             return mine, theirs
     return None
 

@@ -7,7 +7,7 @@ from typing import TextIO
 from rich.console import Console
 from rich.text import Text
 
-from rankscope.core.finding import Finding
+from rankscope.core.finding import Finding, title_of, whereabouts
 from rankscope.core.run import Run
 from rankscope.core.text import counted, printable
 from rankscope.verdict import has_error
@@ -37,17 +37,10 @@ def _print(lines: list[Text], stream: TextIO) -> None:
 
 
 def _finding_lines(finding: Finding) -> list[Text]:
-    title = finding.kind.upper().replace("_", " ")
+    title = title_of(finding)
     summary = re.sub(r"^(Ranks?|The|An?|Every)\b", lambda word: word[0].lower(), finding.summary)
-    title += "" if finding.step is None else f" at step {finding.step}"
     lines = [Text.assemble((f"{title}: ", _STYLES[finding.severity]), (printable(summary), "bold"))]
-    placed = [
-        machine for machine in finding.machines if machine.host and finding.severity != "info"
-    ]
-    where = [
-        f"Rank {one.rank} is {f'process {one.pid} ' if one.pid else ''}on {one.host}."
-        for one in placed[:4]
-    ]
+    where = whereabouts(finding)[:4]
     for paragraph in (finding.evidence, [*where, *finding.advice.splitlines()]):
         if paragraph:
             lines += [Text()] if finding.severity != "info" else []

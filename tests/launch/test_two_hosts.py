@@ -9,6 +9,7 @@ import sys
 import psutil
 import pytest
 from support.jobs import job_environment, under_run, write_script
+from support.samples import skip_outside_ci
 
 import rankscope
 
@@ -38,7 +39,7 @@ def namespaces():
                 ip("netns", "add", name)
                 undo.callback(ip, "netns", "delete", name)
         except (OSError, subprocess.CalledProcessError):
-            (pytest.fail if os.environ.get("CI") else pytest.skip)("needs iproute2 and root")
+            skip_outside_ci("needs iproute2 and root")
         ip(
             "-n",
             names[0],

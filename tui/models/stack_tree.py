@@ -114,8 +114,7 @@ class _Tree:
 
 
 def _key(stack: Stack, depth: int) -> object:
-    """Hosts may keep the same code in different folders."""
-    return (stack[-1 - depth].file_name, *stack[-1 - depth][1:]) if depth < len(stack) else None
+    return stack[-1 - depth].portable if depth < len(stack) else None
 
 
 def _common_depth(stacks: list[Stack], depth: int) -> int:

@@ -7,7 +7,7 @@ from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
-from rankscope.core.finding import Finding, Location
+from rankscope.core.finding import Finding, Location, title_of, whereabouts
 from rankscope.core.run import Run
 from rankscope.core.text import counted, name_ranks
 from rankscope.sanitizer.memory.states import DeviceSnapshot
@@ -127,7 +127,7 @@ class VerdictView(View[Sequence[Finding]]):
     def _draw_finding(self, index: int, width: int) -> Text:
         finding = self.model[index]
         sign, style = SEVERITIES[finding.severity]
-        title = Text(f"{sign} {_title(finding)}  ", style)
+        title = Text(f"{sign} {title_of(finding)}  ", style)
         return fit(Text.assemble(title, plain(finding.summary)), width)
 
 
@@ -152,23 +152,17 @@ def proving_view(run: Run, finding: Finding) -> str | None:
     return by_kind.get(finding.kind, "timeline" if own else None)
 
 
-def _title(finding: Finding) -> str:
-    step = "" if finding.step is None else f" at step {finding.step}"
-    return finding.kind.upper().replace("_", " ") + step
-
-
 def _details(reading: Reading, finding: Finding, width: int) -> Iterator[Text]:
     yield from wrapped(finding.summary, width, "bold")
     if finding.evidence:
         yield Text()
     for line in finding.evidence:
         yield from wrapped(line, width, hang=True)
-    placed = [one for one in finding.machines if one.host and finding.severity != "info"]
+    placed = whereabouts(finding)
     if placed or finding.advice:
         yield Text()
-    for one in placed[:_MOST_MACHINES]:
-        process = f"process {one.pid} " if one.pid else ""
-        yield from wrapped(f"Rank {one.rank} is {process}on {one.host}.", width)
+    for sentence in placed[:_MOST_MACHINES]:
+        yield from wrapped(sentence, width)
     for line in finding.advice.splitlines():
         yield from wrapped(line, width, GOOD)
     for location in finding.locations[:_MOST_LOCATIONS]:
