@@ -9,7 +9,7 @@ from rankscope.core.tables import UNKNOWN
 from rankscope.core.text import shortened
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Process:
     host: str | None = None
     pid: int | None = None

@@ -93,7 +93,7 @@ def sample_job(processes: list[psutil.Process]) -> tuple[Run, bool]:
             run.gaps.append(Gap(str(seen[0]), number))
             continue
         rank = run.rank(number)
-        rank.process = Process(socket.gethostname(), process.pid)
+        rank.process = Process(host=socket.gethostname(), pid=process.pid)
         rank.threads = [ThreadState(process.pid, "MainThread", stacks[-1], is_main=True)]
         moved += len({user_frame(stack) for stack in stacks}) > 1
     if not run.ranks:

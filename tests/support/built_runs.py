@@ -43,7 +43,7 @@ class BuiltRun:
         for number in self.everyone:
             rank = self.run.rank(number)
             rank.process = Process(
-                "host", 100 + number, clock="host", last_seen=NOW, is_recorded=True
+                host="host", pid=100 + number, clock="host", last_seen=NOW, is_recorded=True
             )
             rank.ending = Ending(Fate.RUNNING)
 

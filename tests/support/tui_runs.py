@@ -83,7 +83,14 @@ class Job:
         rank, is_odd = self.run.rank(number), number == self.odd
         now = BEGAN + (self.steps + 5) * STEP
         host = f"node{number // 8:03}{self.names}"
-        rank.process = Process(host, 4000 + number, None, "clock", BEGAN, now, self.steps)
+        rank.process = Process(
+            host=host,
+            pid=4000 + number,
+            clock="clock",
+            started=BEGAN,
+            last_seen=now,
+            step=self.steps,
+        )
         rank.ending = Ending(fate, stopped_by_us=fate is not Fate.RUNNING)
         rank.threads = [ThreadState(THREAD, "MainThread", self.last_stack(number), True, now)]
         rank.thread_names = {THREAD: "MainThread" + self.names}
