@@ -97,7 +97,8 @@ with rankscope.profile("dumps"):
     def is_sampled():
         threads = rankscope.load("dumps").ranks[0].threads
         place = expected["worker"][1][0]
-        return any(one.stack and one.stack[0][:3] == place for one in threads)
+        # The main thread can be the later one: a read that its moving frames tore is dropped.
+        return len(threads) > 1 and any(one.stack and one.stack[0][:3] == place for one in threads)
     while "worker" not in expected or not is_sampled():
         time.sleep(0.05)
     print(json.dumps(expected), flush=True)
