@@ -15,7 +15,7 @@ from workloads import transformer_step
 
 import rankscope
 
-ROUNDS = 40
+ROUNDS = 150
 
 
 class PassThrough(TorchDispatchMode):
@@ -49,6 +49,7 @@ def main() -> None:
         times = interleave(
             ROUNDS,
             plain=measure(),
+            control=measure(),
             nan=measure("nan"),
             drift=measure("drift"),
             race=measure("race"),
@@ -62,6 +63,7 @@ def main() -> None:
 
     report("a recorded step", f"{sorted(times['plain'])[ROUNDS // 2] * 1e3:.1f} ms")
     for what, top, bottom, most in (
+        ("the noise: a recorded step / another", "control", "plain", None),
         ("drift / a recorded step", "drift", "plain", 1.05),
         ("resources / a recorded step", "resources", "plain", 1.05),
         ("nan / a recorded step", "nan", "plain", None),
