@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import psutil
 import pytest
@@ -34,7 +35,8 @@ def check(job, kind, culprits, step=None, line="# culprit"):
     assert (finding.kind, finding.culprits) == (kind, culprits), job.stderr
     assert step is None or finding.step == step
     assert line is None or finding.locations[0].frame[:2] == (str(job.script), job.line(line))
-    assert finding.summary[1:].partition(", while")[0] in job.stderr
+    # A mismatch is printed once it is certain, which can be before the last peer has made its call.
+    assert re.split(", while| where ", finding.summary[1:])[0] in job.stderr
     return finding
 
 
