@@ -3,7 +3,6 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-PACKAGES := core flight_recorder profiler sanitizer tui
 REQUIREMENTS := $(wildcard tests/requirements/*.txt)
 NATIVE := $(shell find native -name '*.cpp' -o -name '*.c' -o -name '*.h')
 CXX_FILES := $(NATIVE) $(shell find tests benchmarks -name '*.cpp' -o -name '*.h')
@@ -38,13 +37,8 @@ lint: install
 	ruff check .
 	ruff format --check .
 	clang-format --dry-run --Werror $(CXX_FILES)
-	@# The checkers need the installed shape, in which the packages lie inside rankscope.
-	rm -rf build/shape && mkdir -p build/shape
-	cp -Rs $(CURDIR)/rankscope build/shape/
-	cp -Rs $(addprefix $(CURDIR)/,$(PACKAGES)) build/shape/rankscope/
-	cp -Rs $(CURDIR)/native/stubs build/shape/rankscope/_native
-	cd build/shape && mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p rankscope
-	cd build/shape && lint-imports --no-cache --config ../../pyproject.toml
+	mypy
+	lint-imports
 
 format: install
 	ruff check --fix-only --quiet .

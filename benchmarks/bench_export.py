@@ -9,7 +9,7 @@ import torch
 from measuring import interleave, paired_ratio, report, report_ratio, timed
 
 import rankscope
-from rankscope.profiler.export import export
+from rankscope_profiler.export import export
 
 STEPS = 100
 

@@ -143,7 +143,7 @@ def key_presses(folder):
 def show(name, folder):
     from support.tui_runs import Job
 
-    from rankscope.tui.app import RankscopeApp
+    from rankscope_tui.app import RankscopeApp
 
     RankscopeApp(Job(tempfile.mkdtemp(dir=folder), **RUNS[name]), None).run()
 

@@ -9,7 +9,7 @@ import numpy as np
 from measuring import paired_ratio, process_cost, report, report_ratio
 
 import rankscope
-from rankscope.core.collectives import Op, State
+from rankscope.core.model.collectives import Op, State
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.synthetic_dumps import COLLECTIVE_COLUMNS, SECOND, SyntheticDump, record_type

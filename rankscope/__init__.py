@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-    from rankscope.core.finding import Finding
-    from rankscope.core.run import Run
+    from rankscope.core.model.finding import Finding
+    from rankscope.core.model.run import Run
     from rankscope.recording import Recording, Span
 
 __version__ = "0.1.0"
@@ -44,7 +44,7 @@ def span(name: str) -> Span:
 
 def load(*paths: str | os.PathLike[str], attempt: int | None = None) -> Run:
     """Reads files, folders or archives of any known format as one run."""
-    from rankscope.core.reading import ReadOptions
+    from rankscope.core.inputs.reading import ReadOptions
     from rankscope.loading import load_run
 
     return load_run(paths, ReadOptions(None if attempt is None else str(attempt)))
@@ -72,6 +72,6 @@ def export(
     steps: Iterable[int] | None = None,
 ) -> None:
     """Writes one trace of all ranks: `.pftrace` for Perfetto, `.json` or `.json.gz` for Chrome."""
-    from rankscope.profiler.export import export as write_trace
+    from rankscope_profiler.export import export as write_trace
 
     write_trace(run, path, ranks=ranks, steps=steps, findings=analyze(run))

@@ -93,7 +93,7 @@ def _record(**facts: object) -> None:
 def _watch_init_process_group() -> None:
     """Whatever joins a process group is a rank, even if it looked like a helper."""
     from rankscope import sessions
-    from rankscope.flight_recorder.sources.group_setup import modules_that_import
+    from rankscope_flight_recorder.capture.group_setup import modules_that_import
 
     c10d = sys.modules.get("torch.distributed.distributed_c10d")
     if c10d is None:

@@ -1,43 +1,52 @@
-"""Every reader, analyzer, source and command."""
+"""Every source, reader, analyzer and command. Each list is imported when it is asked for."""
 
-import importlib
-import pkgutil
-from typing import Any
+from __future__ import annotations
 
-_PACKAGES = ("flight_recorder", "profiler", "sanitizer")
+from typing import TYPE_CHECKING
 
+from rankscope_flight_recorder import catalog as flight_recorder
+from rankscope_profiler import catalog as profiler
+from rankscope_sanitizer import catalog as sanitizer
 
-def _collect(package: str, attribute: str) -> list[Any]:
-    found = importlib.import_module(package)
-    names = [module.name for module in pkgutil.iter_modules(found.__path__)]
-    modules = [importlib.import_module(f"{package}.{name}") for name in sorted(set(names))]
-    return [getattr(module, attribute) for module in modules if attribute in vars(module)]
+if TYPE_CHECKING:
+    from rankscope.core.capture.source import Source
+    from rankscope.core.inputs.reading import Reader
+    from rankscope.core.model.analyzer import Analyzer, Explainer
 
-
-def _of_all(folder: str, attribute: str) -> list[Any]:
-    return [one for name in _PACKAGES for one in _collect(f"rankscope.{name}.{folder}", attribute)]
-
-
-def readers() -> list[Any]:
-    found = _collect("rankscope.core.dump", "READER") + _of_all("readers", "READER")
-    return sorted(found, key=lambda reader: reader.precedence)
-
-
-def analyzers() -> list[Any]:
-    return _of_all("analyzers", "analyze")
-
-
-def explainers() -> list[Any]:
-    return _of_all("analyzers", "explain")
+COMMANDS = (
+    "analyze",
+    "demo",
+    "diff",
+    "doctor",
+    "export",
+    "pack",
+    "run",
+    "stacks",
+    "summary",
+    "tui",
+)
+"""The modules of `rankscope.commands`."""
 
 
-def sources() -> list[Any]:
+def sources() -> list[type[Source]]:
+    """In the order in which they start."""
     from rankscope.core.capture.steps import OptimizerSteps
     from rankscope.watch.source import HostWatcher
 
-    return [OptimizerSteps, *_of_all("sources", "SOURCE"), HostWatcher]
+    subjects = [*flight_recorder.sources(), *profiler.sources(), *sanitizer.sources()]
+    return [OptimizerSteps, *subjects, HostWatcher]
 
 
-def commands() -> list[str]:
-    found = importlib.import_module("rankscope.commands")
-    return sorted({module.name for module in pkgutil.iter_modules(found.__path__)})
+def readers() -> list[Reader]:
+    from rankscope.core.dump.reader import READER
+
+    known = [READER, *flight_recorder.readers(), *profiler.readers(), *sanitizer.readers()]
+    return sorted(known, key=lambda reader: reader.precedence)
+
+
+def analyzers() -> list[Analyzer]:
+    return [*flight_recorder.analyzers(), *profiler.analyzers(), *sanitizer.analyzers()]
+
+
+def explainers() -> list[Explainer]:
+    return [*flight_recorder.explainers(), *profiler.explainers(), *sanitizer.explainers()]

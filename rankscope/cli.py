@@ -53,11 +53,11 @@ def build_parser(commands: Sequence[str]) -> argparse.ArgumentParser:
     return parser
 
 
-def _commands_needed(words: list[str]) -> list[str]:
+def _commands_needed(words: list[str]) -> Sequence[str]:
     """Importing only the command that was asked for keeps the start quick."""
     if words[:1] == ["--version"]:
         return []
-    return [name for name in catalog.commands() if words[:1] == [name]] or catalog.commands()
+    return [name for name in catalog.COMMANDS if words[:1] == [name]] or catalog.COMMANDS
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -6,7 +6,7 @@ It runs in a process of its own, where a CUPTI that does not suit the driver can
 import sys
 
 import rankscope
-from rankscope.core.tables import UNKNOWN, DeviceKind, TimeFlag
+from rankscope.core.model.tables import UNKNOWN, DeviceKind, TimeFlag
 
 _KERNELS = 5
 

@@ -5,8 +5,8 @@ import sys
 import time
 from collections.abc import Sequence
 
-from rankscope.core.reading import ReadOptions
-from rankscope.core.run import Run
+from rankscope.core.inputs.reading import ReadOptions
+from rankscope.core.model.run import Run
 from rankscope.core.text import printable
 from rankscope.loading import load_run
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from rankscope import catalog
 from rankscope.core.errors import InputError, NewerFormatError, UsageError
-from rankscope.core.reading import InputFile, Reader, ReadOptions
-from rankscope.core.run import Gap, Run
+from rankscope.core.inputs.paths import Inputs
+from rankscope.core.inputs.reading import InputFile, Reader, ReadOptions
+from rankscope.core.model.run import Gap, Run
 from rankscope.core.text import counted
-from rankscope.inputs import Inputs
 
 _VERDICT_START = b'{\n  "schema": '
 _MOST_NAMED = 3

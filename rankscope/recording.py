@@ -16,7 +16,7 @@ from rankscope.core.capture.settings import Settings, split_names
 from rankscope.core.capture.source import shield
 from rankscope.core.capture.stalls import unless_stalled
 from rankscope.core.errors import UsageError
-from rankscope.core.span_kind import SpanKind
+from rankscope.core.model.span_kind import SpanKind
 
 if TYPE_CHECKING:
     from rankscope.core.capture.session import Session

@@ -7,8 +7,8 @@ from typing import TextIO
 from rich.console import Console
 from rich.text import Text
 
-from rankscope.core.finding import Finding, title_of, whereabouts
-from rankscope.core.run import Run
+from rankscope.core.model.finding import Finding, title_of, whereabouts
+from rankscope.core.model.run import Run
 from rankscope.core.text import counted, printable
 from rankscope.verdict import has_error
 

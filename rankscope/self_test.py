@@ -7,7 +7,7 @@ import os
 import sys
 
 import rankscope
-from rankscope.core.collectives import Op, State
+from rankscope.core.model.collectives import Op, State
 
 
 def main() -> str | None:

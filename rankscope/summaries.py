@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from rankscope.core.run import Rank, Run
-from rankscope.core.tables import HOST_DEVICE
-from rankscope.profiler.summary.memory import Holders, MemoryLine
-from rankscope.profiler.summary.overview import summary_json
+from rankscope.core.model.run import Rank, Run
+from rankscope.core.model.tables import HOST_DEVICE
+from rankscope_profiler.summary.memory import Holders, MemoryLine
+from rankscope_profiler.summary.overview import summary_json
 
 _MOST_LINES = 50
 
@@ -16,7 +16,7 @@ def summary_figures(run: Run) -> dict[str, Any]:
 
 
 def memory_holders(run: Run, rank: Rank) -> Holders | None:
-    from rankscope.sanitizer.memory.overview import memory_overview
+    from rankscope_sanitizer.memory.overview import memory_overview
 
     overview = memory_overview(run, rank)
     lines = [

@@ -6,11 +6,11 @@ from typing import Any
 
 from rankscope import catalog
 from rankscope.core.dump.reader import OtherAttempt, run_of
-from rankscope.core.finding import Finding, Machine, as_json, urgency
-from rankscope.core.process import Process
-from rankscope.core.run import Run
+from rankscope.core.model.finding import Finding, Kind, Machine, as_json, urgency
+from rankscope.core.model.process import Process
+from rankscope.core.model.run import Run
 from rankscope.core.text import capitalized, counted, name_ranks
-from rankscope.flight_recorder.analyzers import failures
+from rankscope_flight_recorder.verdict import failures
 
 SCHEMA = 1
 _MOST_ATTEMPTS_NAMED = 5
@@ -46,7 +46,9 @@ def has_error(findings: Sequence[Finding]) -> bool:
 def _other_attempts(run: Run) -> Iterator[Finding]:
     others = run.facts.of(OtherAttempt)
     if unnamed := len(others[:-_MOST_ATTEMPTS_NAMED]):
-        yield Finding("gap", f"{counted(unnamed, 'older attempt')} not read; --attempt selects one")
+        yield Finding(
+            Kind.GAP, f"{counted(unnamed, 'older attempt')} not read; --attempt selects one"
+        )
     for other in others[-_MOST_ATTEMPTS_NAMED:]:
         errors = failures.analyze(run_of(other.attempt))
         outcome = (
@@ -54,7 +56,7 @@ def _other_attempts(run: Run) -> Iterator[Finding]:
         )
         name = f"Attempt {other.number}" if other.number else "An earlier attempt"
         advice = f"--attempt {other.number} reads it." if other.number and errors else ""
-        yield Finding("gap", f"{name}, started {other.started}, {outcome}", advice=advice)
+        yield Finding(Kind.GAP, f"{name}, started {other.started}, {outcome}", advice=advice)
 
 
 def _gaps(run: Run) -> list[Finding]:
@@ -66,7 +68,7 @@ def _gaps(run: Run) -> list[Finding]:
         ranks_with["no record in this input", ""] = set(run.missing_ranks)
     return [
         Finding(
-            "gap", capitalized(f"{name_ranks(ranks)}: {text}" if ranks else text), advice=advice
+            Kind.GAP, capitalized(f"{name_ranks(ranks)}: {text}" if ranks else text), advice=advice
         )
         for (text, advice), ranks in ranks_with.items()
     ]

@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from rankscope.commands.tui import export_here, loader
-from rankscope.tui.app import RankscopeApp
+from rankscope_tui.app import RankscopeApp
 
 PICTURE = Path(__file__).with_name("tui.svg")
 SIZE = (108, 25)

@@ -24,7 +24,7 @@ struct Failure {
   int32_t step;
 };
 
-constexpr int32_t kHostDevice = -1;  // as in core/tables.py
+constexpr int32_t kHostDevice = -1;  // as in core/model/tables.py
 
 }  // namespace
 

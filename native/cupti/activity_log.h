@@ -12,7 +12,7 @@
 
 namespace rankscope::cupti {
 
-enum class DeviceKind : uint8_t { kKernel, kCopy, kMemset, kSync };  // as in core/tables.py
+enum class DeviceKind : uint8_t { kKernel, kCopy, kMemset, kSync };  // as in core/model/tables.py
 
 struct DeviceEvent {
   uint64_t start;

@@ -9,7 +9,7 @@
 
 namespace rankscope {
 
-enum class CollectiveState : uint8_t {  // as in core/collectives.py
+enum class CollectiveState : uint8_t {  // as in core/model/collectives.py
   kIssued,
   kUnfinished,
   kQueued,

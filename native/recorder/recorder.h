@@ -13,7 +13,7 @@
 
 namespace rankscope {
 
-enum class SpanKind : uint8_t {  // as in core/span_kind.py
+enum class SpanKind : uint8_t {  // as in core/model/span_kind.py
   kUser,
   kGarbageCollection,
   kGroupSetup,

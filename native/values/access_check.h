@@ -10,7 +10,7 @@ void start_access_check(nanobind::handle report, bool on_devices);
 void stop_access_check();
 void watch_storage(uintptr_t storage, bool is_watched);
 
-// The fields of `Extent` in sanitizer/tap/extent.py.
+// The fields of `Extent` in rankscope_sanitizer/tap/extent.py.
 nanobind::tuple told_extent(const Operand& operand);
 
 }  // namespace rankscope::values

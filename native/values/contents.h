@@ -5,7 +5,7 @@
 
 namespace rankscope::values {
 
-// The worst value in a tensor, as in sanitizer/nan/records.py.
+// The worst value in a tensor, as in rankscope_sanitizer/nan/records.py.
 enum class Finiteness : uint8_t { kFinite, kInfinite, kNan, kUnmeasured };
 
 Finiteness finiteness(const Operand& operand);

@@ -1,6 +1,6 @@
 // The tensors of an operator call, read straight from torch's objects.
 //
-// Nothing here is compiled against torch. sanitizer/tap/layout.py finds each offset in the running
+// Nothing here is compiled against torch. rankscope_sanitizer/tap/layout.py finds each offset in the running
 // process, by looking for values that it planted, and refuses a torch in which it finds none.
 #pragma once
 

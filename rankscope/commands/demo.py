@@ -17,6 +17,7 @@ from pathlib import Path
 import rankscope
 from rankscope.core.capture.settings import Settings
 from rankscope.core.errors import UsageError
+from rankscope.core.model.finding import Kind
 from rankscope.launch.supervisor import Policy, supervise
 
 _HANG_AFTER_S = 5.0
@@ -52,4 +53,4 @@ def execute(arguments: argparse.Namespace) -> int:
         [sys.executable, str(script)], settings, Policy(abort_on_hang=True, stream=sys.stdout)
     )
     findings = rankscope.analyze(rankscope.load(settings.output))
-    return 0 if any(finding.kind == "mismatch" for finding in findings) else 1
+    return 0 if any(finding.kind == Kind.MISMATCH for finding in findings) else 1

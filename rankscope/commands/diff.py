@@ -30,8 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from rankscope.profiler.diff.comparison import compare
-    from rankscope.profiler.summary.overview import as_json
+    from rankscope_profiler.diff.comparison import compare
+    from rankscope_profiler.summary.overview import as_json
 
     before, after = (load_with_progress([path]) for path in (arguments.before, arguments.after))
     threshold = arguments.threshold
@@ -40,7 +40,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(as_json(comparison) | {"regressions": regressions}, indent=2))
     else:
-        from rankscope.profiler.views.diff import print_comparison  # rich takes a while to import
+        from rankscope_profiler.diff.text import print_comparison  # rich takes a while to import
 
         print_comparison(comparison, sys.stdout, arguments.top, threshold)
     return int(bool(regressions))

@@ -22,7 +22,7 @@ from rankscope import catalog, sessions
 from rankscope.core.capture import placement
 from rankscope.core.capture.settings import Settings
 from rankscope.core.text import columns, printable
-from rankscope.flight_recorder.py_spy import PySpyError, dump_threads
+from rankscope_flight_recorder.readers.py_spy import PySpyError, dump_threads
 
 
 class _Check(NamedTuple):

@@ -12,6 +12,7 @@ import os
 import re
 import sys
 
+from rankscope.core.model.finding import Kind
 from rankscope.core.text import byte_size, counted, printable
 from rankscope.input_arguments import add_input_arguments, load_with_progress
 
@@ -34,9 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from rankscope.profiler.export import export
-    from rankscope.profiler.export.destination import check_destination
     from rankscope.verdict import find_all
+    from rankscope_profiler.export import export
+    from rankscope_profiler.export.destination import check_destination
 
     check_destination(arguments.output)  # before a long load
     run = load_with_progress(arguments.paths, arguments.attempt)
@@ -44,7 +45,7 @@ def execute(arguments: argparse.Namespace) -> int:
     count = export(
         run, arguments.output, ranks=arguments.ranks, steps=arguments.steps, findings=findings
     )
-    notes = [f"note: {finding.summary}" for finding in findings if finding.kind == "gap"]
+    notes = [f"note: {finding.summary}" for finding in findings if finding.kind == Kind.GAP]
     size = byte_size(os.path.getsize(arguments.output))
     notes.append(f"Wrote {counted(count, 'event')} to {arguments.output} ({size}).")
     print(*map(printable, notes), "Open it at https://ui.perfetto.dev", sep="\n", file=sys.stderr)

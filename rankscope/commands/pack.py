@@ -19,7 +19,7 @@ from rankscope.core.dump.observations import add_observation
 from rankscope.core.dump.recorded_process import RecordedProcess
 from rankscope.core.dump.snapshots import write_snapshot
 from rankscope.core.errors import InputError, UsageError
-from rankscope.core.reading import InputFile
+from rankscope.core.inputs.reading import InputFile
 from rankscope.core.text import byte_size, counted, printable
 from rankscope.loading import recognized_files
 

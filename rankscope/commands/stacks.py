@@ -10,14 +10,15 @@ exit status: 0 no rank stands out, 1 one does, 2 no job was found or ptrace was 
 import argparse
 import sys
 
-from rankscope.core.frames import Stack, user_frame
-from rankscope.core.run import Run
+from rankscope.core.model.finding import Kind
+from rankscope.core.model.frames import Stack, user_frame
+from rankscope.core.model.run import Run
 from rankscope.core.text import name_ranks, printable
-from rankscope.flight_recorder.live_job import find_ranks, sample_job
-from rankscope.flight_recorder.waiting.blocking import main_stack
-from rankscope.flight_recorder.waiting.stack_groups import odd_stack
 from rankscope.report import print_findings
 from rankscope.verdict import complete
+from rankscope_flight_recorder.readers.live_job import find_ranks, sample_job
+from rankscope_flight_recorder.verdict.waiting.blocking import main_stack
+from rankscope_flight_recorder.verdict.waiting.stack_groups import odd_stack
 
 _MOST_FRAMES = 14
 
@@ -43,7 +44,9 @@ def execute(arguments: argparse.Namespace) -> int:
         print(printable(line))
     for gap in run.gaps:
         print(printable(f"rankscope: {gap.text}"), file=sys.stderr)
-    return int(bool(finding and (finding.culprits or finding.suspects) and finding.kind == "stall"))
+    return int(
+        bool(finding and (finding.culprits or finding.suspects) and finding.kind == Kind.STALL)
+    )
 
 
 def _grouped(run: Run) -> list[str]:

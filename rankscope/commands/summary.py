@@ -31,8 +31,8 @@ def add_top_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from rankscope.profiler.summary.overview import as_json, summarize
     from rankscope.summaries import memory_holders
+    from rankscope_profiler.summary.overview import as_json, summarize
 
     run = load_with_progress(arguments.paths, arguments.attempt)
     if arguments.rank is not None and arguments.rank not in run.ranks:
@@ -42,7 +42,9 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(as_json(summary), indent=2))
     else:
-        from rankscope.profiler.views.summary import print_summary  # rich takes a while to import
+        from rankscope_profiler.summary.text.summary import (
+            print_summary,  # rich takes a while to import
+        )
 
         print_summary(summary, sys.stdout, arguments.rank, arguments.top)
     return 0

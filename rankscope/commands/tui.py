@@ -15,13 +15,13 @@ import sys
 from collections.abc import Sequence
 
 from rankscope.core.errors import UsageError
-from rankscope.core.finding import Finding
-from rankscope.core.reading import ReadOptions
-from rankscope.core.run import Run
+from rankscope.core.inputs.reading import ReadOptions
+from rankscope.core.model.finding import Finding
+from rankscope.core.model.run import Run
 from rankscope.input_arguments import add_input_arguments
 from rankscope.loading import load_run
-from rankscope.tui.reading import Excerpt, Loader, Progress
 from rankscope.verdict import find_all
+from rankscope_tui.reading import Excerpt, Loader, Progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if not _take_terminal():
         shown = shlex.join(paths) if len(paths) <= 4 else "PATH..."
         raise UsageError(f"tui needs a terminal (ssh -t gives one); try: rankscope analyze {shown}")
-    from rankscope.tui.app import RankscopeApp  # Textual takes a while to import
+    from rankscope_tui.app import RankscopeApp  # Textual takes a while to import
 
     source = "stdin" if paths[0] == "-" else paths[0]
     source += f" and {len(paths) - 1} more" if paths[1:] else ""
@@ -56,7 +56,7 @@ def loader(paths: Sequence[str], attempt: str | None = None) -> Loader:
 
 def export_here(run: Run, findings: Sequence[Finding], excerpt: Excerpt) -> str:
     """Writes into the current folder, under a name that is not taken."""
-    from rankscope.profiler.export import export
+    from rankscope_profiler.export import export
 
     names = (f"rankscope-{number}.pftrace" for number in itertools.count(1))
     path = next(name for name in names if not os.path.lexists(name))

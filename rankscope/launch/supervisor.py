@@ -18,8 +18,8 @@ from rankscope.core.capture.stalls import Stalled, unless_stalled
 from rankscope.core.dump.attempts import Attempt
 from rankscope.core.dump.reader import OtherAttempt, run_of
 from rankscope.core.errors import UsageError
-from rankscope.core.process import Fate
-from rankscope.core.run import Run
+from rankscope.core.model.process import Fate
+from rankscope.core.model.run import Run
 from rankscope.launch.job import Job, require_linux
 from rankscope.verdict import find_all
 from rankscope.watch import housekeeping

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TextIO
 
-from rankscope.core.finding import Finding
-from rankscope.core.run import Run
+from rankscope.core.model.finding import Finding
+from rankscope.core.model.run import Run
 from rankscope.core.text import printable
 from rankscope.report import print_findings, print_verdict
 from rankscope.verdict import json_report

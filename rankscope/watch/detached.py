@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 
 from rankscope.core.dump.reader import run_of
-from rankscope.core.finding import Finding
-from rankscope.core.run import Run
+from rankscope.core.model.finding import Finding
+from rankscope.core.model.run import Run
 from rankscope.verdict import find_all, has_error
 from rankscope.watch.announcer import Announcer
 from rankscope.watch.host_lock import remove_host_lock

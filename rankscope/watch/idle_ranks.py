@@ -8,14 +8,14 @@ from typing import Any
 import psutil
 
 from rankscope.core.dump.reader import run_of
-from rankscope.core.run import Rank, Run
+from rankscope.core.model.run import Rank, Run
 from rankscope.core.text import duration
-from rankscope.flight_recorder.py_spy import PySpyError, dump_threads
-from rankscope.flight_recorder.waiting.blocking import main_stack, warming_up
-from rankscope.flight_recorder.waiting.situation import situation_of
 from rankscope.watch.announcer import Announcer
 from rankscope.watch.attempt_files import AttemptFiles
 from rankscope.watch.local_ranks import LocalRank
+from rankscope_flight_recorder.readers.py_spy import PySpyError, dump_threads
+from rankscope_flight_recorder.verdict.waiting.blocking import main_stack, warming_up
+from rankscope_flight_recorder.verdict.waiting.situation import situation_of
 
 _EARLY = 0.6  # of hang-after, so that py-spy has answered when the verdict is due
 _MOST_WORKERS = 16

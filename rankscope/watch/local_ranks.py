@@ -15,7 +15,7 @@ from rankscope.core.dump.recorded_process import RecordedProcess
 from rankscope.core.dump.snapshots import write_snapshot
 from rankscope.core.dump.threads import thread_rows
 from rankscope.core.errors import InputError
-from rankscope.core.reading import InputFile
+from rankscope.core.inputs.reading import InputFile
 from rankscope.watch.cgroups import oom_counter_of, oom_kills
 from rankscope.watch.mirror import Mirror
 

@@ -9,19 +9,19 @@ from typing import NamedTuple
 
 from rankscope.core.dump.reader import run_of
 from rankscope.core.errors import InputError
-from rankscope.core.finding import Finding
-from rankscope.core.process import Fate
-from rankscope.core.run import Run
+from rankscope.core.model.finding import Finding, Kind
+from rankscope.core.model.process import Fate
+from rankscope.core.model.run import Run
 from rankscope.core.text import duration, name_ranks
-from rankscope.flight_recorder.analyzers import failures
-from rankscope.flight_recorder.waiting.blocking import main_stack, warming_up
-from rankscope.flight_recorder.waiting.situation import hang_after_ns, situation_of
 from rankscope.verdict import complete
 from rankscope.watch.announcer import Announcer
 from rankscope.watch.attempt_files import AttemptFiles
 from rankscope.watch.idle_ranks import IdleRanks
 from rankscope.watch.lease import Lease
 from rankscope.watch.local_ranks import IDLE_AFTER_S, LocalRank, LocalRanks
+from rankscope_flight_recorder.verdict import failures
+from rankscope_flight_recorder.verdict.waiting.blocking import main_stack, warming_up
+from rankscope_flight_recorder.verdict.waiting.situation import hang_after_ns, situation_of
 
 POLL_S = 0.2
 _ANALYZE_EVERY_S = 2.0
@@ -162,7 +162,7 @@ class Watcher:
         findings = [
             complete(run, one)
             for one in failures.analyze(run)
-            if longest >= hang_after_ns(run) or one.kind in ("mismatch", "deadlock")
+            if longest >= hang_after_ns(run) or one.kind in (Kind.MISMATCH, Kind.DEADLOCK)
         ]
         return _Examined(run, findings, longest, time.thread_time() - cpu)
 
@@ -187,7 +187,7 @@ class Watcher:
 
     def _may_yet_arrive(self, run: Run, findings: list[Finding]) -> bool:
         ranks = run.ranks
-        for finding in (one for one in findings if one.kind == "stall"):
+        for finding in (one for one in findings if one.kind == Kind.STALL):
             # Where the whole script runs inside an import, the waiting ranks are "importing" too.
             usual = {warming_up(main_stack(ranks[one])) for one in finding.victims[:1]}
             for number in ranks.keys() & {*finding.culprits, *finding.suspects}:

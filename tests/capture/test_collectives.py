@@ -4,8 +4,8 @@ import pytest
 from support.jobs import record_ranks
 from support.torch_release import needs_fsdp2
 
-from rankscope.core.collectives import Call, Op, State, TensorSpec
-from rankscope.core.frames import user_frame
+from rankscope.core.model.collectives import Call, Op, State, TensorSpec
+from rankscope.core.model.frames import user_frame
 from rankscope.watch.attempt_files import dumps_in, open_all
 
 JOB = """

@@ -9,7 +9,7 @@ from support.jobs import run_script
 from support.torch_release import RELEASE
 
 import rankscope
-from rankscope.core.tables import SpanKind
+from rankscope.core.model.tables import SpanKind
 
 JOB = """
 import collections, ctypes, json, os, signal, threading

@@ -9,9 +9,9 @@ import pytest
 from support.jobs import run_script
 
 import rankscope
-from rankscope.core.collectives import Op, State
-from rankscope.core.frames import user_frame
-from rankscope.core.process import Fate
+from rankscope.core.model.collectives import Op, State
+from rankscope.core.model.frames import user_frame
+from rankscope.core.model.process import Fate
 
 JOB = """
 import contextlib, json, os, sys, threading, time
@@ -118,7 +118,7 @@ with rankscope.profile("wrapped"):
         dist.all_reduce(torch.ones(size % 3000 + 1))
 del os.environ["RANKSCOPE_DUMP_MIB"]
 
-from rankscope.flight_recorder.c10d import calls
+from rankscope_flight_recorder.capture.c10d import calls
 with rankscope.profile("broken"):
     calls.CallWriter.id_of, kept = None, calls.CallWriter.id_of
     total = torch.ones(1)

@@ -6,7 +6,7 @@ from support.jobs import run_script
 
 import rankscope
 from rankscope.core.capture import self_tests
-from rankscope.core.collectives import State
+from rankscope.core.model.collectives import State
 
 JOB = """
 import os, torch, torch.distributed as dist, rankscope

@@ -54,8 +54,9 @@ def lay_out(srv):
     (srv / "boot_id").write_text("00000000-0000-0000-0000-000000000000\n")
     package = srv / "own/site-packages/rankscope"
     shutil.copytree(TESTS.parent / "rankscope", package)
-    for name in ("core", "flight_recorder", "profiler", "sanitizer", "tui"):
-        shutil.copytree(TESTS.parent / name, package / name)
+    for name in ("flight_recorder", "profiler", "sanitizer", "tui"):
+        installed_as = f"rankscope_{name}"
+        shutil.copytree(TESTS.parent / name / installed_as, package.with_name(installed_as))
     shutil.copy(_native.__file__, package)
     shutil.copy(Path(sysconfig.get_path("scripts"), "py-spy"), srv / "bin")
     shutil.copytree(TESTS / "contract/jobs", srv / "job")

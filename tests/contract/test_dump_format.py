@@ -13,11 +13,11 @@ from support.jobs import run_script
 from support.manual import table_rows
 from support.samples import ROOT
 
-from rankscope.core.collectives import CollectiveFlag, Op, State
-from rankscope.core.tables import DeviceKind, SpanKind
-from rankscope.sanitizer.drift import records as drift
-from rankscope.sanitizer.nan import records as nan
-from rankscope.sanitizer.resources import kinds as resources
+from rankscope.core.model.collectives import CollectiveFlag, Op, State
+from rankscope.core.model.tables import DeviceKind, SpanKind
+from rankscope_sanitizer.drift import records as drift
+from rankscope_sanitizer.nan import records as nan
+from rankscope_sanitizer.resources import kinds as resources
 
 DUMPS = Path(__file__).with_name("dumps")
 PAGE = ROOT / "docs/dump-format.md"

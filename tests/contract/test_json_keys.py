@@ -6,8 +6,8 @@ from pathlib import Path
 
 from support.command_line import rankscope_cli
 
-from rankscope.profiler.diff.comparison import Comparison
-from rankscope.profiler.summary.overview import Summary
+from rankscope_profiler.diff.comparison import Comparison
+from rankscope_profiler.summary.overview import Summary
 
 DUMPS = Path(__file__).with_name("dumps")
 

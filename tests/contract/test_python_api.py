@@ -7,7 +7,7 @@ import pytest
 
 import rankscope
 from rankscope import autostart
-from rankscope.core.finding import SEVERITIES, Finding
+from rankscope.core.model.finding import SEVERITIES, Finding
 from rankscope.recording import Recording
 
 SIGNATURES = {

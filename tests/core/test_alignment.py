@@ -4,7 +4,7 @@ from support.simulation import MILLISECOND, Fault, Simulation
 from support.synthetic_dumps import SECOND
 
 import rankscope
-from rankscope.core.alignment import alignment, error_between
+from rankscope.core.timing.alignment import alignment, error_between
 
 
 @pytest.mark.parametrize("drift", [50e-6, -50e-6])

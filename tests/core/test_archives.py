@@ -10,8 +10,8 @@ from support import dump_damage
 from support.job_logs import CRASH, STALL
 
 import rankscope
-from rankscope import inputs
 from rankscope.core.errors import InputError
+from rankscope.core.inputs import paths as inputs
 
 
 def header(size, kind=tarfile.REGTYPE, expands_to=0):

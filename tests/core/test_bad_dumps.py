@@ -12,7 +12,7 @@ from support.simulation import Fault, Simulation
 
 import rankscope
 from rankscope.core.dump.dump_file import DumpFile
-from rankscope.core.reading import InputFile
+from rankscope.core.inputs.reading import InputFile
 
 
 def write_job(folder, *faults):

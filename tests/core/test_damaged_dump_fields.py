@@ -7,7 +7,7 @@ from support.simulation import Simulation
 from support.synthetic_dumps import SyntheticDump
 
 import rankscope
-from rankscope.core.tables import SpanKind
+from rankscope.core.model.tables import SpanKind
 
 
 def test_a_stack_that_is_no_number_is_unknown(tmp_path):

@@ -4,9 +4,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankscope.core import tables
-from rankscope.core.device_time import DeviceClock, find_launches, normalize
-from rankscope.core.tables import UNKNOWN, DeviceKind, SpanKind, TimeFlag
+from rankscope.core.model import tables
+from rankscope.core.model.tables import UNKNOWN, DeviceKind, SpanKind, TimeFlag
+from rankscope.core.timing.device_time import DeviceClock, find_launches, normalize
 
 NOW = 1_800_000_000_000_000_123
 FLUSH = 250_000_000

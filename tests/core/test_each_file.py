@@ -10,8 +10,8 @@ import pytest
 from support import file_readers, job_logs, memory_snapshots
 
 import rankscope
-from rankscope.core import each_file
-from rankscope.core.reading import InputFile, ReadOptions
+from rankscope.core.inputs import each_file
+from rankscope.core.inputs.reading import InputFile, ReadOptions
 
 pytestmark = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="there is one core")
 

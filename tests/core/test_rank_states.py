@@ -4,7 +4,7 @@ import pytest
 from support.synthetic_dumps import SECOND, SyntheticDump
 
 import rankscope
-from rankscope.core.collectives import Op, State
+from rankscope.core.model.collectives import Op, State
 
 
 def test_a_collective_that_only_our_abort_set_off_does_not_clear_the_stalled_rank(tmp_path):

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankscope.core import unpickling
 from rankscope.core.errors import InputError
-from rankscope.core.reading import InputFile
-from rankscope.core.unpickling import pickle_mentions, read_whole, unpickle
+from rankscope.core.inputs import unpickling
+from rankscope.core.inputs.reading import InputFile
+from rankscope.core.inputs.unpickling import pickle_mentions, read_whole, unpickle
 
 SCALARS = (
     st.none()

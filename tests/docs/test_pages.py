@@ -47,7 +47,7 @@ def dumps(tmp_path_factory):
 def try_command(dumps, tmp_path_factory, monkeypatch):
     """Whatever input a command names is made to exist. `run` checks all, and starts nothing."""
     monkeypatch.setattr("rankscope.commands.run.supervise", lambda *_: 0)
-    parser = build_parser(catalog.commands())
+    parser = build_parser(catalog.COMMANDS)
 
     def try_command(words):
         if words[0].startswith("--") or "--help" in words:
@@ -92,7 +92,7 @@ def test_the_commands_in_its_prose_exist(page):
                 assert_names_real_options(words)
 
 
-@pytest.mark.parametrize("command", [None, *catalog.commands()])
+@pytest.mark.parametrize("command", [None, *catalog.COMMANDS])
 def test_help_has_examples_that_work(command, try_command):
     reply = rankscope_cli(*filter(None, [command, "--help"]))
     examples = command_lines(reply.stdout.partition("\nexamples:\n")[2])

@@ -12,18 +12,18 @@ from support.kineto_traces import nanoseconds, training_step, write_trace
 from support.trace_processor import FORMATS, assert_same_as_run, query
 
 import rankscope
-from rankscope.core import tables
-from rankscope.core.collectives import Group, Op, State
 from rankscope.core.errors import UsageError
-from rankscope.core.finding import Finding, Focus
-from rankscope.core.frames import Frame
-from rankscope.core.process import Ending, Fate
-from rankscope.core.run import Run
-from rankscope.core.tables import SAMPLE_PERIOD_NS, UNKNOWN, SpanKind
-from rankscope.profiler.export import chrome_writer, export
-from rankscope.profiler.export.drawing import FIRST_PID
-from rankscope.profiler.export.model import Track, slices_between
-from rankscope.profiler.export.nesting import nested_tracks
+from rankscope.core.model import tables
+from rankscope.core.model.collectives import Group, Op, State
+from rankscope.core.model.finding import Finding, Focus
+from rankscope.core.model.frames import Frame
+from rankscope.core.model.process import Ending, Fate
+from rankscope.core.model.run import Run
+from rankscope.core.model.tables import SAMPLE_PERIOD_NS, UNKNOWN, SpanKind
+from rankscope_profiler.export import chrome_writer, export
+from rankscope_profiler.export.drawing import FIRST_PID
+from rankscope_profiler.export.model import Track, slices_between
+from rankscope_profiler.export.nesting import nested_tracks
 
 NOW = 1_800_000_000_000_000_001
 HOURS = 30 * 3600 * 10**9 + 7

@@ -5,7 +5,7 @@ from support.samples import ROOT, shared
 from support.trace_processor import FORMATS, assert_same_as_run
 
 import rankscope
-from rankscope.profiler.export import export
+from rankscope_profiler.export import export
 
 
 def samples():

@@ -19,10 +19,10 @@ from support.job_logs import (
 from support.torch_dumps import as_json, stalled_job
 
 import rankscope
-from rankscope.core.collectives import Op, Progress, State, TensorSpec
-from rankscope.core.frames import Frame, user_frame
-from rankscope.core.process import Fate
-from rankscope.core.tables import UNKNOWN
+from rankscope.core.model.collectives import Op, Progress, State, TensorSpec
+from rankscope.core.model.frames import Frame, user_frame
+from rankscope.core.model.process import Fate
+from rankscope.core.model.tables import UNKNOWN
 
 
 @pytest.fixture

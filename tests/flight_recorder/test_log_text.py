@@ -16,8 +16,8 @@ from support.job_logs import CRASH, STALL, prefixed, timeout, traceback
 from support.jobs import record_script, run_script
 
 import rankscope
-from rankscope.core import content
 from rankscope.core.errors import InputError
+from rankscope.core.inputs import content
 
 STEP = "step 12 loss 0.25\n"
 

@@ -12,10 +12,10 @@ from support.samples import shared
 from support.torch_dumps import dump, entry, save, stalled_job
 
 import rankscope
-from rankscope.core.collectives import Call, CollectiveFlag, Op, Progress, State, TensorSpec
 from rankscope.core.errors import InputError
-from rankscope.core.frames import Frame, user_frame
-from rankscope.core.tables import UNKNOWN
+from rankscope.core.model.collectives import Call, CollectiveFlag, Op, Progress, State, TensorSpec
+from rankscope.core.model.frames import Frame, user_frame
+from rankscope.core.model.tables import UNKNOWN
 
 
 @pytest.fixture

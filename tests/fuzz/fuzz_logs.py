@@ -10,7 +10,6 @@ from support.fuzz_coverage import instrument
 from write_seeds import logs
 
 import rankscope
-import rankscope.flight_recorder.readers.logs.assembly
 from rankscope.core.errors import InputError
 
 KNOWN_LINES = [line for log in logs() for line in log.splitlines()]
@@ -41,6 +40,6 @@ def read(data):
 
 
 if __name__ == "__main__":
-    instrument("rankscope.flight_recorder")
+    instrument("rankscope_flight_recorder")
     atheris.Setup(sys.argv, read, custom_mutator=mutate)
     atheris.Fuzz()

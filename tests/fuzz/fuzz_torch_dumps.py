@@ -10,7 +10,6 @@ from support.fuzz_coverage import instrument
 from write_seeds import BETWEEN_FILES
 
 import rankscope
-import rankscope.flight_recorder.readers.torch_dumps.assembly
 from rankscope.core.errors import InputError
 
 
@@ -22,6 +21,6 @@ def read(data):
 
 
 if __name__ == "__main__":
-    instrument("rankscope.flight_recorder")
+    instrument("rankscope_flight_recorder")
     atheris.Setup(sys.argv, read)
     atheris.Fuzz()

@@ -19,9 +19,9 @@ from support.gpu_standins import (
 )
 from support.samples import shared
 
-from rankscope.core.collectives import CollectiveFlag, Op, State
-from rankscope.core.tables import UNKNOWN, DeviceKind, SpanKind, TimeFlag
-from rankscope.profiler.summary.overview import summary_json
+from rankscope.core.model.collectives import CollectiveFlag, Op, State
+from rankscope.core.model.tables import UNKNOWN, DeviceKind, SpanKind, TimeFlag
+from rankscope_profiler.summary.overview import summary_json
 
 NEVER_NS = 10**15
 MILLISECOND = 10**6

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankscope.core.dump.enclosing import innermost_around
-from rankscope.core.tables import OPERATORS, UNKNOWN
+from rankscope.core.model.tables import OPERATORS, UNKNOWN
 
 
 @given(st.lists(st.booleans(), max_size=40))

@@ -7,17 +7,17 @@ from support.gpu_standins import SOURCES, cupti_library, driver_library, library
 from support.jobs import run_script
 
 import rankscope
-from rankscope.core.collectives import State
-from rankscope.core.frames import user_frame
-from rankscope.core.tables import DeviceKind
+from rankscope.core.model.collectives import State
+from rankscope.core.model.frames import user_frame
+from rankscope.core.model.tables import DeviceKind
 
 JOB = """
 import ctypes, json, os, sys, time
 import torch, torch.distributed as dist, rankscope
 from rankscope import gpu_self_test, sessions
 from rankscope.core.capture import torch_support
-from rankscope.flight_recorder.sources.nccl_counters import NcclCounters
-from rankscope.profiler.sources import cupti as cupti_source
+from rankscope_flight_recorder.capture.nccl_counters import NcclCounters
+from rankscope_profiler.capture import cupti as cupti_source
 
 facts = {}
 

@@ -5,8 +5,8 @@ import json
 import pytest
 from support.gpu_standins import wait_until
 
-from rankscope.core.collectives import CollectiveFlag, Op, Progress, State
-from rankscope.core.tables import UNKNOWN
+from rankscope.core.model.collectives import CollectiveFlag, Op, Progress, State
+from rankscope.core.model.tables import UNKNOWN
 
 ISSUED, UNFINISHED, QUEUED, STARTED, DONE = list(State)[:5]
 GROUP = 1

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 import rankscope
-from rankscope.core.collectives import State
-from rankscope.core.tables import UNKNOWN
+from rankscope.core.model.collectives import State
+from rankscope.core.model.tables import UNKNOWN
 
 SPIN_CYCLES = 10**10  # five seconds or more
 SOAK_S = 30

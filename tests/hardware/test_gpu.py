@@ -12,9 +12,9 @@ import torch
 from support.jobs import job_environment
 
 import rankscope
-from rankscope.core.collectives import State
-from rankscope.core.frames import user_frame
-from rankscope.core.tables import DeviceKind, TimeFlag
+from rankscope.core.model.collectives import State
+from rankscope.core.model.frames import user_frame
+from rankscope.core.model.tables import DeviceKind, TimeFlag
 
 JOBS = Path(__file__).with_name("gpu_jobs.py")
 JOB_LIMIT_S = 90

@@ -7,8 +7,8 @@ import pytest
 from support.jobs import run_script
 
 import rankscope
-from rankscope.core.collectives import State
-from rankscope.core.frames import user_frame
+from rankscope.core.model.collectives import State
+from rankscope.core.model.frames import user_frame
 
 JOB = """
 import contextlib, ctypes, functools, gc, json, os, signal, sys, threading, time

@@ -16,7 +16,7 @@ from support.live_jobs import AS_RANK, ask, live_job, until, watchers_of
 
 import rankscope
 from rankscope.core.capture import placement
-from rankscope.core.process import Fate
+from rankscope.core.model.process import Fate
 
 # For each line that it reads, it trains 100 steps in a `profile` block and prints how many it has.
 TRAINING = """

@@ -9,7 +9,7 @@ from support.jobs import finish, write_script
 from support.live_jobs import AS_RANK, ask, live_job
 
 import rankscope
-from rankscope.core.process import Fate
+from rankscope.core.model.process import Fate
 
 SCENE = """
 import contextlib, ctypes, faulthandler, gc, os, signal, sys, threading

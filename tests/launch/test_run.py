@@ -12,8 +12,8 @@ from support.jobs import finish, job_environment, record_script, run_script, und
 from support.live_jobs import AS_RANK, live_job
 
 import rankscope
-from rankscope.core.frames import user_frame
-from rankscope.core.process import Fate
+from rankscope.core.model.frames import user_frame
+from rankscope.core.model.process import Fate
 
 WITH_WORKERS = """
 import sys, torch, torch.distributed as dist

@@ -4,10 +4,10 @@ import pytest
 from support.simulation import Fault, Simulation
 
 import rankscope
-from rankscope.flight_recorder import py_spy
 from rankscope.watch import lease
 from rankscope.watch.cgroups import oom_counter_of, oom_kills
 from rankscope.watch.lease import Lease
+from rankscope_flight_recorder.readers import py_spy
 
 
 @pytest.mark.parametrize(

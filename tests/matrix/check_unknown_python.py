@@ -5,7 +5,7 @@ import sysconfig
 import pytest
 from support.jobs import record_ranks, record_script, run_script
 
-from rankscope.core.collectives import Op, State
+from rankscope.core.model.collectives import Op, State
 
 JOB = """
 import threading

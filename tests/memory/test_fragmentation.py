@@ -3,7 +3,7 @@
 from support.jobs import run_script
 
 import rankscope
-from rankscope.sanitizer.memory.tables import USAGE
+from rankscope_sanitizer.memory.tables import USAGE
 
 JOB = """
 import ctypes, rankscope

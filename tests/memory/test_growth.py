@@ -6,8 +6,8 @@ import random
 import numpy as np
 import pytest
 
-from rankscope.sanitizer.memory.growth import steady_growth
-from rankscope.sanitizer.memory.thinning import Thinning
+from rankscope_sanitizer.memory.capture.thinning import Thinning
+from rankscope_sanitizer.memory.growth import steady_growth
 
 LENGTHS = (60, 150, 1000, 200_000)
 

@@ -6,8 +6,8 @@ import pytest
 from support.jobs import run_script
 
 import rankscope
-from rankscope.core.tables import HOST_DEVICE
-from rankscope.sanitizer.memory.overview import memory_overview
+from rankscope.core.model.tables import HOST_DEVICE
+from rankscope_sanitizer.memory.overview import memory_overview
 
 JOB = """
 import collections, gc, os, random, threading, weakref

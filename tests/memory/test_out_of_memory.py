@@ -2,7 +2,7 @@ import pytest
 from support.memory_snapshots import MIB, Allocator
 
 import rankscope
-from rankscope.sanitizer.memory.overview import memory_overview
+from rankscope_sanitizer.memory.overview import memory_overview
 
 
 def full_device():

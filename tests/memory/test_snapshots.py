@@ -9,8 +9,8 @@ from support.samples import shared
 
 import rankscope
 from rankscope.core.errors import InputError
-from rankscope.core.frames import user_frame
-from rankscope.sanitizer.memory.states import DeviceSnapshot
+from rankscope.core.model.frames import user_frame
+from rankscope_sanitizer.memory.states import DeviceSnapshot
 
 
 def by_line(state):

@@ -10,7 +10,7 @@ from support.native_programs import build_with_recorder
 from support.samples import ROOT
 
 from rankscope.core.dump.dump_file import ID, DumpFile
-from rankscope.core.reading import InputFile
+from rankscope.core.inputs.reading import InputFile
 
 HERE = Path(__file__).parent
 WRITERS = 3

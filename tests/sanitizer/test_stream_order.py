@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import pytest
 
-from rankscope.sanitizer.race.access import Actor
-from rankscope.sanitizer.race.device_memory import DeviceMemory
-from rankscope.sanitizer.race.stream_order import StreamOrder
-from rankscope.sanitizer.tap.extent import Extent, Overlap
+from rankscope_sanitizer.race.capture.access import Actor
+from rankscope_sanitizer.race.capture.device_memory import DeviceMemory
+from rankscope_sanitizer.race.capture.stream_order import StreamOrder
+from rankscope_sanitizer.tap.extent import Extent, Overlap
 
 STREAMS, EVENTS, MEMORY = range(3), range(3), 96
 

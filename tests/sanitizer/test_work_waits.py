@@ -11,8 +11,8 @@ import rankscope
 from rankscope.core.capture.session import Session
 from rankscope.core.capture.settings import Settings
 from rankscope.core.capture.source import Source
-from rankscope.flight_recorder.sources.collectives import Collectives
-from rankscope.sanitizer.work_waits import watch_work
+from rankscope_flight_recorder.capture.collectives import Collectives
+from rankscope_sanitizer.tap.work_waits import watch_work
 
 seen = []
 

@@ -5,9 +5,9 @@ from support.profiles import US, build_run, each_step
 from support.simulation import Fault, Simulation
 
 import rankscope
-from rankscope.core.collectives import Group, Op
-from rankscope.core.tables import SpanKind
-from rankscope.profiler.summary.overview import summarize
+from rankscope.core.model.collectives import Group, Op
+from rankscope.core.model.tables import SpanKind
+from rankscope_profiler.summary.overview import summarize
 
 
 def arriving(at, end=900, steps=10, **options):

@@ -8,11 +8,11 @@ from support.jobs import record_ranks
 from support.profiles import build_run, each_step
 from support.samples import shared
 
-from rankscope.profiler.diff.comparison import compare
-from rankscope.profiler.summary.overview import summarize
-from rankscope.profiler.views.diff import print_comparison
-from rankscope.profiler.views.summary import print_summary
 from rankscope.summaries import summary_figures
+from rankscope_profiler.diff.comparison import compare
+from rankscope_profiler.diff.text import print_comparison
+from rankscope_profiler.summary.overview import summarize
+from rankscope_profiler.summary.text.summary import print_summary
 
 JOB = """
 import time, torch

@@ -1,10 +1,10 @@
 import pytest
 from support.profiles import MAIN_THREAD, US, build_run, each_step
 
-from rankscope.core import tables
-from rankscope.core.tables import SpanKind
-from rankscope.profiler.summary.kernel_names import readable
-from rankscope.profiler.summary.overview import summarize
+from rankscope.core.model import tables
+from rankscope.core.model.tables import SpanKind
+from rankscope_profiler.summary.kernel_names import readable
+from rankscope_profiler.summary.overview import summarize
 
 
 def figures(costs):

@@ -3,10 +3,10 @@ import random
 import pytest
 from support.profiles import US, build_run, each_step
 
-from rankscope.core import tables
 from rankscope.core.errors import UsageError
-from rankscope.core.run import Run
-from rankscope.profiler.diff.comparison import compare
+from rankscope.core.model import tables
+from rankscope.core.model.run import Run
+from rankscope_profiler.diff.comparison import compare
 
 
 def job(seed, steps=40, gemm=2000, extra=0, reduce=500, stall=0, jitter=0.1, ranks=1):

@@ -1,10 +1,10 @@
 from support.profiles import US, build_run, each_step
 
-from rankscope.core import tables
-from rankscope.core.run import Run
-from rankscope.core.tables import HOST_DEVICE, DeviceKind, SpanKind, TimeFlag
-from rankscope.profiler.summary.memory import memory_figures
-from rankscope.profiler.summary.overview import summarize
+from rankscope.core.model import tables
+from rankscope.core.model.run import Run
+from rankscope.core.model.tables import HOST_DEVICE, DeviceKind, SpanKind, TimeFlag
+from rankscope_profiler.summary.memory import memory_figures
+from rankscope_profiler.summary.overview import summarize
 
 
 def gpu_of(fill):

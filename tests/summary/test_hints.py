@@ -4,8 +4,8 @@ import pytest
 from support.profiles import US, build_run, each_step
 
 import rankscope
-from rankscope.core.tables import DeviceKind, SpanKind
-from rankscope.profiler.summary.overview import summarize
+from rankscope.core.model.tables import DeviceKind, SpanKind
+from rankscope_profiler.summary.overview import summarize
 
 STEP = 10_000
 

@@ -4,10 +4,10 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankscope.core import tables
-from rankscope.core.tables import SpanKind
-from rankscope.profiler.summary import nesting
-from rankscope.profiler.summary.intervals import Intervals
+from rankscope.core.model import tables
+from rankscope.core.model.tables import SpanKind
+from rankscope.core.timing.intervals import Intervals
+from rankscope_profiler.summary import nesting
 
 pairs = st.lists(st.tuples(st.integers(0, 40), st.integers(-1, 40)), max_size=8)
 

@@ -8,13 +8,13 @@ import pytest
 from support import trace_damage
 from support.profiles import build_run
 
-from rankscope.core.collectives import Op
 from rankscope.core.errors import UsageError
-from rankscope.core.tables import DeviceKind, SpanKind
-from rankscope.profiler.diff.comparison import compare
-from rankscope.profiler.summary.overview import as_json, summarize
-from rankscope.profiler.views.diff import print_comparison
-from rankscope.profiler.views.summary import print_summary
+from rankscope.core.model.collectives import Op
+from rankscope.core.model.tables import DeviceKind, SpanKind
+from rankscope_profiler.diff.comparison import compare
+from rankscope_profiler.diff.text import print_comparison
+from rankscope_profiler.summary.overview import as_json, summarize
+from rankscope_profiler.summary.text.summary import print_summary
 
 NAMES = ("aten::mm", "cudaStreamSynchronize", "Optimizer.step", "recompile f", "DtoH", "nccl", "")
 

@@ -3,8 +3,8 @@ import random
 import pytest
 from support.profiles import US, build_run, each_step
 
-from rankscope.core.tables import SpanKind
-from rankscope.profiler.summary.overview import summarize
+from rankscope.core.model.tables import SpanKind
+from rankscope_profiler.summary.overview import summarize
 
 
 def steps_of(fill):

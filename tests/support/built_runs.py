@@ -5,11 +5,19 @@ import os
 import numpy as np
 
 import rankscope
-from rankscope.core.collectives import Call, CollectiveFlag, Group, Op, Progress, State, TensorSpec
-from rankscope.core.frames import Frame
-from rankscope.core.process import Ending, Fate, Process, ThreadState
-from rankscope.core.run import Run
-from rankscope.core.tables import COLLECTIVES
+from rankscope.core.model.collectives import (
+    Call,
+    CollectiveFlag,
+    Group,
+    Op,
+    Progress,
+    State,
+    TensorSpec,
+)
+from rankscope.core.model.frames import Frame
+from rankscope.core.model.process import Ending, Fate, Process, ThreadState
+from rankscope.core.model.run import Run
+from rankscope.core.model.tables import COLLECTIVES
 
 SECOND = 10**9
 NOW = 1000 * SECOND

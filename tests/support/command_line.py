@@ -31,5 +31,5 @@ def rankscope_cli(*words):
 
 @functools.cache
 def command_parsers():
-    parser = build_parser(catalog.commands())
+    parser = build_parser(catalog.COMMANDS)
     return next(one.choices for one in parser._actions if isinstance(one.choices, dict))

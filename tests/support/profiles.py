@@ -4,11 +4,11 @@ from collections import defaultdict
 
 import numpy as np
 
-from rankscope.core import tables
-from rankscope.core.collectives import Call, CollectiveFlag, Group, Op, State, TensorSpec
-from rankscope.core.frames import Frame
-from rankscope.core.run import Run
-from rankscope.core.tables import UNKNOWN, DeviceKind, SpanKind
+from rankscope.core.model import tables
+from rankscope.core.model.collectives import Call, CollectiveFlag, Group, Op, State, TensorSpec
+from rankscope.core.model.frames import Frame
+from rankscope.core.model.run import Run
+from rankscope.core.model.tables import UNKNOWN, DeviceKind, SpanKind
 
 ORIGIN = 1_700_000_000 * 10**9
 US = 1000

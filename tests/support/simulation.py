@@ -5,7 +5,7 @@ import random
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rankscope.core.collectives import Op, State
+from rankscope.core.model.collectives import Op, State
 from support.synthetic_dumps import SECOND, SyntheticDump
 
 MILLISECOND = 10**6

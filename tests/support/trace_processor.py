@@ -9,12 +9,12 @@ from unittest import mock
 
 import numpy as np
 
-from rankscope.core.alignment import alignment
-from rankscope.core.collectives import OPEN_STATES, POINT_TO_POINT, Op
-from rankscope.core.tables import UNKNOWN, DeviceKind, SpanKind
-from rankscope.profiler.export.drawing import FIRST_PID, time_bounds
-from rankscope.profiler.export.model import valid_text
-from rankscope.profiler.export.selection import Selection
+from rankscope.core.model.collectives import OPEN_STATES, POINT_TO_POINT, Op
+from rankscope.core.model.tables import UNKNOWN, DeviceKind, SpanKind
+from rankscope.core.timing.alignment import alignment
+from rankscope_profiler.export.drawing import FIRST_PID, time_bounds
+from rankscope_profiler.export.model import valid_text
+from rankscope_profiler.export.selection import Selection
 from support.samples import shared, skip_outside_ci
 
 FORMATS = ("pftrace", "json")

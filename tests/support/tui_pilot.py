@@ -6,7 +6,7 @@ import contextlib
 from textual import events
 
 from rankscope.commands.tui import export_here
-from rankscope.tui.app import RankscopeApp
+from rankscope_tui.app import RankscopeApp
 
 
 class User:

@@ -9,15 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
-from rankscope.core import tables
-from rankscope.core.collectives import Call, Group, Op, Progress, State, TensorSpec
-from rankscope.core.finding import Finding, Focus, Machine, locate
-from rankscope.core.frames import Frame
-from rankscope.core.process import Ending, Fate, Process, ThreadState
-from rankscope.core.run import Run
-from rankscope.core.tables import HOST_DEVICE, SpanKind
+from rankscope.core.model import tables
+from rankscope.core.model.collectives import Call, Group, Op, Progress, State, TensorSpec
+from rankscope.core.model.finding import Finding, Focus, Machine, locate
+from rankscope.core.model.frames import Frame
+from rankscope.core.model.process import Ending, Fate, Process, ThreadState
+from rankscope.core.model.run import Run
+from rankscope.core.model.tables import HOST_DEVICE, SpanKind
 from rankscope.core.text import name_ranks
-from rankscope.sanitizer.memory import tables as memory_tables
+from rankscope_sanitizer.memory import tables as memory_tables
 
 MS = 10**6
 STEP = 100 * MS

@@ -18,8 +18,8 @@ from support.kineto_traces import operator, trace_text, training_step
 
 import rankscope
 from rankscope._native import kineto
-from rankscope.core import content
 from rankscope.core.errors import InputError
+from rankscope.core.inputs import content
 
 CLEAN = trace_text(training_step(), rank=1)
 

@@ -19,8 +19,8 @@ from support.kineto_traces import (
 )
 
 import rankscope
-from rankscope.core.frames import Frame
-from rankscope.core.tables import HOST_DEVICE, UNKNOWN, DeviceKind, SpanKind, TimeFlag
+from rankscope.core.model.frames import Frame
+from rankscope.core.model.tables import HOST_DEVICE, UNKNOWN, DeviceKind, SpanKind, TimeFlag
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ import pytest
 from support.nsight_exports import ORIGIN, global_id, process_tables, write_export
 
 import rankscope
-from rankscope.core.collectives import Op
 from rankscope.core.errors import InputError
-from rankscope.core.tables import UNKNOWN, SpanKind
+from rankscope.core.model.collectives import Op
+from rankscope.core.model.tables import UNKNOWN, SpanKind
 
 
 @pytest.fixture

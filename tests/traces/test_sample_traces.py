@@ -8,7 +8,7 @@ import pytest
 from support.samples import ROOT, shared
 
 import rankscope
-from rankscope.core.tables import DeviceKind
+from rankscope.core.model.tables import DeviceKind
 
 
 def cases():

@@ -8,8 +8,8 @@ from support.kineto_traces import all_reduce, annotation, kernel, launch, nanose
 from support.samples import shared
 
 import rankscope
-from rankscope.core.collectives import Op, State, TensorSpec
-from rankscope.core.tables import UNKNOWN
+from rankscope.core.model.collectives import Op, State, TensorSpec
+from rankscope.core.model.tables import UNKNOWN
 
 
 @pytest.fixture

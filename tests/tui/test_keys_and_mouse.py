@@ -5,8 +5,8 @@ from support.tui_runs import BEGAN, STEP, Job
 import rankscope
 from rankscope.commands.tui import export_here
 from rankscope.core.errors import UsageError
-from rankscope.tui.rank_lists import parse_ranks
-from rankscope.tui.reading import Excerpt
+from rankscope_tui.rank_lists import parse_ranks
+from rankscope_tui.reading import Excerpt
 
 
 async def test_search_on_every_screen(job):

@@ -8,9 +8,9 @@ from support.tui_pilot import User, opened
 from support.tui_runs import Job
 
 from rankscope.core.errors import InputError
-from rankscope.core.process import Fate
-from rankscope.core.run import Run
-from rankscope.tui.app import RankscopeApp
+from rankscope.core.model.process import Fate
+from rankscope.core.model.run import Run
+from rankscope_tui.app import RankscopeApp
 
 
 async def test_progress_shows_and_keys_work_while_it_loads(job):
@@ -44,7 +44,7 @@ async def test_an_unreadable_input_ends_the_app_with_its_error():
 
 
 async def test_following_keeps_the_place(tmp_path, monkeypatch):
-    monkeypatch.setattr("rankscope.tui.app._SHORTEST_PAUSE_S", 3600)
+    monkeypatch.setattr("rankscope_tui.app._SHORTEST_PAUSE_S", 3600)
     state = {"steps": 20}
 
     def load(progress):
@@ -78,8 +78,8 @@ async def test_following_keeps_the_place(tmp_path, monkeypatch):
 
 
 async def test_a_running_job_is_read_again_by_itself(tmp_path, monkeypatch):
-    monkeypatch.setattr("rankscope.tui.app._SHORTEST_PAUSE_S", 0.01)
-    monkeypatch.setattr("rankscope.tui.app._PAUSE_PER_LOAD", 0)
+    monkeypatch.setattr("rankscope_tui.app._SHORTEST_PAUSE_S", 0.01)
+    monkeypatch.setattr("rankscope_tui.app._PAUSE_PER_LOAD", 0)
     jobs = [Job(tmp_path, steps=9), Job(tmp_path, steps=5, fate=Fate.RUNNING)]
     async with opened(lambda progress: jobs.pop()(progress)) as user:
         await user.wait_for("MISMATCH at step 9")

@@ -9,20 +9,20 @@ from rich.style import Style
 from rich.text import Text
 from support.tui_runs import Job
 
-from rankscope.core.collectives import Call, Op, Progress, TensorSpec
-from rankscope.core.finding import Finding, Focus
-from rankscope.core.frames import Frame
-from rankscope.core.matching import ABSENT
-from rankscope.core.process import ThreadState
-from rankscope.profiler.export.model import Track, slices_between
-from rankscope.sanitizer.memory.overview import Curve
-from rankscope.tui.models.groups import OWN_ORDER, collectives, stop_for
-from rankscope.tui.models.lanes import lanes_of
-from rankscope.tui.models.sheets import NO_RECORD
-from rankscope.tui.models.stack_tree import stack_tree
-from rankscope.tui.plots import profile_of
-from rankscope.tui.reading import Reading
-from rankscope.tui.widgets.strips import strip_of
+from rankscope.core.model.collectives import Call, Op, Progress, TensorSpec
+from rankscope.core.model.finding import Finding, Focus
+from rankscope.core.model.frames import Frame
+from rankscope.core.model.process import ThreadState
+from rankscope.core.timing.matching import ABSENT
+from rankscope_profiler.export.model import Track, slices_between
+from rankscope_sanitizer.memory.overview import Curve
+from rankscope_tui.models.groups import OWN_ORDER, collectives, stop_for
+from rankscope_tui.models.lanes import lanes_of
+from rankscope_tui.models.sheets import NO_RECORD
+from rankscope_tui.models.stack_tree import stack_tree
+from rankscope_tui.plots import profile_of
+from rankscope_tui.reading import Reading
+from rankscope_tui.widgets.strips import strip_of
 
 STYLES = ("bold", "red", "reverse cyan", "not bold")
 

@@ -3,10 +3,10 @@
 import pytest
 from support.built_runs import IN_TORCH, NOW, SECOND, BuiltRun, line, script
 
-from rankscope.core.collectives import Op, State
-from rankscope.core.frames import Frame
-from rankscope.core.process import Fate
-from rankscope.core.tables import SAMPLES
+from rankscope.core.model.collectives import Op, State
+from rankscope.core.model.frames import Frame
+from rankscope.core.model.process import Fate
+from rankscope.core.model.tables import SAMPLES
 
 THEN = 100 * SECOND
 LOST = "[gloo/transport/tcp/pair.cc:553] Connection closed by peer"

@@ -3,8 +3,8 @@ import os
 import pytest
 from support.built_runs import IN_TORCH, BuiltRun, tensor
 
-from rankscope.core.collectives import Call, Op
-from rankscope.core.frames import Frame
+from rankscope.core.model.collectives import Call, Op
+from rankscope.core.model.frames import Frame
 
 
 def same(spec, reduce_op=""):

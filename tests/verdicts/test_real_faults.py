@@ -8,7 +8,7 @@ import psutil
 import pytest
 from support.jobs import record_ranks
 
-from rankscope.core.process import Fate
+from rankscope.core.model.process import Fate
 
 HANG = ("--hang-after", "3", "--abort-on-hang")
 TRAINING = """

@@ -4,10 +4,10 @@ from support.built_runs import SECOND, BuiltRun
 from support.simulation import Fault, Simulation
 
 import rankscope
-from rankscope.core.collectives import Op
-from rankscope.core.frames import Frame
-from rankscope.core.span_kind import SpanKind
-from rankscope.core.tables import SAMPLES, SPANS, STEPS
+from rankscope.core.model.collectives import Op
+from rankscope.core.model.frames import Frame
+from rankscope.core.model.span_kind import SpanKind
+from rankscope.core.model.tables import SAMPLES, SPANS, STEPS
 
 
 def slow_job(tmp_path, **sizes):

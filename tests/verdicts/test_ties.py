@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from support.built_runs import IN_TORCH, SECOND, BuiltRun, line, script
 
-from rankscope.core.collectives import Op, State
-from rankscope.core.process import Note
-from rankscope.core.span_kind import SpanKind
-from rankscope.core.tables import SPANS
+from rankscope.core.model.collectives import Op, State
+from rankscope.core.model.process import Note
+from rankscope.core.model.span_kind import SpanKind
+from rankscope.core.model.tables import SPANS
 
 
 def test_a_majority_that_does_something_new_is_not_blamed_for_it():

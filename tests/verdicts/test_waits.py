@@ -3,9 +3,9 @@
 import pytest
 from support.built_runs import IN_TORCH, NOW, SECOND, BuiltRun, line, script
 
-from rankscope.core.collectives import Op, State
-from rankscope.core.frames import Frame
-from rankscope.core.process import Ending, Fate
+from rankscope.core.model.collectives import Op, State
+from rankscope.core.model.frames import Frame
+from rankscope.core.model.process import Ending, Fate
 
 IN_SYNC = Frame("/env/site-packages/torch/cuda/__init__.py", 1, "synchronize")
 

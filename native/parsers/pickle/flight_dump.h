@@ -12,7 +12,7 @@ namespace rankscope::pickle {
 
 enum class EntryState : uint8_t { kUnknown, kScheduled, kStarted, kCompleted };
 
-// Mirrored by ENTRY in flight_recorder/readers/torch_dumps/dump.py. -1: not in the dump.
+// Mirrored by ENTRY in rankscope_flight_recorder/readers/torch_dumps/dump.py. -1: not in the dump.
 struct FlightEntry {
   int64_t record_id = -1;
   int64_t created = -1;

@@ -10,7 +10,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import rankscope.sessions
-from rankscope.sanitizer.drift.checksums import Checksums
+from rankscope_sanitizer.drift.capture.checksums import Checksums
 
 
 def network(*middle):

@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 import rankscope.sessions
 from rankscope.core.capture.source import Source
-from rankscope.sanitizer.nan.check import NanCheck
-from rankscope.sanitizer.tap.tensors import Download
+from rankscope_sanitizer.nan.capture.check import NanCheck
+from rankscope_sanitizer.tap.tensors import Download
 
 
 class Spread(nn.Module):

@@ -10,8 +10,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import rankscope.sessions
 from rankscope.core.capture.events import Signal
 from rankscope.core.capture.source import Source
-from rankscope.sanitizer.race.check import RaceCheck
-from rankscope.sanitizer.tap.operators import OPERATORS, Operator, Role
+from rankscope_sanitizer.race.capture.check import RaceCheck
+from rankscope_sanitizer.tap.operators import OPERATORS, Operator, Role
 
 
 @ranks(2)

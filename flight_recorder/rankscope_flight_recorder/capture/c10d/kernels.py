@@ -1,0 +1,83 @@
+"""Puts a kernel in front of every c10d operator, at the dispatcher's BackendSelect key."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from rankscope.core.capture.source import shield
+from rankscope_flight_recorder.capture.c10d.operators import Operator, find_operators
+
+Finish = Callable[[Any, bool], object]
+"""Called with the operator's result, and whether it raised."""
+Observer = Callable[[Operator, tuple[Any, ...]], Finish | None]
+
+_REFUSALS = (RuntimeError, ValueError, TypeError, IndexError, MemoryError)
+"""What an operator raises. A Ctrl-C is raised as it returns, when the backend has the call."""
+
+
+class Kernels:
+    """There is one set for the process, because the dispatcher holds one kernel for each key."""
+
+    def __init__(self) -> None:
+        self.observer: Observer | None = None
+        self._library: Any = None
+        self._calls_in_progress: list[None] = []
+
+    def install(self, observer: Observer) -> list[str]:
+        """Returns the collectives whose arguments we cannot read."""
+        import torch
+
+        operators, unknown = find_operators()
+        if self._library is None:
+            self._library = torch.library.Library("c10d", "IMPL")
+            for operator in operators:
+                kernel = shield(self._kernel_for(operator))
+                self._library.impl(operator.name, kernel, "BackendSelect", with_keyset=True)
+        self.observer = observer
+        return unknown
+
+    def remove(self) -> None:
+        self.observer = None
+        # Another thread may have looked a kernel up and be waiting for the GIL, and removing the
+        # kernel would free it there. So beside other threads the kernels stay, and only forward.
+        alone = threading.active_count() == 1 and not self._calls_in_progress
+        if self._library is not None and alone:
+            self._library._destroy()
+            self._library = None
+
+    def _kernel_for(self, operator: Operator) -> Callable[..., Any]:
+        import torch
+
+        keys = torch._C.DispatchKey
+        below_us = torch._C._dispatch_keyset_full_after(keys.BackendSelect)
+        redispatch, in_progress = operator.redispatch, self._calls_in_progress
+        identify = getattr(type(below_us), "raw_repr", repr)
+        routes: dict[object, tuple[Any, bool]] = {}
+
+        def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+            bits = identify(keyset)
+            if bits not in routes:
+                # Tracing with fake tensors makes phantom calls, which no peer ever sees.
+                routes[bits] = keyset & below_us, not keyset.has(keys.Meta)
+            onward, is_real = routes[bits]
+            observer = self.observer
+            finish = result = None
+            raised = False
+            in_progress.append(None)
+            try:
+                if observer and is_real:
+                    finish = observer(operator, args)
+                result = redispatch(onward, *args, **kwargs)
+                return result
+            except _REFUSALS:
+                raised = True
+                raise
+            finally:
+                in_progress.pop()
+                if finish:
+                    finish(result, raised)
+
+        return kernel
+
+
+KERNELS = Kernels()

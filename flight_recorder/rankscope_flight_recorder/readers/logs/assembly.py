@@ -1,0 +1,132 @@
+"""Reads all logs, and adds what those of one run say to the `Run`."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from rankscope.core.errors import InputError, UsageError
+from rankscope.core.inputs.each_file import in_processes
+from rankscope.core.inputs.reading import InputFile, ReadOptions
+from rankscope.core.model.collectives import Op
+from rankscope.core.model.process import Ending, Fate
+from rankscope.core.model.run import Gap, Rank, Run
+from rankscope.core.model.tables import UNKNOWN
+from rankscope.core.text import counted
+from rankscope_flight_recorder.readers.logs.attempts import restarts, split_runs
+from rankscope_flight_recorder.readers.logs.collectives import add_collectives
+from rankscope_flight_recorder.readers.logs.endings import Endings
+from rankscope_flight_recorder.readers.logs.evidence import Counters, Evidence, Work
+from rankscope_flight_recorder.readers.logs.facts import LogReport
+from rankscope_flight_recorder.readers.logs.groups import Sighting, find_groups
+from rankscope_flight_recorder.readers.logs.identities import Identities
+from rankscope_flight_recorder.readers.logs.scanning import scan
+from rankscope_flight_recorder.readers.logs.threads import add_threads
+from rankscope_flight_recorder.verdict.crashes.symptoms import lost_its_peers
+
+
+def read_logs(files: Sequence[InputFile], run: Run, options: ReadOptions) -> None:
+    oldest_first = sorted(files, key=lambda file: (file.path.stat().st_mtime, file.name))
+    logs, problems = in_processes(scan, oldest_first, "Reading logs", options)
+    problems += [
+        InputError(log.file, "it is of another run than the dumps")
+        for log in logs
+        if _contradicts(log, run)
+    ]
+    logs = [log for log in logs if not _contradicts(log, run)]
+    if not logs:
+        raise problems[0]
+    # Beside other files, `--attempt` is about those.
+    chosen = _choose(logs, None if run.formats else options.attempt, run)
+    for problem in problems:
+        run.leave_out(problem.name, problem.cause)
+    _add(chosen, run)
+
+
+def _contradicts(log: Evidence, run: Run) -> bool:
+    """Whether the launcher knew the ranks by other process ids than their dumps do."""
+    agreements = [
+        run.ranks[rank].process.pid == pid
+        for rank, pid in ((origin.rank, origin.pid) for origin in log.origins)
+        if rank in run.ranks and pid and run.ranks[rank].process.pid
+    ]
+    return bool(agreements) and not any(agreements)
+
+
+def _choose(logs: list[Evidence], wanted: str | None, run: Run) -> list[Evidence]:
+    parts = [restarts(log) for log in logs]
+    attempts = [[part] for earlier in parts for part in earlier[:-1]]
+    attempts += split_runs([parts_of_log[-1] for parts_of_log in parts])
+    numbers = [str(number) for number in range(1, len(attempts) + 1)]
+    if wanted not in (None, *numbers):
+        raise UsageError(f"no attempt {wanted}: the logs are of {counted(len(attempts), 'run')}")
+    for number, attempt in zip(numbers, attempts, strict=True):
+        if number != (wanted or numbers[-1]):
+            advice = "" if run.formats else f"Read it with --attempt {number}."
+            run.gaps.append(Gap(f"left out another run: {_extent(attempt)}", advice=advice))
+    return attempts[int(wanted or numbers[-1]) - 1]
+
+
+def _extent(attempt: list[Evidence]) -> str:
+    log = attempt[0]
+    more = f" and {counted(len(attempt) - 1, 'more file')}" if len(attempt) > 1 else ""
+    ends = f" up to line {log.restart_line}" if log.restart_line else ""
+    return f"{log.file}{more}{ends}"
+
+
+def _add(logs: list[Evidence], run: Run) -> None:
+    identities = Identities(logs, run)
+    sightings = _sightings(logs, identities)
+    timeouts: dict[int, Work] = {}
+    for number, seen in sightings:
+        if isinstance(seen, Work) and seen.op is not Op.MONITORED_BARRIER:
+            timeouts.setdefault(number, seen)
+    endings = Endings(logs, identities, timeouts)
+    of_ranks, unplaced = endings.of_ranks(), endings.unplaced()
+    if not any(rank.ending.fate in (Fate.EXCEPTION, Fate.SIGNAL) for rank in run):
+        run.unplaced_endings += unplaced
+    for number, ending in of_ranks.items():
+        _add_ending(run.rank(number), ending)
+    for number, exit in endings.exits.items():
+        process = run.rank(number).process
+        process.host, process.pid = process.host or exit.host, process.pid or exit.line.origin.pid
+    add_threads(logs, identities, run)
+    for number in identities.ranks | {number for number, _ in sightings}:
+        run.rank(number)
+    stated = run.world_size or max(log.world_size for log in logs)
+    world_size = max(stated, max(run.ranks, default=-1) + 1)
+    add_collectives(find_groups(sightings, world_size, stated == world_size), run)
+    waited = any(map(lost_its_peers, (*of_ranks.values(), *unplaced)))
+    run.follows_failure = run.follows_failure or bool(sightings) or waited
+    if run.follows_failure and run.ranks:
+        run.world_size = world_size
+    for one in (report for log in logs for report in log.reports):
+        rank, stack, quote = identities.rank_of(one.line), tuple(one.frames), one.line.quote()
+        run.facts.add(LogReport(one.kind, one.subject, rank, stack, one.size, one.repeats, quote))
+
+
+def _sightings(logs: list[Evidence], identities: Identities) -> list[Sighting]:
+    sightings: list[Sighting] = []
+    for log in logs:
+        logged: list[Work | Counters] = [*log.works, *log.counters]
+        for seen in logged:
+            rank = identities.rank_of(seen.line)
+            # The rank within a group is the global one only in the default group.
+            if rank is None and (seen.group is None or seen.group.is_default):
+                rank = seen.group_rank
+            sightings += [] if rank is None else [(rank, seen)]
+    # That a rank waited somewhere is news only if no line says where.
+    placed = {rank for rank, seen in sightings if isinstance(seen, Work) and seen.seq != UNKNOWN}
+    return [
+        (rank, seen)
+        for rank, seen in sightings
+        if not (isinstance(seen, Work) and seen.seq == UNKNOWN and rank in placed)
+    ]
+
+
+def _add_ending(rank: Rank, ending: Ending) -> None:
+    known = rank.ending
+    if known.fate in (Fate.UNKNOWN, Fate.RUNNING, Fate.DETACHED, Fate.VANISHED):
+        rank.ending = dataclasses.replace(
+            ending, time=known.time, stack=ending.stack or known.stack
+        )
+    elif not known.quotes and known.fate is ending.fate:
+        rank.ending = dataclasses.replace(known, quotes=ending.quotes)

@@ -1,0 +1,90 @@
+"""Streams a log as clean messages: decoded, without colour or prefixes, and one at a time."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rankscope.core.inputs.content import Advance, read_pieces
+from rankscope.core.inputs.encoding import decoded, encoding_of
+from rankscope.core.inputs.reading import InputFile
+from rankscope.core.model.process import Quote
+from rankscope.core.text import shortened
+from rankscope_flight_recorder.readers.logs import json_lines
+from rankscope_flight_recorder.readers.logs.prefixes import Origin, strip_prefixes
+
+LONGEST_MESSAGE = 4000
+_BLOCK = 256 << 10
+_LONGEST_QUOTE = 220
+
+_COLOUR = re.compile(
+    r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,200}(?:\x07|\x1b\\)|\(B)"
+    r"|(?:\^\[|\ufffd|\\x1b|[\\#]033)?\[[0-9][0-9;]{0,30}m|[\0\ufeff]"  # the ESC byte is often lost
+)
+_LOST_COLOUR = re.compile(r"\[[0-9][0-9;]*m")
+CPP_HEADER = r"\[[IWEF](?:\d{3,4} [\d:.]{8,18})? [\w.]{1,60}:\d+\] ?"
+_CPP_START = re.compile(r"\[(?:rank|default|[IWEF][\d ])")
+_STARTS = ("Traceback ", "Fatal Python error: ", "terminate called after")
+# Where a message starts in the middle of a line: after a progress bar, or after another message.
+_GLUED = re.compile(
+    rf"\r|(?<!\]:)(?=\[(?:rank|default)\d+\[?\]:|{CPP_HEADER})"
+    rf"|(?:(?<=[^\s:\]])|(?<=[st]\])|(?<=\. ))(?={'|'.join(_STARTS)})"
+)
+_LEADING_HEADER = re.compile(rf"{CPP_HEADER}|[IWEF]\d{{4}} [\d:.]+ \d+ \S+:\d+\] ")
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+    text: str
+    """Without prefixes."""
+    origin: Origin
+    from_hook: bool = False
+    """torch's hook for uncaught exceptions wrote it."""
+
+    def quote(self, note: str = "") -> Quote:
+        header = _LEADING_HEADER.match(self.text)
+        text = shortened(self.text[header.end() if header else 0 :].strip(), _LONGEST_QUOTE)
+        return Quote(self.file, self.number, f"{text} [{note}]" if note else text)
+
+
+def _plain(text: str) -> str:
+    """Without colour, and without the no-break spaces that a copy from a web page has."""
+    if text.isprintable() and not _LOST_COLOUR.search(text):
+        return text
+    return _COLOUR.sub("", text).replace("\xa0", " ")
+
+
+def _pieces(text: str) -> list[str]:
+    """The search for every joint is slow, and few lines have one."""
+    if "\r" in text or _CPP_START.search(text, 1) or any(map(text[1:].__contains__, _STARTS)):
+        return _GLUED.split(text)
+    return [text]
+
+
+def messages(file: str, number: int, raw: str) -> Iterator[Line]:
+    """A line may hold several messages. They all have its outer prefixes."""
+    text, origin, from_hook = strip_prefixes(_plain(raw.rstrip()).rstrip(), Origin())
+    first, *others = _pieces(text)
+    if first or not others:
+        yield Line(file, number, first[:LONGEST_MESSAGE], origin, from_hook)
+    for index, piece in enumerate(filter(None, others)):
+        outer = origin.stream if first or index else origin
+        yield Line(file, number, *strip_prefixes(piece[:LONGEST_MESSAGE], outer))
+
+
+def text_blocks(file: InputFile, advance: Advance) -> Iterator[str]:
+    """Blocks of whole lines, which end with `\\n` whatever the file ends them with."""
+    head = file.head()
+    decoder = codecs.getincrementaldecoder(encoding_of(head))(errors="ignore")
+    newline = "\r" if b"\n" not in head and b"\r" in head and b"%|" not in head else "\n"
+    has_records = json_lines.starts_with_record(decoded(head))
+    plain = json_lines.unwrapped if has_records else str
+    rest = ""
+    for content in read_pieces(file, advance):
+        text = rest + decoder.decode(content).replace(newline, "\n")
+        # A line with no end in sight is handed on in pieces, which keeps the memory bounded.
+        end = text.rfind("\n") + 1 or (text.rfind("\r") + 1 or len(text)) * (len(text) > _BLOCK)
+        yield plain(text[:end])
+        rest = text[end:]
+    yield plain(rest)

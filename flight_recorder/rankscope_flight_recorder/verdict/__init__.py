@@ -1,0 +1,1 @@
+"""Why a job failed or hangs."""

@@ -1,0 +1,76 @@
+"""An all_to_all may be as uneven as it likes, but what one rank sends, the other must expect."""
+
+import numpy as np
+
+from rankscope.core.model.collectives import Op, TensorSpec
+from rankscope.core.model.run import Run
+from rankscope.core.timing.matching import ABSENT, LinedUp
+from rankscope_flight_recorder.verdict import tie_breaks
+from rankscope_flight_recorder.verdict.mismatch.divergence import Aspect, Divergence
+
+# Wrong splits end a job at once, and checking one call costs the square of the group's size.
+_LAST_CALLS_CHECKED = 8
+
+
+def first_split_mismatch(run: Run, lined: LinedUp) -> Divergence | None:
+    members = run.groups[lined.group].members
+    # Other tools record no splits, and there a call without any would look like an even one.
+    if len(lined.ranks) != len(members) or not all(
+        rank.process.is_recorded for rank in lined.ranks
+    ):
+        return None
+    complete = np.flatnonzero((lined.rows != ABSENT).all(0))
+    is_all_to_all = lined.ranks[0].collectives["op"][lined.rows[0, complete]] == Op.ALL_TO_ALL
+    for position in complete[is_all_to_all][-_LAST_CALLS_CHECKED:].tolist():
+        rows = lined.at(position)
+        calls = [run.calls[rows[member]["call"]] for member in members if member in rows]
+        sent = [_pieces(call.inputs, call.input_splits, len(members)) for call in calls]
+        expected = [_pieces(call.outputs, call.output_splits, len(members)) for call in calls]
+        if len(calls) == len(members) and all(sent) and all(expected):
+            wrong = np.argwhere(np.array(sent, float) != np.array(expected, float).T).tolist()
+            if wrong:
+                source, target = wrong[0]
+                detail = (
+                    f"rank {members[source]} sends {sent[source][target]:,} elements to rank "
+                    f"{members[target]}, which expects {expected[target][source]:,}"
+                )
+                pairs = [{members[one], members[other]} for one, other in wrong]
+                return _divergence(run, lined, position, pairs, detail)
+    return None
+
+
+def _pieces(tensors: tuple[TensorSpec, ...], splits: tuple[int, ...], count: int) -> list[int]:
+    """Elements for each member, or nothing if that cannot be told."""
+    if len(tensors) == count and not splits:
+        return [one.elements for one in tensors]
+    if len(tensors) != 1 or len(splits) not in (0, count):
+        return []
+    per_row = TensorSpec("", tensors[0].shape[1:]).elements
+    return [rows * per_row for rows in splits] or [tensors[0].elements // count] * count
+
+
+def _divergence(
+    run: Run, lined: LinedUp, position: int, pairs: list[set[int]], detail: str
+) -> Divergence:
+    row_of = dict(
+        zip((rank.number for rank in lined.ranks), lined.rows[:, position].tolist(), strict=True)
+    )
+    in_all, in_any = set.intersection(*pairs), set.union(*pairs)
+    culprits, reason = (
+        (tuple(in_all), "")
+        if len(in_all) == 1
+        else tie_breaks.break_tie(run, {one: row_of[one] for one in in_any})
+    )
+    suspects = () if culprits else tuple(sorted(in_any))
+    seq = int(lined.seqs[position])
+    return Divergence(
+        lined.group,
+        seq,
+        Aspect.SPLITS,
+        row_of,
+        culprits,
+        suspects,
+        position,
+        reason,
+        detail,
+    )

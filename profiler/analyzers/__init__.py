@@ -1,1 +1,0 @@
-"""Each analyzer is a pure function from a `Run` to findings."""

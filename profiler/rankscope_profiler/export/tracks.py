@@ -1,0 +1,137 @@
+"""The tracks of one rank: its steps, threads, streams and groups."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from rankscope.core.model.collectives import Op, State
+from rankscope.core.model.columns import rows_by_key
+from rankscope.core.model.frames import user_frame
+from rankscope.core.model.run import Rank, Run
+from rankscope.core.model.tables import UNKNOWN, DeviceKind, Rows, SpanKind, TimeFlag
+from rankscope_profiler.export.model import Look, Track, look, slices_between
+from rankscope_profiler.export.selection import Chosen
+
+_STATES = {
+    State.ISSUED: "issued; the input does not say if it finished",
+    State.UNFINISHED: "never finished",
+    State.QUEUED: "never started",
+    State.STARTED: "started and never finished",
+    State.FAILED: "failed",
+    State.RETIRED: "finished or timed out",
+}
+_FAULTS = {
+    TimeFlag.UNTIMED: "not measured",
+    TimeFlag.ENDS_BEFORE_START: "ended before it began",
+    TimeFlag.BEFORE_LAUNCH: "began before its launch",
+    TimeFlag.REPAIRED: "moved so that it can be drawn",
+}
+
+
+def step_tracks(steps: Chosen) -> Iterator[Track]:
+    slices, looks = slices_between(steps.start, steps.end), list[Look]()
+    slices["look"] = _looks(looks, lambda step: look(f"step {step}", "step"), steps.rows["step"])
+    yield Track("steps", slices, looks)
+
+
+def thread_tracks(
+    run: Run, rank: Rank, spans: Chosen, operators: Chosen, calls: Rows
+) -> Iterator[Track]:
+    """`calls` are the slices of `operators`."""
+
+    def describe(name: int, kind: int, stack: int, module: int) -> Look:
+        category = SpanKind(kind).name.lower()
+        return look(
+            run.strings[name], category, line=_line_of(run, stack), module=run.strings[module]
+        )
+
+    looks: list[Look] = []
+    parts = [(spans.rows, slices_between(spans.start, spans.end)), (operators.rows, calls)]
+    for rows, slices in parts:
+        columns = (rows[column] for column in ("name", "kind", "stack", "module"))
+        slices["look"] = _looks(looks, describe, *columns)
+    threads = np.concatenate([rows["thread"] for rows, _ in parts])
+    slices = np.concatenate([slices for _, slices in parts])
+    for thread, rows in rows_by_key(threads):
+        yield Track(_thread_label(rank, thread), slices.take(rows), looks)
+
+
+def stream_tracks(run: Run, events: Chosen, work: Rows) -> Iterator[Track]:
+    """`work` are the slices of `events`."""
+
+    def describe(name: int, kind: int, size: int, graph: int, flags: int) -> Look:
+        faults = "; ".join(text for flag, text in _FAULTS.items() if flag & flags)
+        category = DeviceKind(kind).name.lower()
+        details = {"bytes": size if size > 0 else None, "graph": graph or None, "time": faults}
+        return look(run.strings[name], category, **details)
+
+    looks: list[Look] = []
+    columns = (events.rows[column] for column in ("name", "kind", "bytes", "graph", "flags"))
+    work["look"] = _looks(looks, describe, *columns)
+    # What is not work gets tracks of its own, so that a busy stream looks busy and no other does.
+    extras = np.where(events.rows["kind"] < DeviceKind.SYNC, 0, events.rows["kind"])
+    places, place = _distinct(events.rows["device"], events.rows["stream"], extras)
+    for number, rows in rows_by_key(place):
+        device, stream, extra = places[number]
+        name = f"GPU {device}" + ("" if stream == UNKNOWN else f" stream {stream}")
+        suffix = {0: "", DeviceKind.SYNC: " waits", DeviceKind.ANNOTATION: " annotations"}[extra]
+        yield Track(name + suffix, work.take(rows), looks)
+
+
+def group_tracks(run: Run, collectives: Chosen, slices: Rows) -> Iterator[Track]:
+    """`slices` has the flows of `collectives`."""
+
+    def describe(
+        op: int, state: int, group: int, seq: int, call: int, stack: int, peer: int
+    ) -> Look:
+        arguments = run.calls[call]
+        return look(
+            "collective" if op == Op.UNKNOWN else Op(op).label,
+            "collective",
+            seq=seq if run.groups[group].comparable_from is not None else None,
+            state=_STATES.get(State(state)),
+            inputs=", ".join(map(str, arguments.inputs)),
+            outputs=", ".join(map(str, arguments.outputs)),
+            reduce_op=arguments.reduce_op,
+            peer=None if peer == UNKNOWN else peer,
+            line=_line_of(run, stack),
+        )
+
+    rows, looks = collectives.rows, list[Look]()
+    slices["start"], slices["end"] = collectives.start, collectives.end
+    names = ("op", "state", "group", "seq", "call", "stack", "peer")
+    slices["look"] = _looks(looks, describe, *(rows[name] for name in names))
+    groups, which = np.unique(rows["group"], return_inverse=True)
+    labels = [run.groups[group].label for group in groups.tolist()]
+    ordered = sorted(set(labels))
+    for label, own in rows_by_key(np.array([ordered.index(one) for one in labels], int)[which]):
+        yield Track(f"group {ordered[label]}", slices.take(own), looks)
+
+
+def _thread_label(rank: Rank, thread: int) -> str:
+    name = rank.thread_names.get(thread)
+    return f"thread {thread} ({name})" if name else f"thread {thread}"
+
+
+def _line_of(run: Run, stack: int) -> str:
+    frame = user_frame(run.stacks[stack])
+    return f"{frame.file}:{frame.line} in {frame.function}" if frame else ""
+
+
+def _looks(looks: list[Look], describe: Callable[..., Look], *columns: Rows) -> Rows:
+    """Adds a look for each distinct row of the columns, and returns each row's."""
+    distinct, which = _distinct(*columns)
+    which += len(looks)
+    looks += [describe(*values) for values in distinct]
+    return which
+
+
+def _distinct(*columns: Rows) -> tuple[list[tuple[int, ...]], Rows]:
+    """As `np.unique` over rows, which is ten times slower."""
+    order = np.lexsort(columns[::-1])
+    is_new = np.arange(len(order)) == 0
+    for column in columns:
+        is_new[1:] |= np.diff(column[order]) != 0
+    which = np.empty(len(order), np.int32)
+    which[order] = np.cumsum(is_new) - 1
+    return list(zip(*(column[order[is_new]].tolist() for column in columns), strict=True)), which

@@ -1,0 +1,116 @@
+"""Time lost on the host: to the input pipeline, the garbage collector and the compiler."""
+
+from collections import Counter
+
+import numpy as np
+
+from rankscope.core.model.columns import lengths, median, named
+from rankscope.core.model.tables import Rows, SpanKind
+from rankscope.core.text import counted, duration
+from rankscope.core.timing.intervals import Intervals
+from rankscope_profiler.summary.activity import Activity
+from rankscope_profiler.summary.hints.loss import Loss, Window, all_steps, costliest_stack
+
+_WORTH_FOR_INPUT = 0.1
+_WORTH_FOR_PAUSES = 0.05
+_FEWEST_PAUSES = 3
+_FEWEST_RECOMPILES = 2  # torch.compile recompiles once to make a changing shape dynamic
+
+
+def starved_input(activity: Activity) -> Loss | None:
+    window = all_steps(activity)
+    waits = window.holds(activity.spans(SpanKind.DATA_LOADER))
+    if len(waits) and waits["start"][0] == activity.data_loading.starts[0] and len(waits) > 1:
+        waits = waits[1:]  # the first batch includes the start of the workers
+    if not (saving := window.saving(_exposed(activity, waits, window), _WORTH_FOR_INPUT)):
+        return None
+    times = lengths(waits)
+    longest = waits[times.argmax()]
+    advice = (
+        "Raise num_workers and prefetch_factor, set persistent_workers=True, or make samples "
+        "cheaper to load."
+    )
+    if "SingleProcess" in activity.run.strings[longest["name"]]:
+        advice = "The DataLoader loads in the training process. Give it num_workers > 0."
+    evidence = (
+        f"A batch takes {duration(median(times))} to arrive (median of {len(waits):,}; "
+        f"the longest took {duration(times.max())})."
+    )
+    stack = costliest_stack(activity.run, waits["stack"], times)
+    title = "Training waits for its DataLoader"
+    return Loss("input", title, saving, (evidence,), advice, int(longest["start"]), stack)
+
+
+def garbage_collection(activity: Activity) -> Loss | None:
+    window = all_steps(activity)
+    pauses = window.holds(activity.spans(SpanKind.GARBAGE_COLLECTION))
+    # Importing and compiling make garbage that training does not.
+    pauses = pauses[~Intervals.of(activity.spans(SpanKind.COMPILE)).contains(pauses["start"])]
+    if not window.steps or len(pauses) < _FEWEST_PAUSES:
+        return None
+    times = lengths(pauses)
+    saving = window.saving(_exposed(activity, pauses, window), _WORTH_FOR_PAUSES)
+    if not saving or 3 * times.max() > 2 * times.sum():  # one long pause is not a habit
+        return None
+    evidence = (
+        f"Python collected garbage {window.rate(len(pauses))}, for up to {duration(times.max())}."
+    )
+    advice = (
+        "Call gc.freeze() once the model is built, and avoid gc.collect() in the loop. With many "
+        "ranks, use gc.disable() and collect on all of them at the same step."
+    )
+    start, stack = (
+        int(pauses["start"][times.argmax()]),
+        costliest_stack(activity.run, pauses["stack"], times),
+    )
+    return Loss(
+        "gc", "Garbage collection pauses training", saving, (evidence,), advice, start, stack
+    )
+
+
+def recompiles(activity: Activity) -> Loss | None:
+    run, window = activity.run, all_steps(activity)
+    spans = activity.spans(SpanKind.COMPILE)
+    again = window.holds(_repeated(activity, spans))
+    if len(again) < _FEWEST_RECOMPILES:
+        return None
+    if not (saving := window.saving(_exposed(activity, again, window), _WORTH_FOR_PAUSES)):
+        return None
+    steps = list(dict.fromkeys(again["step"][again["step"] >= 0].tolist()))
+    if len(steps) == 1:
+        return None  # the pieces of one function with graph breaks, made dynamic together
+    shown = ", ".join(map(str, steps[:6])) + (", ..." if len(steps) > 6 else "")
+    name = Counter(run.strings[name] for name in again["name"].tolist()).most_common(1)[0][0]
+    verb, _, function = name.partition(" ")
+    evidence = (
+        f"{counted(len(again), 'recompile')}{f', mostly of {function},' * (verb == 'recompile')} "
+        f"took {duration(Intervals.of(again).total)}{f', at steps {shown}' if steps else ''}."
+    )
+    advice = (
+        "Run with TORCH_LOGS=recompiles to see which guard fails. Pad or mark_dynamic shapes that "
+        "change, and pass changing numbers as tensors."
+    )
+    stack = costliest_stack(run, again["stack"], lengths(again))
+    title = "torch.compile keeps recompiling"
+    return Loss("recompiles", title, saving, (evidence,), advice, int(again["start"][0]), stack)
+
+
+def _repeated(activity: Activity, spans: Rows) -> Rows:
+    """Dumps say which compiles are recompiles. In a trace, those after the first step's are."""
+    says = named(activity.run, spans["name"], lambda name: name.startswith(("compile", "rec")))
+    if says.any() or not len(spans):
+        return spans[named(activity.run, spans["name"], lambda name: name.startswith("recompile"))]
+    outermost = spans[np.isin(spans["start"], Intervals.of(spans).starts)]
+    found: Rows = outermost[outermost["step"] > outermost["step"][0]]
+    return found
+
+
+def _exposed(activity: Activity, spans: Rows, window: Window) -> float:
+    """A host that pauses costs nothing while the GPU still has work in its queue."""
+    paused = Intervals.of(spans) & window.times
+    if not paused.total or not len(activity.work):
+        return paused.total
+    seen = paused - activity.unrecorded
+    if not seen.total:
+        return paused.total
+    return paused.total * (seen - (activity.busy | activity.backlog)).total / seen.total

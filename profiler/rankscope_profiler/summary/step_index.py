@@ -1,0 +1,105 @@
+"""A rank's steps, and which of them the statistics may use."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from rankscope.core.model import tables
+from rankscope.core.model.columns import lengths, median, named
+from rankscope.core.model.run import Run
+from rankscope.core.model.tables import UNKNOWN, Rows, SpanKind
+from rankscope.core.timing.intervals import Intervals
+
+MOST_BATCHES = 20
+_SLOW_START = 2
+_SMALLEST_RING = 1000
+
+
+@dataclass(frozen=True)
+class StepIndex:
+    rows: Rows
+    """STEPS"""
+    steady: Rows
+    """All steps but a first one that includes the start-up."""
+    _first_detail: Callable[[], int]
+    """When the input's operators and kernels begin, or UNKNOWN. To ask is to decode them."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @cached_property
+    def lengths(self) -> Rows:
+        return lengths(self.rows)
+
+    @cached_property
+    def detailed(self) -> Rows:
+        """The steps whose operators and kernels are all in the input."""
+        first = self._first_detail()
+        return self._from(first, (self.rows["detailed"] != 0) & (first != UNKNOWN))
+
+    def reached_by(self, times: Rows) -> Rows:
+        """The steps for which a table with these start times has not lost its events."""
+        every = np.ones(len(self), bool)
+        return self._from(int(times[0]), every) if len(times) >= _SMALLEST_RING else every
+
+    def _from(self, first: int, chosen: Rows) -> Rows:
+        """A ring drops its oldest events, so the first step that has any may lack its front."""
+        begun = chosen & (self.rows["start"] < first)
+        whole: Rows = chosen & ~begun
+        return whole if begun.sum() > 1 and whole.any() else chosen
+
+    @cached_property
+    def sampled(self) -> Rows:
+        found: Rows = self.steady & self.detailed
+        return found
+
+    def position_of(self, times: Rows) -> Rows:
+        """The row of the step in which each time lies, or UNKNOWN."""
+        last = np.searchsorted(self.rows["start"], times, side="right") - 1
+        return np.where(times < np.append(self.rows["end"], 0)[last], last, UNKNOWN)
+
+    def covered(self, intervals: Intervals) -> Rows:
+        return intervals.within(self.rows["start"], self.rows["end"])
+
+    def batches(self, chosen: Rows) -> "Batches":
+        count = int(chosen.sum())
+        numbers = np.arange(count) * min(count, MOST_BATCHES) // max(count, 1)
+        of_step = np.full(len(self) + 1, UNKNOWN)
+        of_step[:-1][chosen] = numbers
+        return Batches(self, of_step, np.bincount(numbers))
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Runs of neighbouring steps. How much their averages differ is the measure of noise."""
+
+    steps: StepIndex
+    of_step: Rows
+    sizes: Rows
+
+    def of(self, times: Rows) -> Rows:
+        found: Rows = self.of_step[self.steps.position_of(times)]
+        return found
+
+
+def index_steps(run: Run, steps: Rows, spans: Rows, first_detail: Callable[[], int]) -> StepIndex:
+    rows = steps if len(steps) else _between_optimizer_steps(run, spans)
+    rows = rows.compress(lengths(rows) > 0)
+    times = lengths(rows)
+    steady = np.ones(len(rows), bool)
+    if len(rows) > 1:
+        steady[0] = rows["step"][0] != 0 and times[0] <= _SLOW_START * median(times[1:])
+    return StepIndex(rows, steady, first_detail)
+
+
+def _between_optimizer_steps(run: Run, spans: Rows) -> Rows:
+    """A profiler that was never told of steps still saw the optimizer."""
+    spans = spans.compress(spans["kind"] == SpanKind.OPTIMIZER)
+    spans = spans.compress(named(run, spans["name"], lambda name: ".step" in name))
+    ends = Intervals.of(spans, spans["name"] == spans["name"][:1]).ends
+    rows = tables.STEPS.rows(max(len(ends) - 1, 0))
+    rows["start"], rows["end"], rows["step"] = ends[:-1], ends[1:], np.arange(1, len(ends))
+    rows["detailed"] = 1
+    return rows

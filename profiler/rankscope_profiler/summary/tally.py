@@ -1,0 +1,86 @@
+"""Adds up events by a key, into the rows of a table of costs."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from rankscope.core.model.columns import sums
+from rankscope.core.model.tables import UNKNOWN, Rows
+from rankscope_profiler.summary.step_index import Batches
+
+_COUNT, _TOTAL, _SELF, _GPU, _COUNT_IN_STEPS, _BATCHES = range(6)
+
+
+@dataclass(frozen=True)
+class Cost:
+    name: str
+    count: int
+    total_ns: int
+    self_ns: int
+    """Without what it called."""
+    gpu_ns: int
+    """The device work that it launched, with that of what it called."""
+    step_ns: int | None
+    """Self time per sampled step, which leaves the start-up out."""
+
+
+class Tally:
+    """Figures by name. Self time is also kept for each batch of steps, so that noise shows."""
+
+    def __init__(self, batches: Batches) -> None:
+        self._batches = batches
+        self._figures: dict[str, Rows] = {}
+
+    def add(
+        self,
+        keys: Rows,
+        names_of: Callable[[int], Iterable[str]],
+        times: Rows,
+        own: Rows,
+        *,
+        total: Rows | None = None,
+        gpu: Rows | None = None,
+        counts: Rows | None = None,
+    ) -> None:
+        """`names_of` gives a key's name, then those of the callers whose totals include it."""
+        distinct, which = np.unique(keys, return_inverse=True)
+        size, width = len(distinct), len(self._batches.sizes)
+        batch = self._batches.of(times)
+        counts = np.ones(len(keys), np.int64) if counts is None else counts
+        figures = np.zeros((size, _BATCHES + width), np.int64)
+        figures[:, _COUNT] = sums(which, counts, size)
+        figures[:, _SELF] = sums(which, own, size)
+        figures[:, _TOTAL] = figures[:, _SELF] if total is None else sums(which, total, size)
+        figures[:, _GPU] = 0 if gpu is None else sums(which, gpu, size)
+        figures[:, _COUNT_IN_STEPS] = sums(which, counts * (batch != UNKNOWN), size)
+        cells = np.where(batch == UNKNOWN, UNKNOWN, which * width + batch)
+        figures[:, _BATCHES:] = sums(cells, own, size * width).reshape(size, width)
+        for_callers = np.zeros_like(figures)
+        for_callers[:, [_COUNT, _TOTAL, _GPU]] = figures[:, [_COUNT, _TOTAL, _GPU]]
+        for index, key in enumerate(distinct.tolist()):
+            for depth, name in enumerate(dict.fromkeys(names_of(key))):
+                more = (for_callers if depth else figures)[index]
+                self._figures[name] = self._figures.get(name, 0) + more
+
+    def costs(self) -> list[Cost]:
+        """The costliest first."""
+        steps = int(self._batches.sizes.sum())
+        rows = []
+        for name, figures in self._figures.items():
+            count, total, own, gpu, _, *batches = figures.tolist()
+            rows.append(
+                Cost(name, count, total, own, gpu, sum(batches) // steps if steps else None)
+            )
+        return sorted(
+            rows, key=lambda row: (-(row.step_ns or 0), -row.self_ns, -row.total_ns, row.name)
+        )
+
+    def per_step(self) -> dict[str, tuple[float, Rows]]:
+        """For each name, the calls in a step, and the self time of a step in each batch."""
+        sizes = self._batches.sizes
+        return {
+            name: (figures[_COUNT_IN_STEPS] / sizes.sum(), figures[_BATCHES:] / sizes)
+            for name, figures in self._figures.items()
+            if len(sizes)
+        }

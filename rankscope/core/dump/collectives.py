@@ -1,0 +1,180 @@
+"""A dump's groups and collectives."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rankscope.core.dump.dump_file import ID
+from rankscope.core.dump.recorded_process import RecordedProcess
+from rankscope.core.dump.translator import Translator
+from rankscope.core.model.collectives import (
+    POINT_TO_POINT,
+    Call,
+    CollectiveFlag,
+    Group,
+    Op,
+    Progress,
+    State,
+    TensorSpec,
+)
+from rankscope.core.model.columns import remap
+from rankscope.core.model.run import Gap, Run
+from rankscope.core.model.tables import COLLECTIVES, UNKNOWN, Rows
+
+_MOST_MEMBERS = 1 << 22
+_GROUP_COLUMNS = {
+    "issued": "i8",
+    "started": "i8",
+    "completed": "i8",
+    "origin": "i8",
+    "origins": "u8",
+}
+
+
+class _Membership(NamedTuple):
+    rank: int
+    local_id: int
+    counters: Any
+
+
+def read_groups(processes: Mapping[int, RecordedProcess], run: Run) -> dict[int, dict[int, int]]:
+    """Sets each rank's `progress`, and returns how its group ids map to the run's."""
+    memberships: dict[tuple[Any, ...], list[_Membership]] = {}
+    for number, process in processes.items():
+        counters = {int(row[ID]): row for row in process.dump.records("groups", **_GROUP_COLUMNS)}
+        for fact in process.facts:
+            if fact["kind"] == "group" and (key := _group_key(fact)) and fact["id"] in counters:
+                memberships.setdefault(key, []).append(
+                    _Membership(number, fact["id"], counters[fact["id"]])
+                )
+    group_ids: dict[int, dict[int, int]] = {number: {} for number in processes}
+    for (name, members, generation, description), joined in memberships.items():
+        comparable_from = _comparable_from(joined) if members else None
+        group = Group(name, tuple(members), generation, description, False, comparable_from)
+        if comparable_from is None and any(
+            one.counters["issued"] > one.counters["origin"] for one in joined
+        ):
+            why = (
+                "its ranks began recording at different collectives"
+                if members
+                else "it was not made by torch.distributed"
+            )
+            run.gaps.append(Gap(f"group {group.label} is not lined up, because {why}"))
+        index = run.groups.intern(group)
+        for rank, local_id, counters in joined:
+            group_ids[rank][local_id] = index
+            completed, started = (int(counters[key]) for key in ("completed", "started"))
+            run.rank(rank).progress[index] = Progress(
+                int(counters["issued"]),
+                None if completed < 0 else completed,
+                None if started < 0 else started,
+            )
+    for number, process in processes.items():
+        if not _counts_collectives(process):
+            run.rank(number).progress.clear()
+    _add_members_that_never_joined(processes, run)
+    return group_ids
+
+
+def _counts_collectives(process: RecordedProcess) -> bool:
+    """If not, a counter that lags says nothing about the rank."""
+    if any(fact.get("source") == "collectives" for fact in process.facts):
+        return False
+    sections = process.dump.sections
+    if "groups" not in sections:
+        return "torch" not in (process.get("versions", dict) or {})
+    return (
+        not sections["groups"].lost and not sections["facts"].lost and not process.dump.is_cut_short
+    )
+
+
+def _add_members_that_never_joined(processes: Mapping[int, RecordedProcess], run: Run) -> None:
+    counting = {number for number, process in processes.items() if _counts_collectives(process)}
+    for index, group in enumerate(run.groups):
+        for number in counting.intersection(group.members):
+            run.rank(number).progress.setdefault(index, Progress(0))
+
+
+def _group_key(fact: dict[str, Any]) -> tuple[Any, ...] | None:
+    try:
+        listed = fact["members"]
+        members = range(*listed["range"]) if isinstance(listed, dict) else tuple(map(int, listed))
+        if len(members) > _MOST_MEMBERS or type(fact["id"]) is not int:
+            return None
+        return str(fact["name"]), members, int(fact["generation"]), str(fact["description"])
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return None
+
+
+def _comparable_from(joined: list[_Membership]) -> int | None:
+    """Ranks count alike from where they last began recording, if that was the same collective."""
+    if len({int(one.counters["origins"]) for one in joined}) == 1:
+        return 0
+    origins = {int(one.counters["origin"]) for one in joined}
+    return origins.pop() if len(origins) == 1 else None
+
+
+def read_collectives(
+    translator: Translator, group_ids: dict[int, int], progress: Mapping[int, Progress]
+) -> Rows:
+    dump, run = translator.dump, translator.run
+    recent = dump.records("collectives")
+    rows = translator.rows(COLLECTIVES, "collectives", recent)
+    overdue = dump.records("overdue", id="u8")
+    if len(overdue) and len(recent):
+        older = translator.rows(COLLECTIVES, "overdue", overdue[overdue["id"] < recent[ID][0]])
+        rows = np.concatenate([older, rows])
+    rows["group"] = remap(rows["group"], lambda local: group_ids.get(local, 0))
+    texts = dump.texts("calls", np.unique(rows["call"].astype(np.uint32)).tolist())
+    rows["call"] = remap(
+        rows["call"], lambda local: run.calls.intern(_parse_call(texts.get(local)))
+    )
+    rows["op"][rows["op"] > max(Op)] = Op.UNKNOWN
+    rows["state"][rows["state"] > max(State)] = State.ISSUED
+    _infer_states(rows, progress)
+    return rows
+
+
+def as_they_were(rows: Rows, time: int) -> Rows:
+    """Aborting a job breaks its connections, which ends the very waits that were the evidence."""
+    rows = rows[rows["issued"] <= time]
+    ended_later = rows["end"] > time
+    rows["state"][ended_later], rows["end"][ended_later] = State.STARTED, UNKNOWN
+    return rows
+
+
+def _infer_states(rows: Rows, progress: Mapping[int, Progress]) -> None:
+    silent = (rows["state"] == State.ISSUED) & (rows["seq"] > 0)
+    for group in np.unique(rows["group"][silent]).tolist():
+        in_group = rows["group"] == group
+        counted = progress.get(group, Progress(0))
+        if counted.completed is not None:
+            chosen = silent & in_group & ~np.isin(rows["op"], POINT_TO_POINT)
+            seq = rows["seq"][chosen]
+            unfinished: Any = State.UNFINISHED
+            if counted.started is not None:
+                unfinished = np.where(seq <= counted.started, State.STARTED, State.QUEUED)
+            rows["state"][chosen] = np.where(seq <= counted.completed, State.DONE, unfinished)
+        else:
+            # Where a backend reports starts on the CPU, one without a start is still in its queue.
+            on_host = in_group & (rows["flags"] & CollectiveFlag.ON_DEVICE == 0)
+            if (rows["start"][on_host & (rows["op"] != Op.MONITORED_BARRIER)] > 0).any():
+                rows["state"][silent & on_host] = State.UNFINISHED
+
+
+def _parse_call(text: bytes | None) -> Call:
+    try:
+        inputs, outputs, reduce_op, input_splits, output_splits = json.loads(text or b"")
+        splits = [tuple(map(int, one)) for one in (input_splits, output_splits)]
+        return Call(_tensors(inputs), _tensors(outputs), str(reduce_op), *splits)
+    except (ValueError, TypeError, OverflowError, RecursionError):
+        return Call()
+
+
+def _tensors(run_lengths: Any) -> tuple[TensorSpec, ...]:
+    tensors: list[TensorSpec] = []
+    for dtype, shape, count in run_lengths:
+        tensors += [TensorSpec(str(dtype), tuple(map(int, shape)))] * min(count, _MOST_MEMBERS)
+    return tuple(tensors)

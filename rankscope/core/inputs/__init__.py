@@ -1,0 +1,1 @@
+"""What every reader needs to find, open and decode its files."""

@@ -1,0 +1,1 @@
+"""The model of a run, which readers fill and analyzers read."""

@@ -1,0 +1,175 @@
+"""A `Run` is everything known about one job, whichever files it came from."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+
+from rankscope.core.model import tables
+from rankscope.core.model.collectives import Call, Group, Progress
+from rankscope.core.model.frames import Stack
+from rankscope.core.model.interning import Interner
+from rankscope.core.model.notes import Note, RawNote
+from rankscope.core.model.process import Ending, Process, Quote, ThreadState
+from rankscope.core.model.tables import Rows, Table
+
+T = TypeVar("T")
+NoteT = TypeVar("NoteT", bound=Note)
+TableLoader = Callable[[Table], Rows]
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Data that is missing. Gaps with the same text become one finding."""
+
+    text: str
+    rank: int | None = None
+    advice: str = ""
+
+
+class Facts:
+    """Objects that a reader hands to the analyzers of its own package, found by their type."""
+
+    def __init__(self) -> None:
+        self._facts: list[object] = []
+
+    def add(self, fact: object) -> None:
+        self._facts.append(fact)
+
+    def of(self, kind: type[T]) -> list[T]:
+        return [fact for fact in self._facts if isinstance(fact, kind)]
+
+
+class Rank:
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.process = Process()
+        self.ending = Ending()
+        self.progress: dict[int, Progress] = {}
+        """By index in `Run.groups`. A group is absent if the input does not tell."""
+        self.threads: list[ThreadState] = []
+        self.thread_names: dict[int, str] = {}
+        self.notes: list[RawNote] = []
+        self.quotes: list[Quote] = []
+        """The log lines that say where the rank waited."""
+        self.facts = Facts()
+        self._loaders: dict[str, TableLoader] = {}
+        self._decoded: dict[str, Rows] = {}
+
+    def provide(self, name: str, rows: Rows | TableLoader) -> None:
+        """Sets a table, or the function that decodes it on first use."""
+        self._decoded.pop(name, None)
+        self._loaders[name] = rows if callable(rows) else lambda _: rows
+
+    def notes_of(self, kind: type[NoteT]) -> list[NoteT]:
+        """Oldest first. A note whose fields do not have the declared types is damaged: left out."""
+        notes = []
+        for raw in self.notes:
+            if raw.kind == kind.KIND:
+                fields = {**raw.data, "time": int(raw.time), "step": raw.step}
+                with contextlib.suppress(msgspec.ValidationError):
+                    notes.append(msgspec.convert(fields, kind))
+        return notes
+
+    def has(self, table: Table) -> bool:
+        return table.name in self._loaders
+
+    def table(self, table: Table, *, keep: bool = True) -> Rows:
+        """No rows if the input lacks it. `keep=False` bounds the memory of a pass over ranks."""
+        rows = self._decoded.get(table.name)
+        if rows is None:
+            rows = self._loaders[table.name](table) if self.has(table) else table.rows()
+            if keep:
+                self._decoded[table.name] = rows
+        return rows
+
+    @property
+    def collectives(self) -> Rows:
+        return self.table(tables.COLLECTIVES)
+
+    @property
+    def spans(self) -> Rows:
+        return self.table(tables.SPANS)
+
+    @property
+    def operators(self) -> Rows:
+        return self.table(tables.OPERATORS)
+
+    @property
+    def steps(self) -> Rows:
+        return self.table(tables.STEPS)
+
+    @property
+    def samples(self) -> Rows:
+        return self.table(tables.SAMPLES)
+
+    @property
+    def device_events(self) -> Rows:
+        return self.table(tables.DEVICE_EVENTS)
+
+    @property
+    def memory(self) -> Rows:
+        return self.table(tables.MEMORY)
+
+    @property
+    def clock_domain(self) -> object:
+        """Equal for ranks that are known to read the same clock."""
+        return self.process.clock or self.number
+
+    @property
+    def main_thread(self) -> ThreadState | None:
+        own = [thread for thread in self.threads if thread.worker_pid is None]
+        return next((thread for thread in own if thread.is_main), None)
+
+
+class Run:
+    """What `rankscope.load` returns. Only `ranks`' keys and `world_size` are public."""
+
+    def __init__(self) -> None:
+        self.ranks: dict[int, Rank] = {}
+        """The ranks of which there is any evidence, by global rank."""
+        self.world_size: int | None = None
+        self.strings = Interner("")
+        self.stacks: Interner[Stack] = Interner(())
+        self.calls = Interner(Call())
+        self.groups = Interner(Group("unknown", (), comparable_from=None))
+        self.gaps: list[Gap] = []
+        self.formats: list[str] = []
+        """The names of the readers that contributed."""
+        self.follows_failure = False
+        """The input is only written after a failure, so whoever waits in it waited too long."""
+        self.hang_after_ns: int | None = None
+        """How long a wait must last to be a hang, if the recording set that."""
+        self.unplaced_endings: list[Ending] = []
+        """Failures in a log that names no rank for them."""
+        self.facts = Facts()
+        self._computed: dict[object, Any] = {}
+
+    def once(self, compute: Callable[["Run"], T]) -> T:
+        """`compute(run)`, kept for all later callers. Only for a run that is fully read."""
+        if compute not in self._computed:
+            self._computed[compute] = compute(self)
+        found: T = self._computed[compute]
+        return found
+
+    def rank(self, number: int) -> Rank:
+        """The rank of that number, added if it is new."""
+        if number not in self.ranks:
+            self.ranks[number] = Rank(number)
+        return self.ranks[number]
+
+    def __iter__(self) -> Iterator[Rank]:
+        return (self.ranks[number] for number in sorted(self.ranks))
+
+    def __repr__(self) -> str:
+        return f"<Run of {len(self.ranks)} ranks from {', '.join(self.formats)}>"
+
+    @property
+    def missing_ranks(self) -> list[int]:
+        return [number for number in range(self.world_size or 0) if number not in self.ranks]
+
+    def leave_out(self, name: str, reason: str) -> None:
+        """Says that a file was given and not used."""
+        self.gaps.append(Gap(f"left out {name}: {reason}"))

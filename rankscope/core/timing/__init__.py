@@ -1,0 +1,1 @@
+"""Lines ranks up: their calls, their clocks and their intervals."""

@@ -1,0 +1,1 @@
+"""Findings from what the drift checks recorded."""

@@ -1,0 +1,1 @@
+"""The part of the memory checks that runs in the training process."""

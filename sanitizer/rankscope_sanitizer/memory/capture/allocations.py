@@ -1,0 +1,52 @@
+from typing import TYPE_CHECKING
+
+from rankscope.core.capture.source import Source, Unavailable
+from rankscope_sanitizer.memory.capture.tracks import Tracks
+from rankscope_sanitizer.memory.capture.usage_log import UsageLog
+
+if TYPE_CHECKING:
+    from rankscope.core.capture.session import Session
+
+_RISES_TO_WANT_SCALARS = 3
+
+
+class HostTensors:
+    """One for each dump."""
+
+    def __init__(self, session: "Session") -> None:
+        from rankscope._native import allocations
+
+        self.ledger = allocations.Ledger.create(session.recorder)
+        self.tracks = Tracks(session.recorder, "host_tracks", "stack:stack", most=512)
+
+
+class Allocations(Source):
+    name = "allocations"
+    description = "the bytes of host tensors that each line holds"
+    uses_torch_abi = True
+
+    def start(self) -> None:
+        from rankscope._native import allocations
+
+        self.tensors = self.session.kept(HostTensors)
+        self._log = self.session.kept(UsageLog)
+        try:
+            allocations.start_tracking(self.tensors.ledger)
+        except RuntimeError as error:
+            raise Unavailable(str(error), "Growth of the whole process is still found.") from error
+        self.on_stop(allocations.stop_tracking)
+        log_level = self.tensors.ledger.log_level
+        self.subscribe(self.session.step_finished, lambda _: log_level())
+        self.subscribe(self._log.sampling, self._sample)
+
+    def finish(self) -> None:
+        self._log.sample_if_empty()
+
+    def _sample(self, turn: int) -> None:
+        ledger = self.tensors.ledger
+        self.tensors.tracks.record_changes(turn, ledger.sample())
+        self._log.tensor_bytes = ledger.live_bytes
+        # A scalar that is kept, such as a loss, can hold a whole graph outside tensors.
+        ledger.want_scalars(self._log.outside.rises >= _RISES_TO_WANT_SCALARS)
+        if turn < 0:
+            ledger.log_level()

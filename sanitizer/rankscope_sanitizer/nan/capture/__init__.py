@@ -1,0 +1,1 @@
+"""The part of the nan checks that runs in the training process."""

@@ -1,0 +1,1 @@
+"""The part of the resources checks that runs in the training process."""

@@ -1,1 +1,0 @@
-"""Each reader turns one file format into a `Run`."""

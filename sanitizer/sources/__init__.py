@@ -1,1 +1,0 @@
-"""Each source hooks one thing in the training process."""
