@@ -5,8 +5,10 @@ import sys
 import time
 from collections.abc import Sequence
 
+from rankscope.core.errors import UsageError
 from rankscope.core.inputs.reading import ReadOptions
 from rankscope.core.model.run import Run
+from rankscope.core.ranges import parse_numbers
 from rankscope.core.text import printable
 from rankscope.loading import load_run
 
@@ -21,6 +23,14 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--attempt", metavar="N", help="which attempt to read, from 1 (default: the newest)"
     )
+
+
+def number_list(text: str) -> list[int]:
+    """The `type` of an option that takes ranks or steps, such as `0-3,7`."""
+    try:
+        return parse_numbers(text)
+    except UsageError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
 
 
 def load_with_progress(paths: Sequence[str], attempt: str | None = None) -> Run:

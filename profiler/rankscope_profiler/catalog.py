@@ -31,6 +31,6 @@ def analyzers() -> list[Analyzer]:
 
 
 def explainers() -> list[Explainer]:
-    from rankscope_profiler import cuda_errors
+    from rankscope_profiler import cuda_errors, library_lines
 
-    return [cuda_errors.explain]
+    return [cuda_errors.explain, library_lines.explain]

@@ -71,13 +71,19 @@ def _three_digits(value: float, unit: str) -> str:
     return f"{value:.{decimals}f} {unit}"
 
 
-def columns(rows: Iterable[Iterable[str]]) -> list[str]:
-    """Rows of equally many cells, as lines whose cells are aligned."""
+def columns(rows: Iterable[Iterable[str]], *, right_aligned: int = 0) -> list[str]:
+    """Rows of equally many cells, as aligned lines. Columns with nothing in them are left out.
+
+    The first `right_aligned` columns are for numbers.
+    """
     table = [list(row) for row in rows]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return [
-        "  ".join(
-            cell.ljust(width) for cell, width in zip(row, widths, strict=True) if width
-        ).rstrip()
-        for row in table
-    ]
+    lines = []
+    for row in table:
+        cells = [
+            cell.rjust(width) if position < right_aligned else cell.ljust(width)
+            for position, (cell, width) in enumerate(zip(row, widths, strict=True))
+            if width
+        ]
+        lines.append("  ".join(cells).rstrip())
+    return lines

@@ -1,6 +1,5 @@
 """Which rows of a run go into a trace, and where they lie on the aligned clock."""
 
-import operator
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from rankscope.core.model import tables
 from rankscope.core.model.collectives import OPEN_STATES
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import UNKNOWN, Rows, Table
+from rankscope.core.ranges import whole_numbers
 from rankscope.core.text import name_ranks, rank_ranges
 from rankscope.core.timing.alignment import alignment
 from rankscope_profiler.export.model import OPEN
@@ -44,7 +44,7 @@ class Selection:
     ) -> None:
         self.ranks = _chosen_ranks(run, ranks)
         self.window = window
-        self.steps = None if steps is None else _whole_numbers(steps, "steps")
+        self.steps = None if steps is None else whole_numbers(steps, "steps")
         self._clocks = alignment(run)
         self._step_times: dict[int, Rows] = {}
         if self.steps is not None:
@@ -93,18 +93,11 @@ class Selection:
 def _chosen_ranks(run: Run, ranks: Iterable[int] | None) -> list[Rank]:
     if ranks is None:
         return list(run)
-    chosen = [run.ranks[one] for one in _whole_numbers(ranks, "ranks") if one in run.ranks]
+    chosen = [run.ranks[number] for number in whole_numbers(ranks, "ranks") if number in run.ranks]
     if not chosen:
         has = name_ranks(run.ranks) if run.ranks else "no ranks"
         raise UsageError(f"the input has none of those ranks; it has {has}")
     return chosen
-
-
-def _whole_numbers(values: Iterable[int], what: str) -> list[int]:
-    try:
-        return sorted({operator.index(value) for value in values})
-    except TypeError as error:
-        raise UsageError(f"{what} must be whole numbers, such as [0, 3] or range(8)") from error
 
 
 def _interval(table: Table, rows: Rows) -> tuple[Rows, Rows]:

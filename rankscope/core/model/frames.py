@@ -43,29 +43,58 @@ class Frame(NamedTuple):
         """torch, the standard library or generated code, but not a library on top of torch."""
         return self.native or _matches(_FRAMEWORK_PATH, self.file)
 
-    def __str__(self) -> str:
+    @property
+    def place(self) -> str:
+        """`train.py:7`"""
         name = self.file_name
         if name == "__init__.py":
             name = "/".join(self.file.replace("\\", "/").split("/")[-2:])
-        place = f"{name}:{self.line}" if self.line else name
-        return f"{place} in {self.function}" if place else self.function
+        return f"{name}:{self.line}" if self.line else name
+
+    def __str__(self) -> str:
+        return f"{self.place} in {self.function}" if self.place else self.function
 
 
 Stack = tuple[Frame, ...]
 """Innermost frame first."""
 
 
+class Line(NamedTuple):
+    """The line that a stack stands for in a table. Stacks with the same one share a row."""
+
+    user: Frame
+    library: Frame | None = None
+    """What a framework was running for the user's frame, which may be only `trainer.fit()`."""
+
+    def __str__(self) -> str:
+        """`train.py:7 in main`, or `train.py:7 > losses.py:40 in masked_loss`"""
+        return f"{self.user.place} > {self.library}" if self.library else str(self.user)
+
+
 def user_frame(stack: Stack) -> Frame | None:
     """The innermost frame of the user's code; failing that, the nearest thing to it."""
     python = [frame for frame in stack if not frame.native]
-    own = (frame for frame in python if frame.is_user_code)
+    users = (frame for frame in python if frame.is_user_code)
     installed = (frame for frame in python if not frame.is_framework)
-    return next(own, None) or next(installed, None) or next(iter(python or stack), None)
+    return next(users, None) or next(installed, None) or next(iter(python or stack), None)
 
 
-def parting_frames(one: Stack, other: Stack) -> tuple[Frame, Frame] | None:
+def library_frame(stack: Stack) -> Frame | None:
+    """The innermost frame outside torch, if it is in a library that the user's code called."""
+    innermost = next((frame for frame in stack if not frame.is_framework), None)
+    if innermost is None or innermost.is_user_code or innermost == user_frame(stack):
+        return None
+    return innermost
+
+
+def line_of(stack: Stack) -> Line | None:
+    frame = user_frame(stack)
+    return Line(frame, library_frame(stack)) if frame else None
+
+
+def parting_frames(first: Stack, second: Stack) -> tuple[Frame, Frame] | None:
     """The outermost frames at which two stacks differ."""
-    for mine, theirs in zip(reversed(one), reversed(other), strict=False):
+    for mine, theirs in zip(reversed(first), reversed(second), strict=False):
         if mine.portable != theirs.portable:
             return mine, theirs
     return None
