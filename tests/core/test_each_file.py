@@ -79,7 +79,7 @@ def test_workers_run_neither_the_script_nor_code_in_the_current_folder(logs, tmp
         (logs / f"{name}.py").write_text("open('it-ran', 'w')")
     script = tmp_path_factory.mktemp("script") / "script.py"
     script.write_text(
-        "import os, rankscope\nfrom rankscope.core import each_file\n"
+        "import os, rankscope\nfrom rankscope.core.inputs import each_file\n"
         "each_file._WORTH_PROCESSES_BYTES = 1\nprint('started')\nrankscope.load('.')\n"
         "print(os.times().children_user > 0)"
     )

@@ -17,7 +17,6 @@ from support.jobs import record_script, run_script
 
 import rankscope
 from rankscope.core.errors import InputError
-from rankscope.core.inputs import content
 
 STEP = "step 12 loss 0.25\n"
 
@@ -75,7 +74,7 @@ FORMS = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
     "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16 unmarked": lambda text: text.encode("utf-16-le"),
+    "utf-16, big end first": lambda text: f"\ufeff{text}".encode("utf-16-be"),
     "colour": lambda text: re.sub(r"(Rank|Error|rank\d)", "\x1b[1;31m\\1\x1b[0m", text).encode(),
     "colour without ESC": lambda text: prefixed("[36m", text).replace("\n", "[0m\n").encode(),
     "no-break spaces": lambda text: text.replace(" ", "\xa0").encode(),
@@ -234,10 +233,9 @@ def test_source_code_and_prose_beside_a_log_are_no_logs(load, tmp_path):
     assert "2 files of no known format" in rankscope.load(tmp_path).gaps[0].text
 
 
-def test_a_compressed_flood_is_refused(load, monkeypatch):
-    monkeypatch.setattr(content, "_EXPANSION_COUNTS_FROM", 1000)
+def test_a_compressed_flood_is_refused(load):
     with pytest.raises(InputError, match="expands over 500 times"):
-        load(gzip.compress(CRASH.encode() + b" " * (20 << 20)))
+        load(gzip.compress(CRASH.encode()) + gzip.compress(b" " * (1 << 20)) * 70)
 
 
 def test_text_from_a_log_never_controls_the_terminal(load, tmp_path):

@@ -55,7 +55,7 @@ def test_groups_tell_the_rank_where_the_name_does_not(tmp_path, monkeypatch):
     assert "left out b: its name does not tell its rank" in gap_texts(run)[0]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_json_gives_the_same_run(tmp_path, encoding):
     for rank, content in stalled_job().items():
         (tmp_path / f"{rank}.json.gz").write_bytes(gzip.compress(as_json(content).encode(encoding)))

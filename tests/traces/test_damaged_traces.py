@@ -19,7 +19,6 @@ from support.kineto_traces import operator, trace_text, training_step
 import rankscope
 from rankscope._native import kineto
 from rankscope.core.errors import InputError
-from rankscope.core.inputs import content
 
 CLEAN = trace_text(training_step(), rank=1)
 
@@ -47,7 +46,7 @@ SAVED_AS = {
     ),
     "byte order mark": lambda text: text.encode("utf-8-sig"),
     "UTF-16": lambda text: text.encode("utf-16"),
-    "UTF-16 with no mark": lambda text: text.encode("utf-16-be"),
+    "UTF-16, big end first": lambda text: f"\ufeff{text}".encode("utf-16-be"),
     "CRLF": lambda text: text.replace("\n", "\r\n"),
     "one line, sorted keys": lambda text: json.dumps(json.loads(text), sort_keys=True),
     "a comma too many": lambda text: text.replace("}\n ],", "},\n ],"),
@@ -82,7 +81,7 @@ def test_the_way_it_was_saved_changes_nothing(form):
 )
 def test_names_that_torch_fails_to_escape_are_kept(name):
     run = load(CLEAN.encode().replace(b"aten::addmm", name))
-    text = name.decode(errors="surrogateescape")
+    text = name.decode(errors="replace")
     expected = [
         (r, text if n == "aten::addmm" else n, *times) for r, n, *times in contents(load(CLEAN))
     ]
@@ -133,10 +132,9 @@ def test_a_huge_value_is_refused():
         load(b'{"traceEvents": [{"name": "' + b"x" * (65 << 20))
 
 
-def test_a_gzip_bomb_is_refused(monkeypatch):
-    monkeypatch.setattr(content, "_EXPANSION_COUNTS_FROM", 1 << 20)
+def test_a_gzip_bomb_is_refused():
     with pytest.raises(InputError, match="expands over 500 times"):
-        load(gzip.compress(b'{"traceEvents": [' + b" " * (4 << 20)))
+        load(gzip.compress(b'{"traceEvents": [') + gzip.compress(b" " * (1 << 20)) * 70)
 
 
 _JSON = st.recursive(

@@ -10,6 +10,7 @@ from support.samples import shared
 import rankscope
 from rankscope.core.model.collectives import Op, State, TensorSpec
 from rankscope.core.model.tables import UNKNOWN
+from rankscope_profiler.readers.timeline.collective_arguments import describe
 
 
 @pytest.fixture
@@ -133,3 +134,14 @@ def test_the_last_rank_to_start_each_kernel_of_dlrm():
     assert starts.argmax(axis=0).tolist() == [7, 7, 7, 7, 7, 5, 5, 4]
     (group,) = {run.groups[one] for rank in run for one in rank.collectives["group"]}
     assert (group.members, group.comparable_from) == (tuple(range(8)), 0)
+
+
+def test_the_peer_in_the_arguments_is_a_global_rank():
+    group = '"Process Group Name": "3", "Process Group Ranks": "[1, 5]"'
+    assert (
+        describe("", "", [f'{{"Collective name": "recv", "Src Rank": 1, {group}}}'], {}).peer == 1
+    )
+    assert (
+        describe("", "", [f'{{"Collective name": "send", "Dst Rank": 5, {group}}}'], {}).peer == 5
+    )
+    assert describe("nccl:send 0->1", "", [f"{{{group}}}"], {}).peer == 5

@@ -8,8 +8,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import TypeVar
 
 from rankscope.core.errors import InputError
-from rankscope.core.inputs.content import Advance
-from rankscope.core.inputs.reading import InputFile, ReadOptions
+from rankscope.core.inputs.reading import Advance, InputFile, ReadOptions
 from rankscope.core.inputs.worker_process import WorkerProcess
 
 T = TypeVar("T")

@@ -1,17 +1,32 @@
 """What a reader is, and what it is handed."""
 
+import contextlib
 import functools
-import gzip
-import zlib
-from collections.abc import Callable, Sequence
+import io
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import BinaryIO
 
 from rankscope.core.errors import InputError
+from rankscope.core.inputs.inflating import (
+    GZIP_MAGIC,
+    SPARSE,
+    STREAMED,
+    Expansion,
+    PiecesAsStream,
+    inflated,
+)
 from rankscope.core.model.run import Run
 
 HEAD_BYTES = 64 << 10
+_BLOCK_BYTES = 1 << 19
+
+Advance = Callable[[int], None]
+
+
+def _ignore(count: int) -> None:
+    pass
 
 
 @dataclass(frozen=True)
@@ -25,23 +40,37 @@ class InputFile:
 
     @functools.cached_property
     def gzipped(self) -> bool:
-        with self.path.open("rb") as file:
-            return file.read(2) == b"\x1f\x8b"
+        with contextlib.closing(self._blocks(_ignore, len(GZIP_MAGIC))) as blocks:
+            return next(blocks, b"") == GZIP_MAGIC
 
-    def open(self) -> BinaryIO:
-        """Its content, decompressed."""
-        return cast(BinaryIO, gzip.open(self.path) if self.gzipped else self.path.open("rb"))
+    def pieces(
+        self, advance: Advance = _ignore, limit: Expansion = STREAMED
+    ) -> Generator[bytes, None, None]:
+        """Its content, inflated if it is gzipped. `advance` hears of the bytes on the disk."""
+        blocks = self._blocks(advance, _BLOCK_BYTES)
+        return inflated(blocks, self.name, limit) if self.gzipped else blocks
+
+    def open(self, limit: Expansion = SPARSE) -> BinaryIO:
+        """The same content as a file. Gzip that is cut short just ends early."""
+        if not self.gzipped:
+            return self.path.open("rb")
+        return io.BufferedReader(PiecesAsStream(lambda: self.pieces(limit=limit)))
 
     def head(self) -> bytes:
-        """The start of its content, also where a compressed file is cut short."""
+        """The start of its content."""
+        blocks = self._blocks(_ignore, HEAD_BYTES)
+        pieces = inflated(blocks, self.name, STREAMED, HEAD_BYTES) if self.gzipped else blocks
+        with contextlib.closing(blocks), io.BufferedReader(PiecesAsStream(lambda: pieces)) as start:
+            return start.read(HEAD_BYTES)
+
+    def _blocks(self, advance: Advance, size: int) -> Generator[bytes, None, None]:
         try:
-            with self.path.open("rb") as file:
-                start = file.read(HEAD_BYTES)
-            return zlib.decompressobj(31).decompress(start, HEAD_BYTES) if self.gzipped else start
+            with self.path.open("rb") as stream:
+                while block := stream.read(size):
+                    advance(len(block))
+                    yield block
         except OSError as error:
             raise InputError(self.name, error.strerror or str(error)) from error
-        except zlib.error as error:
-            raise InputError(self.name, f"damaged gzip data ({error})") from error
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from rankscope._native import pickles
 from rankscope.core.errors import InputError
-from rankscope.core.inputs.content import read_pieces
+from rankscope.core.inputs.inflating import HELD_IN_MEMORY
 from rankscope.core.inputs.reading import InputFile
 from rankscope.core.text import byte_size
 
@@ -52,7 +52,7 @@ def read_whole(file: InputFile) -> bytes:
     except OSError as error:
         raise InputError(file.name, error.strerror or str(error)) from error
     content = io.BytesIO()
-    for piece in read_pieces(file):
+    for piece in file.pieces(limit=HELD_IN_MEMORY):
         content.write(piece)
         if content.tell() > LARGEST_PICKLE:
             raise too_large

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from rankscope.core.capture.identity import RUN_ID
-from rankscope.core.inputs.content import Advance
+from rankscope.core.inputs.reading import Advance
 
 T = TypeVar("T")
 

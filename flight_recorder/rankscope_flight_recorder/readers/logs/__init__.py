@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from rankscope.core.inputs.encoding import encoding_of
+from rankscope.core.inputs.content import decoded
 from rankscope.core.inputs.reading import HEAD_BYTES, InputFile, Reader, ReadOptions
 from rankscope.core.model.run import Run
 from rankscope_flight_recorder.readers.logs import json_lines
@@ -26,14 +26,13 @@ _SIGNS = (
 
 
 def _recognizes(file: InputFile, head: bytes) -> bool:
-    encoding = encoding_of(head)
-    text = head.decode(encoding, errors="ignore")
+    text = decoded(head)
     # A crash can leave a run of NULs in a log, but no other control codes.
     if len(re.findall("[\x01-\x06\x0e-\x1a]", text)) * 100 > len(text):
         return False
     if json_lines.starts_with_record(text):
         # Metrics and data sets are kept in this form too, so only a sign of a job will do.
-        tail = "" if file.gzipped else _tail(file, head, encoding)
+        tail = "" if file.gzipped else _tail(file, head)
         return bool(re.search(_SIGNS, json_lines.unwrapped(f"{text}\n{_whole_lines(tail)}")))
     if _is_json(text):
         return False
@@ -43,9 +42,7 @@ def _recognizes(file: InputFile, head: bytes) -> bool:
         return False
     if len(head) < HEAD_BYTES:
         return file.named_by_user and _holds_evidence(file)
-    return (
-        file.named_by_user or file.gzipped or bool(re.search(_SIGNS, _tail(file, head, encoding)))
-    )
+    return file.named_by_user or file.gzipped or bool(re.search(_SIGNS, _tail(file, head)))
 
 
 def _holds_evidence(file: InputFile) -> bool:
@@ -60,10 +57,10 @@ def _is_json(text: str) -> bool:
     return re.match(r'(?:(?:```|//).*\n)?\s*(?:\{\s*"|\[\s*\{\s*")', text) is not None
 
 
-def _tail(file: InputFile, head: bytes, encoding: str) -> str:
+def _tail(file: InputFile, head: bytes) -> str:
     with file.path.open("rb") as stream:
         stream.seek(max(os.fstat(stream.fileno()).st_size - _TAIL_BYTES, 0) // 4 * 4)
-        return (head[:4] + stream.read()).decode(encoding, errors="ignore")
+        return decoded(head[:4] + stream.read())  # the first bytes may be a byte order mark
 
 
 def _whole_lines(tail: str) -> str:

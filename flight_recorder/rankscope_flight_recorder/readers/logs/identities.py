@@ -4,12 +4,12 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
+from rankscope.core.inputs.file_names import rank_in_name
 from rankscope.core.model.run import Run
 from rankscope_flight_recorder.readers.logs.evidence import Evidence
 from rankscope_flight_recorder.readers.logs.lines import Line
 from rankscope_flight_recorder.readers.logs.prefixes import Origin
 
-_RANK_IN_NAME = re.compile(r"(?<!local.)(?<!node.)rank[_.-]?(\d{1,6})(?:\D[^/]*|/[^/\d]*)?$", re.I)
 _TORCHRUN_FILE = re.compile(r"attempt_\d+/(\d{1,3})/std(?:err|out)\.log$")
 
 
@@ -128,6 +128,6 @@ def _with_file_name(origin: Origin, file: str) -> Origin:
     """A file that holds the output of one rank often says so in its name."""
     if origin.local_rank is None and (local := _TORCHRUN_FILE.search(file)):
         return origin._replace(local_rank=int(local[1]))
-    if origin._replace(pid=None) == Origin() and (named := _RANK_IN_NAME.search(file)):
-        return origin._replace(rank=int(named[1]))
+    if origin._replace(pid=None) == Origin() and (named := rank_in_name(file)) is not None:
+        return origin._replace(rank=named)
     return origin

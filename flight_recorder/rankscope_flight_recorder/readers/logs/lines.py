@@ -1,13 +1,11 @@
 """Streams a log as clean messages: decoded, without colour or prefixes, and one at a time."""
 
-import codecs
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rankscope.core.inputs.content import Advance, read_pieces
-from rankscope.core.inputs.encoding import decoded, encoding_of
-from rankscope.core.inputs.reading import InputFile
+from rankscope.core.inputs.content import decoded, decoded_pieces
+from rankscope.core.inputs.reading import Advance, InputFile
 from rankscope.core.model.process import Quote
 from rankscope.core.text import shortened
 from rankscope_flight_recorder.readers.logs import json_lines
@@ -19,7 +17,7 @@ _LONGEST_QUOTE = 220
 
 _COLOUR = re.compile(
     r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,200}(?:\x07|\x1b\\)|\(B)"
-    r"|(?:\^\[|\ufffd|\\x1b|[\\#]033)?\[[0-9][0-9;]{0,30}m|[\0\ufeff]"  # the ESC byte is often lost
+    r"|(?:\^\[|\\x1b|[\\#]033)?\[[0-9][0-9;]{0,30}m|[\0\ufeff]"  # the ESC byte is often lost
 )
 _LOST_COLOUR = re.compile(r"\[[0-9][0-9;]*m")
 CPP_HEADER = r"\[[IWEF](?:\d{3,4} [\d:.]{8,18})? [\w.]{1,60}:\d+\] ?"
@@ -75,14 +73,13 @@ def messages(file: str, number: int, raw: str) -> Iterator[Line]:
 
 def text_blocks(file: InputFile, advance: Advance) -> Iterator[str]:
     """Blocks of whole lines, which end with `\\n` whatever the file ends them with."""
-    head = file.head()
-    decoder = codecs.getincrementaldecoder(encoding_of(head))(errors="ignore")
-    newline = "\r" if b"\n" not in head and b"\r" in head and b"%|" not in head else "\n"
-    has_records = json_lines.starts_with_record(decoded(head))
+    head = decoded(file.head())
+    newline = "\r" if "\n" not in head and "\r" in head and "%|" not in head else "\n"
+    has_records = json_lines.starts_with_record(head)
     plain = json_lines.unwrapped if has_records else str
     rest = ""
-    for content in read_pieces(file, advance):
-        text = rest + decoder.decode(content).replace(newline, "\n")
+    for content in decoded_pieces(file.pieces(advance)):
+        text = rest + content.replace("\ufffd", "").replace(newline, "\n")
         # A line with no end in sight is handed on in pieces, which keeps the memory bounded.
         end = text.rfind("\n") + 1 or (text.rfind("\r") + 1 or len(text)) * (len(text) > _BLOCK)
         yield plain(text[:end])

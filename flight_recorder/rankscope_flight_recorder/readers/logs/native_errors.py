@@ -3,6 +3,7 @@
 import re
 
 from rankscope.core.model.frames import Frame
+from rankscope.core.model.kernel_names import readable
 from rankscope.core.model.signals import SIGABRT
 from rankscope.core.text import counted
 from rankscope_flight_recorder.readers.logs.evidence import Evidence, Failure, add_frame
@@ -91,7 +92,7 @@ class NativeErrorScanner:
         failure.of_watchdog = "Watchdog caught" in message
 
     def _device_assert(self, line: Line, match: re.Match[str]) -> None:
-        kernel = match["kernel"].partition("(")[0].rpartition("::")[2] or match["kernel"]
+        kernel = readable(match["kernel"])
         frame = Frame(match["file"], int(match["line"]), kernel, native=True)
         message = f"device-side assert `{match['condition']}` failed at {frame}"
         if failure := self._asserts.get((line.origin, message)):

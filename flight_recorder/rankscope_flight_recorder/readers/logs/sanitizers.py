@@ -3,6 +3,7 @@
 import re
 
 from rankscope.core.model.frames import Frame
+from rankscope.core.model.kernel_names import readable
 from rankscope_flight_recorder.readers.logs.evidence import Evidence, Failure, Report, add_frame
 from rankscope_flight_recorder.readers.logs.facts import GROUP_LEFT_OPEN
 from rankscope_flight_recorder.readers.logs.lines import Line
@@ -111,7 +112,7 @@ class ComputeSanitizerScanner:
     def _detail(self, line: Line, failure: Failure) -> None:
         if not failure.frames and (at := _KERNEL.match(line.text)):
             file, number = at["file"] or at["old_file"] or "", at["line"] or at["old_line"] or 0
-            frame = Frame(file, int(number), at["kernel"].partition("(")[0], native=True)
+            frame = Frame(file, int(number), readable(at["kernel"]), native=True)
             failure.frames.append(frame)
             failure.message += f" at {frame}"
             first = self._known.setdefault((line.origin, failure.message), failure)

@@ -2,8 +2,7 @@
 
 import re
 
-from rankscope.core.inputs.content import Advance
-from rankscope.core.inputs.reading import InputFile
+from rankscope.core.inputs.reading import Advance, InputFile
 from rankscope_flight_recorder.readers.logs.evidence import Evidence, Scanner
 from rankscope_flight_recorder.readers.logs.launchers import LauncherScanner
 from rankscope_flight_recorder.readers.logs.lines import Line, messages, text_blocks

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from rankscope.core.inputs.encoding import decoded
+from rankscope.core.inputs.content import decoded
 from rankscope.core.inputs.reading import InputFile, Reader, ReadOptions
 from rankscope.core.inputs.unpickling import is_pickle, pickle_mentions, refuse_code
 from rankscope.core.model.run import Run

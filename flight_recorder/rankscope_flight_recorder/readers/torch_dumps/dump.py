@@ -11,12 +11,14 @@ import numpy as np
 
 from rankscope._native import pickles
 from rankscope.core.errors import InputError
-from rankscope.core.inputs.encoding import decoded
+from rankscope.core.inputs.content import decoded
+from rankscope.core.inputs.file_names import MOST_RANKS
 from rankscope.core.inputs.reading import InputFile
 from rankscope.core.inputs.unpickling import is_pickle, read_whole
 from rankscope.core.model.tables import UNKNOWN, Rows
 
-MOST_RANKS = 1 << 20
+_FREE_JSON_VALUES = 2_000_000
+_MOST_JSON_VALUES_PER_BYTE = 8
 
 ENTRY = np.dtype(
     [
@@ -117,7 +119,7 @@ class DumpParser:
         content = read_whole(file)
         try:
             parsed = pickles.parse_flight_dump(
-                content if is_pickle(content) else _repickled(content, file.name)
+                content if is_pickle(content) else _repickled(content, file)
             )
         except pickles.Refused as error:
             raise InputError(file.name, str(error)) from error
@@ -152,8 +154,13 @@ class DumpParser:
         return self._configs[record]
 
 
-def _repickled(content: bytes, name: str) -> bytes:
+def _repickled(content: bytes, file: InputFile) -> bytes:
     """The JSON form holds the same data, so one native reader serves both."""
+    name = file.name
+    # Each value becomes an object of up to 100 bytes, however well the file packed it.
+    values = sum(map(content.count, b",[{"))
+    if values > max(_FREE_JSON_VALUES, file.path.stat().st_size * _MOST_JSON_VALUES_PER_BYTE):
+        raise InputError(name, f"its JSON expands to {values:,} values; gunzip it first")
     try:
         # Tools such as jq turn large integers into floats.
         return pickle.dumps(json.loads(decoded(content), parse_float=lambda text: int(float(text))))

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Callable, Sequence
 
-from rankscope_flight_recorder.readers.torch_dumps.dump import MOST_RANKS, Dump, whole_number
+from rankscope.core.inputs.file_names import MOST_RANKS, rank_label
+from rankscope_flight_recorder.readers.torch_dumps.dump import Dump, whole_number
 
 _NUMBER = re.compile("([0-9]+)")
-_LABELLED = re.compile(r"(?<!local)(?<!local[_-])(?<!node)(?<!node[_-])rank[_\-=. ]?([0-9]+)", re.I)
 _MOST_NUMBERS = 12
 
 Place = Callable[[str], re.Match[str] | None]
@@ -80,11 +80,11 @@ def _base_start(name: str) -> int:
 
 
 def _labelled(name: str) -> re.Match[str] | None:
-    """`rank_3` in the file's own name or, if that has no number, in its folder's."""
-    start = _base_start(name)
-    if not _NUMBER.search(name, start):
-        start = _base_start(name[: max(start - 1, 0)])
-    return next(reversed(list(_LABELLED.finditer(name, start))), None)
+    """torch ends each name with the rank, so any number there comes before the folder's label."""
+    label, start = rank_label(name), _base_start(name)
+    if label and label.start() < start and _NUMBER.search(name, start):
+        return None
+    return label
 
 
 def _from_end(index: int) -> Place:

@@ -4,30 +4,29 @@ import re
 from collections.abc import Sequence
 
 from rankscope.core.errors import InputError
-from rankscope.core.inputs.content import read_pieces
-from rankscope.core.inputs.encoding import as_utf8
+from rankscope.core.inputs.content import decoded, decoded_pieces
 from rankscope.core.inputs.reading import HEAD_BYTES, InputFile, Reader, ReadOptions
 from rankscope.core.model.run import Run
 
-_OBJECT = re.compile(rb'\s*\{\s*"')
-_OUR_EXPORT = re.compile(rb'\s*\{\s*"exportedBy":\s*"rankscope')
+_OBJECT = re.compile(r'\s*\{\s*"')
+_OUR_EXPORT = re.compile(r'\s*\{\s*"exportedBy":\s*"rankscope')
 _TRACE_KEY = re.compile(
-    rb'"(traceEvents|deviceProperties|computeProperties)"\s*:\s*\[|"distributedInfo"\s*:\s*\{'
+    r'"(traceEvents|deviceProperties|computeProperties)"\s*:\s*\[|"distributedInfo"\s*:\s*\{'
 )
-_EVENT_LIST = re.compile(rb'\s*\[\s*\{.{0,8192}?"ph"\s*:\s*"', re.DOTALL)
+_EVENT_LIST = re.compile(r'\s*\[\s*\{.{0,8192}?"ph"\s*:\s*"', re.DOTALL)
 _MOST_LEADING_METADATA = 4 << 20
 
 
 def _recognizes(file: InputFile, head: bytes) -> bool:
-    text = b"".join(as_utf8(iter([head])))
+    text = decoded(head)
     if not _OBJECT.match(text) or _OUR_EXPORT.match(text):
         return _EVENT_LIST.match(text) is not None
     if _TRACE_KEY.search(text) or len(head) < HEAD_BYTES:
         return _TRACE_KEY.search(text) is not None
     # Tools put metadata of their own in front of the profiler's.
-    text = b""
+    text = ""
     try:
-        for piece in as_utf8(read_pieces(file)):
+        for piece in decoded_pieces(file.pieces()):
             text += piece
             if len(text) >= _MOST_LEADING_METADATA:
                 break

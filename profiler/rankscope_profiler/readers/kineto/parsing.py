@@ -10,8 +10,8 @@ import numpy as np
 
 from rankscope._native import kineto
 from rankscope.core.errors import InputError
-from rankscope.core.inputs.content import DamagedContentError, read_pieces
-from rankscope.core.inputs.encoding import as_utf8
+from rankscope.core.inputs.content import decoded_pieces
+from rankscope.core.inputs.inflating import DamagedContentError
 from rankscope.core.inputs.reading import InputFile
 from rankscope.core.model.tables import DeviceKind, SpanKind
 from rankscope.core.text import counted
@@ -63,7 +63,7 @@ def parse(file: InputFile, advance: Callable[[int], None]) -> ParsedTrace:
     damage = []
     try:
         try:
-            for piece in _read_ahead(as_utf8(read_pieces(file, advance))):
+            for piece in _read_ahead(map(str.encode, decoded_pieces(file.pieces(advance)))):
                 parser.feed(piece)
         except DamagedContentError as error:
             damage.append(f"has {error.cause}")

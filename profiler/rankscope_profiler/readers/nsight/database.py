@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from rankscope.core.errors import InputError
-from rankscope.core.inputs.content import read_pieces
 from rankscope.core.inputs.reading import InputFile
 from rankscope.core.model.tables import Rows
 
@@ -49,7 +48,7 @@ def opened(file: InputFile) -> Iterator[Database]:
             if file.gzipped:
                 path = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "export")
                 with path.open("wb") as plain:
-                    plain.writelines(read_pieces(file))
+                    plain.writelines(file.pieces())
             # `immutable` keeps SQLite from leaving a journal or a lock beside the file.
             address = f"{path.resolve().as_uri()}?mode=ro&immutable=1"
             connection = sqlite3.connect(address, uri=True)

@@ -5,12 +5,12 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, cast
 
+from rankscope.core.inputs.file_names import MOST_RANKS
 from rankscope.core.model.collectives import Call, Op, TensorSpec
 from rankscope.core.model.tables import UNKNOWN
 from rankscope.core.model.torch_names import dtype_named, op_named
 
 BACKEND_RANGE = re.compile(r"(nccl|gloo|xccl|mpi|ucc):(?!:)")
-MOST_RANKS = 1 << 20
 _PEER = re.compile(r"(?:->|<-)(\d{1,7})$", re.ASCII)
 
 
@@ -53,12 +53,18 @@ def describe(
     stated = op_named(range_name) or op_named(str(given.get("Collective name", "")))
     op = stated or op_named(kernel_name.partition("(")[0])
     group = _group(given, groups)
-    peer = _PEER.search(range_name)
-    in_group = int(peer[1]) if peer else given.get("Dst Rank" if op is Op.SEND else "Src Rank")
-    has_peer = op in (Op.SEND, Op.RECV) and in_group in range(len(group.members))
-    return Description(
-        op, _call(given), group, group.members[int(in_group or 0)] if has_peer else UNKNOWN
-    )
+    return Description(op, _call(given), group, _peer(op, range_name, given, group))
+
+
+def _peer(op: Op, range_name: str, given: Mapping[str, Any], group: StatedGroup) -> int:
+    """A range's name counts within the group. In the arguments, torch has looked that rank up."""
+    if op not in (Op.SEND, Op.RECV):
+        return UNKNOWN
+    named = _PEER.search(range_name)
+    if named and int(named[1]) < len(group.members):
+        return group.members[int(named[1])]
+    stated = whole_number(given.get("Dst Rank" if op is Op.SEND else "Src Rank"), MOST_RANKS)
+    return UNKNOWN if stated is None else stated
 
 
 def _call(given: Mapping[str, Any]) -> Call:

@@ -7,6 +7,7 @@ import numpy as np
 from rankscope.core.model import tables
 from rankscope.core.model.collectives import CollectiveFlag, State
 from rankscope.core.model.columns import named
+from rankscope.core.model.kernel_names import runs_a_collective
 from rankscope.core.model.run import Run
 from rankscope.core.model.tables import UNKNOWN, DeviceKind, Rows, SpanKind
 from rankscope.core.model.torch_names import op_named
@@ -36,7 +37,7 @@ def find_collectives(run: Run, timeline: Timeline) -> FoundCollectives:
     hints = timeline.hints[np.argsort(timeline.hints["start"], kind="stable")]
     ranges = hints[named(run, hints["name"], BACKEND_RANGE.match)]
     calls = hints[named(run, hints["name"], lambda name: name == "record_param_comms")]
-    is_comm = named(run, events["name"], lambda name: "nccl" in name or "rccl" in name)
+    is_comm = named(run, events["name"], runs_a_collective)
     kernel_rows = np.flatnonzero(is_comm & (events["kind"] == DeviceKind.KERNEL))
     launches = _or_blank(timeline.operators, events["launch"][kernel_rows], tables.OPERATORS)
 

@@ -5,10 +5,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from rankscope_profiler.readers.timeline.collective_arguments import MOST_RANKS, whole_number
+from rankscope.core.inputs.file_names import MOST_RANKS, rank_in_name
+from rankscope_profiler.readers.timeline.collective_arguments import whole_number
 from rankscope_profiler.readers.timeline.timeline import Timeline
 
-_RANK_IN_NAME = re.compile(r"rank[-_=. ]?(\d{1,6})(?!\d)", re.IGNORECASE | re.ASCII)
 _SAME_RUN_WITHIN_NS = 600_000_000_000
 
 
@@ -33,8 +33,9 @@ class Window:
     @property
     def stated_rank(self) -> int | None:
         rank = whole_number(self.distributed.get("rank"), MOST_RANKS)
-        in_name = [] if self.shares_file else _RANK_IN_NAME.findall(self.name)
-        return int(in_name[-1]) if rank is None and in_name else rank
+        if rank is None and not self.shares_file:
+            return rank_in_name(self.name)
+        return rank
 
     @property
     def start(self) -> int:
