@@ -12,7 +12,9 @@
 namespace rankscope {
 namespace {
 
-constexpr int64_t kFirstDetailedSteps = 10;
+// Ever farther apart, so that a short run is sampled throughout and not mostly in its warm-up.
+constexpr int64_t kEarlyDetailedSteps[] = {0, 1, 2, 3, 6, 11, 18, 27, 38, 51, 66, 83};
+constexpr int64_t kEarlySteps = 100;
 // A prime, so that the samples do not always hit, or always miss, work done every 10 or 100 steps.
 constexpr int64_t kDetailedEvery = 53;
 constexpr int64_t kFirstDetailedNs = 60 * kSecond;
@@ -70,8 +72,14 @@ void set_detailed(Schedule& state, bool on) {
   for (DetailListener listener : state.listeners) listener(on);
 }
 
+bool is_sampled(int64_t steps_seen, int64_t step) {
+  if (steps_seen >= kEarlySteps) return step % kDetailedEvery == 0;
+  return std::binary_search(std::begin(kEarlyDetailedSteps), std::end(kEarlyDetailedSteps),
+                            steps_seen);
+}
+
 void begin_step(Schedule& state, int64_t step) {
-  const bool sampled = state.steps_seen < kFirstDetailedSteps || step % kDetailedEvery == 0;
+  const bool sampled = is_sampled(state.steps_seen, step);
   state.whole_step_detailed = true;
   set_detailed(state, state.detail == Detail::kSampled ? sampled : state.detail == Detail::kAlways);
 }
@@ -129,7 +137,8 @@ void finish_step(int64_t steps_finished) {
   if (!recorder || !state.ring) return;
   const Tick end = now();
   auto* last = state.ring->find<StepRecord>(state.ring->head());
-  if (last && state.steps_seen && steps_finished == recorder->step()) {
+  const bool is_confirmation = last && state.steps_seen && steps_finished == recorder->step();
+  if (is_confirmation) {
     store_relaxed(last->end, end);  // the job confirms a step that its optimizer has counted
   } else if (steps_finished > 0) {
     state.ring->push(StepRecord{state.step_start, end, static_cast<int32_t>(steps_finished - 1),
@@ -137,7 +146,7 @@ void finish_step(int64_t steps_finished) {
   }
   store_relaxed(recorder->header().step, steps_finished);
   state.step_start = end;
-  ++state.steps_seen;
+  state.steps_seen += !is_confirmation;
   begin_step(state, steps_finished);
 }
 

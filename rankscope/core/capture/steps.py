@@ -1,15 +1,23 @@
-"""Counts the outermost steps of the first optimizer, until the job counts its own."""
+"""Counts one step for each update of the model, until the job counts its own."""
 
 import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-from rankscope.core.capture.import_hook import when_imported
+from rankscope.core.capture.events import Signal
 from rankscope.core.capture.source import Source
-from rankscope.core.capture.trainers import calling_trainers_count
+from rankscope.core.capture.trainers import TrainerCounter
+from rankscope.core.capture.updates import Updates
+from rankscope.core.capture.wrappers import never_compile
 
-_STEPS_TO_TAKE_OVER = 100
+
+class OptimizerCalls:
+    """Get it with `session.kept(OptimizerCalls)`."""
+
+    def __init__(self, session: object) -> None:
+        self.finished: Signal[Any] = Signal()
+        """With the optimizer, after each outermost `step()` and before the step is counted."""
 
 
 class OptimizerSteps(Source):
@@ -17,33 +25,40 @@ class OptimizerSteps(Source):
     description = "steps, counted from the optimizer"
 
     def start(self) -> None:
+        import torch
         from torch.optim.optimizer import register_optimizer_step_post_hook
 
-        self._counted: weakref.ref[Any] | None = None
-        self._steps_of_others = 0
+        self._graph_position = torch._C._autograd._get_sequence_nr
+        self._backward_pass = torch._C._current_graph_task_id
+        self._engine = torch.autograd.Variable._execution_engine
+        self._calls = self.session.kept(OptimizerCalls)
+        self._updates = Updates()
+        self._trained: weakref.ref[Any] | None = None
+        self._counter = TrainerCounter()
+        self._after_backward = self.guard(self._finish_step)
         hook = _traceable(self.guard(self._after_step), self.session.gap)
-        self.on_stop(when_imported("torch._dynamo", self.guard(lambda: _never_compile(hook))))
+        never_compile(self, hook)
         self.on_stop(register_optimizer_step_post_hook(hook).remove)
 
     def _after_step(self, optimizer: Any, *_: object) -> None:
-        if self.session.counts_own_steps or _inside_another_step():
+        if _inside_another_step():
             return
-        counted = self._counted and self._counted()
-        if counted is not None and counted is not optimizer:
-            # The first optimizer may have served only a warm-up, and still be alive.
-            self._steps_of_others += 1
-            if self._steps_of_others < _STEPS_TO_TAKE_OVER:
-                return
-        if counted is not optimizer:
-            self._counted, self._trainers_count = weakref.ref(optimizer), calling_trainers_count()
-        self._steps_of_others = 0
-        # Never backwards, as a second trainer would go: analyzers take steps to be in order.
-        self.session.finish_step(max(self.recorder.step, self._trainers_count()) + 1)
+        self._calls.finished.emit(optimizer)
+        if self.session.counts_own_steps:
+            return
+        for _update in range(self._updates.after_call(optimizer, self._graph_position())):
+            if self._trained is None or self._trained() is not optimizer:
+                self._trained = weakref.ref(optimizer)
+                self._counter.follow_calling_trainer(self.recorder.step)
+            if self._backward_pass() < 0:
+                self._finish_step()
+            else:
+                self._engine.queue_callback(self._after_backward)
 
-
-def _never_compile(function: Any) -> None:
-    """As a frame of its own, that is. Dynamo may still trace it as a part of another."""
-    sys.modules["torch._dynamo.eval_frame"].skip_code(function.__code__)
+    def _finish_step(self) -> None:
+        finished = self._counter.after_update(self.recorder.step)
+        if finished > self.recorder.step:
+            self.session.finish_step(finished)
 
 
 def _traceable(hook: Callable[..., object], gap: Callable[[str, str], None]) -> object:

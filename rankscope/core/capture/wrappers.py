@@ -1,0 +1,54 @@
+"""Wrappers for torch's Python functions, which compiled code may call as well.
+
+They are plain functions under the original's name, so they bind and pickle as it does, and Dynamo
+traces through them to the original.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from rankscope.core.capture.import_hook import when_imported
+from rankscope.core.capture.source import Source
+
+
+def wrap(
+    source: Source,
+    owner: Any,
+    name: str,
+    before: Callable[..., Any],
+    after: Callable[[Any], object] | None = None,
+) -> None:
+    """`before` gets the call's arguments, and `after` its result. Neither may raise.
+
+    Does nothing if this version of torch lacks the function.
+    """
+    from torch.compiler import is_dynamo_compiling
+
+    original = vars(owner).get(name)
+    if original is None:
+        return
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return original(*args, **kwargs)
+        state = before(*args, **kwargs)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            if after:
+                after(state)
+
+    never_compile(source, wrapper)
+    source.patch(owner, name, wrapper)
+
+
+def never_compile(source: Source, function: Any) -> None:
+    """As a frame of its own, that is. Dynamo may still trace it as a part of another."""
+
+    def skip() -> None:
+        sys.modules["torch._dynamo.eval_frame"].skip_code(function.__code__)
+
+    source.on_stop(when_imported("torch._dynamo", source.guard(skip)))

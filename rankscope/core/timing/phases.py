@@ -1,0 +1,180 @@
+"""Start-up, evaluations and checkpoints, and the ordinary steps that hold none of them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rankscope.core.model.columns import grouped, lengths, median
+from rankscope.core.model.phase import Phase
+from rankscope.core.model.run import Rank, Run
+from rankscope.core.model.tables import STEPS, UNKNOWN, Rows, Table
+from rankscope.core.timing.intervals import Intervals, between
+
+PHASES = Table(
+    "phases",
+    np.dtype([("start", "<i8"), ("end", "<i8"), ("stack", "<i4"), ("step", "<i4"), ("kind", "u1")]),
+    ("start", "end", "step"),
+)
+"""As recorded, these are only the calls that give a phase away. `phases` gives the whole."""
+
+_SLOW_START = 2
+"""One of the first steps is start-up if it takes this many times as long as those after it."""
+_MOST_STARTUP_STEPS = 3
+_ROUTINE_SHARE = 0.75
+"""What happens in this share of the steps is a part of the step, like a teacher's forward pass."""
+_FEWEST_FOR_ROUTINE = 3
+_NEIGHBOURS = 9
+
+
+@dataclass(frozen=True)
+class PhaseCost:
+    phase: Phase
+    count: int
+    total_ns: int
+    stack: int
+    """Of the longest. 0 for the start-up."""
+
+
+def phases(run: Run) -> dict[int, Rows]:
+    """PHASES of each rank, in order and without overlap. One that is still open ends last."""
+    return run.once(_phases_of_all)
+
+
+def phase_at(run: Run, rank: Rank, time: int) -> Phase | None:
+    """None while the rank trains."""
+    rows = phases(run)[rank.number]
+    kinds = rows["kind"][(rows["start"] <= time) & (time <= rows["end"])]
+    return Phase(kinds[-1]) if len(kinds) else None
+
+
+def phase_costs(run: Run, rank: Rank) -> list[PhaseCost]:
+    rows = phases(run)[rank.number]
+    costs = []
+    for indexes in grouped(rows["kind"]):
+        times = lengths(rows[indexes])
+        longest = rows[indexes[times.argmax()]]
+        phase = Phase(longest["kind"])
+        count = 1 if phase is Phase.STARTUP else len(indexes)
+        costs.append(PhaseCost(phase, count, int(times.sum()), int(longest["stack"])))
+    return costs
+
+
+def ordinary_steps(run: Run, steps: Rows) -> Rows:
+    """Which of a rank's STEPS statistics may use: those in which no rank had a phase.
+
+    A rank that waits for another's checkpoint has no ordinary step either. If that leaves no step
+    at all, only the start-up is left out.
+    """
+    is_warm = np.arange(len(steps)) >= startup_steps(steps)
+    is_ordinary: Rows = is_warm & ~np.isin(steps["step"], run.once(_interrupted_steps))
+    return is_ordinary if is_ordinary.any() else is_warm
+
+
+def startup_steps(steps: Rows) -> int:
+    """How many of the first STEPS are start-up. The last step never is."""
+    times = lengths(steps)
+    count = 0
+    for position in range(min(_MOST_STARTUP_STEPS, len(steps) - 1)):
+        following = times[position + 1 : position + 1 + _NEIGHBOURS]
+        if steps["step"][position] != 0 and times[position] <= _SLOW_START * median(following):
+            break
+        count += 1
+    return count
+
+
+def _interrupted_steps(run: Run) -> Rows:
+    numbers = [np.zeros(0, np.int32)]
+    for rank in run:
+        rows = phases(run)[rank.number]
+        rows = rows[rows["kind"] != Phase.STARTUP]
+        if len(rows):
+            # Where a step ends with the phase, the other ranks wait for it in their next one.
+            steps = rank.table(STEPS, keep=False)
+            holding = _holding_step(steps, rows["start"])
+            inside = rows[holding != UNKNOWN]
+            held_by = steps[holding[holding != UNKNOWN]]
+            comes_last = held_by["end"] - inside["end"] < inside["start"] - held_by["start"]
+            numbers += [rows["step"], inside["step"][comes_last] + 1]
+    return np.unique(np.concatenate(numbers))
+
+
+def _phases_of_all(run: Run) -> dict[int, Rows]:
+    return {rank.number: _phases_of(rank) for rank in run}
+
+
+def _phases_of(rank: Rank) -> Rows:
+    steps = rank.table(STEPS, keep=False)
+    warm = startup_steps(steps)
+    rows = _joined(_without_routine(_recorded(rank)))
+    _widen(rows, steps[warm:])
+    if not warm:
+        return rows
+    rest = between(int(steps["start"][0]), int(steps["end"][warm - 1])) - Intervals.of(rows)
+    startup = PHASES.rows(len(rest))
+    startup["start"], startup["end"], startup["step"] = rest.starts, rest.ends, steps["step"][0]
+    rows = np.concatenate([startup, rows])
+    return rows[np.argsort(rows["start"], kind="stable")]
+
+
+def _recorded(rank: Rank) -> Rows:
+    rows = rank.table(PHASES, keep=False)
+    is_known = np.isin(rows["kind"], (Phase.EVALUATION, Phase.CHECKPOINT)) & (rows["start"] > 0)
+    rows = rows[is_known & (rows["end"] != rows["start"])]
+    is_open = rows["end"] < rows["start"]
+    rows["end"][is_open] = np.maximum(rows["start"][is_open] + 1, rank.process.last_seen)
+    return rows
+
+
+def _without_routine(rows: Rows) -> Rows:
+    is_routine = np.zeros(len(rows), bool)
+    for indexes in grouped(rows["kind"], rows["stack"]):
+        steps = np.unique(rows["step"][indexes]).astype(np.int64)
+        needed = max(_FEWEST_FOR_ROUTINE, _ROUTINE_SHARE * (steps[-1] - steps[0] + 1))
+        is_routine[indexes] = len(steps) >= needed
+    kept: Rows = rows[~is_routine]
+    return kept
+
+
+def _joined(rows: Rows) -> Rows:
+    """Neighbours of one kind between the same two updates are one phase."""
+    if not len(rows):
+        return rows
+    is_first = np.ones(len(rows), bool)
+    is_first[1:] = (rows["kind"][1:] != rows["kind"][:-1]) | (rows["step"][1:] != rows["step"][:-1])
+    joined: Rows = rows[is_first]
+    joined["end"] = np.maximum.reduceat(rows["end"], np.flatnonzero(is_first))
+    joined["end"][:-1] = np.minimum(joined["end"][:-1], joined["start"][1:])
+    return joined
+
+
+def _widen(rows: Rows, steps: Rows) -> None:
+    """A phase takes all that its step lasted beyond a usual one: the barrier, the upload, metrics.
+
+    Most loops begin a step with the phase and end it with the training, so it grows forwards first.
+    """
+    holding = _holding_step(steps, rows["start"])
+    plain = np.setdiff1d(np.arange(len(steps)), holding)
+    if not len(plain) or not len(rows):
+        return
+    times = lengths(steps)
+    nearby = np.searchsorted(plain, holding)[:, None] + np.arange(_NEIGHBOURS) - _NEIGHBOURS // 2
+    usual_times = np.median(times[plain[nearby.clip(0, len(plain) - 1)]], axis=1).astype(np.int64)
+    starts, ends = rows["start"], rows["end"]
+    for indexes in grouped(holding):
+        first, last = indexes[0], indexes[-1]
+        if holding[first] == UNKNOWN:
+            continue
+        step = steps[holding[first]]
+        excess = times[holding[first]] - usual_times[first] - (ends - starts)[indexes].sum()
+        limits = [*starts[indexes[1:]], max(step["end"] - usual_times[first], ends[last])]
+        for index, limit in zip(indexes, limits, strict=True):
+            growth = max(min(limit - ends[index], excess), 0)
+            ends[index] += growth
+            excess -= growth
+        starts[first] = max(starts[first] - max(excess, 0), step["start"])
+
+
+def _holding_step(steps: Rows, times: Rows) -> Rows:
+    """The row of the step in which each time lies, or UNKNOWN."""
+    last = np.searchsorted(steps["start"], times, side="right") - 1
+    return np.where(times < np.append(steps["end"], 0)[last], last, UNKNOWN)
