@@ -1,6 +1,7 @@
 #include "module.h"
 #include "operators/module_names.h"
 #include "operators/operator_log.h"
+#include "operators/shapes.h"
 
 namespace nb = nanobind;
 
@@ -22,6 +23,8 @@ nb::list frame_owners() {
 
 void bind(nb::module_& module) {
   module.def("start", &start_operators);
+  module.def("find_tensor_fields", &find_tensor_fields);
+  module.def("stack_of_node", &stack_of_node);
   module.def("stop", &stop_operators);
   module.def("mute_this_thread", &mute_operators_on_this_thread);
   module.def("set_module_namer", [](nb::handle call, nb::handle name_of) {

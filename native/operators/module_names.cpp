@@ -46,7 +46,12 @@ class NameCache {
   uint64_t slots_[kSlots];
 };
 
+// In place of a name: the module is shared, and has a name for each of its callers.
+constexpr StringId kByCaller = (StringId{1} << IdCache::kIdBits) - 1;
+
 NameCache names;
+// Part of the keys of those names, so that forgetting a shared module forgets them too.
+std::atomic<uint32_t> shared_generation{0};
 std::atomic<PyObject*> module_call{nullptr};
 PyObject* namer = nullptr;
 
@@ -67,7 +72,7 @@ void hand_error_to_job() {
   if (Py_AddPendingCall(&raise_in_job, error) != 0) Py_DECREF(error);
 }
 
-[[gnu::noinline]] StringId ask_for_name(PyObject* module) {
+[[gnu::noinline]] StringId ask_for_name(PyObject* module, uintptr_t key_if_shared) {
   thread_local bool asking = false;  // a finalizer may call a module while the namer runs
   if (asking) return 0;
   asking = true;
@@ -76,8 +81,10 @@ void hand_error_to_job() {
   if (!PyErr_Occurred()) {
     PyObject* held = Py_NewRef(namer);  // another thread may replace it during the call
     if (PyObject* result = PyObject_CallOneArg(held, module)) {
-      if (PyLong_Check(result)) name = PyLong_AsUnsignedLongMask(result);
-      names.insert(reinterpret_cast<uintptr_t>(module), name);
+      const long answer = PyLong_Check(result) ? PyLong_AsLong(result) : 0;
+      name = std::labs(answer);
+      names.insert(reinterpret_cast<uintptr_t>(module), answer < 0 ? kByCaller : name);
+      if (answer < 0 && key_if_shared) names.insert(key_if_shared, name);
       Py_DECREF(result);
     } else {
       hand_error_to_job();
@@ -97,17 +104,31 @@ void set_module_namer(PyObject* call, PyObject* name_of) {
   module_call = Py_NewRef(call);
 }
 
-void forget_module(uintptr_t address) { names.erase(address); }
+void forget_module(uintptr_t address) {
+  if (names.find(address) == kByCaller) ++shared_generation;
+  names.erase(address);
+}
 
 StringId innermost_module(const char* innermost, bool may_ask) {
   const PyObject* call = module_call.load(std::memory_order_acquire);
   PyObject* module = nullptr;
+  const char* module_frame = nullptr;
   search_frames(innermost, [&](const PyObject* code, const char* frame) {
+    module_frame = frame;
     return code == call && (module = first_argument(frame));
   });
   if (!module) return 0;
-  if (const auto known = names.find(reinterpret_cast<uintptr_t>(module))) return *known;
-  return may_ask ? ask_for_name(module) : 0;
+  const auto address = reinterpret_cast<uintptr_t>(module);
+  auto known = names.find(address);
+  uintptr_t key_if_shared = 0;
+  if (known == kByCaller) {
+    const auto* outer = field_at<const char*>(module_frame, kFrameLayout.frame_previous);
+    const uint64_t caller = innermost_module(outer, may_ask);
+    key_if_shared = mix(address, caller << 32 | shared_generation) | 1;  // no address is odd
+    known = names.find(key_if_shared);
+  }
+  if (known) return *known;
+  return may_ask ? ask_for_name(module, key_if_shared) : 0;
 }
 
 }  // namespace rankscope

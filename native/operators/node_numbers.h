@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "torch/abi.h"
+#include "torch/boxed_tensors.h"
 
 namespace rankscope {
 
@@ -16,13 +17,23 @@ class NodeNumbers {
   static NodeNumbers find();
 
   int64_t of_operator(const torch_abi::RecordFunction& function) const {
-    const int64_t sequence = sequence_of(function);
-    return sequence < 0 ? -1 : combine(sequence, current_thread_());
+    return on_this_thread(sequence_of(function));
+  }
+
+  int64_t on_this_thread(int64_t sequence) const {
+    return sequence < 0 || !current_thread_ ? -1 : combine(sequence, current_thread_());
   }
 
   int64_t of_node(const torch_abi::RecordFunction& function) const {
     const int64_t sequence = sequence_of(function);
     return sequence < 0 ? -1 : combine(sequence, word(function, forward_thread_word_));
+  }
+
+  // Empty unless a callback has asked for them.
+  torch_abi::Arguments arguments_of(const torch_abi::RecordFunction& function) const {
+    if (!sequence_word_) return {};
+    return {reinterpret_cast<const torch_abi::Argument*>(word(function, sequence_word_ + 1)),
+            static_cast<size_t>(word(function, sequence_word_ + 2))};
   }
 
  private:

@@ -4,6 +4,7 @@
 
 #include "operators/module_names.h"
 #include "operators/node_numbers.h"
+#include "operators/shapes.h"
 #include "python/stacks.h"
 #include "recorder/step_log.h"
 
@@ -29,7 +30,8 @@ struct OperatorRecord {
   StringId name;
   int32_t step;
   SpanKind kind;
-  uint8_t padding[3];
+  uint8_t spare;
+  uint16_t shape_number;
 };
 
 // Where the forward operators of recent autograd nodes ran.
@@ -66,10 +68,12 @@ struct OperatorLog {
       : recorder(owner),
         ring(owner.file.ring({"operators", sizeof(OperatorRecord), 1 << 17,
                               "start:tick,end:tick,correlation:i8,stack:stack,module:string,"
-                              "thread:u4,name:string,step:i4,kind:u1"})) {}
+                              "thread:u4,name:string,step:i4,kind:u1,spare:u1,shape_number:u2"})),
+        shapes(owner) {}
 
   Recorder& recorder;
   Ring& ring;
+  ShapeTable shapes;
   // `backward()` runs an operator for the first gradient, just before the engine's threads begin.
   std::atomic<StackId> latest_stack{0};
   ForwardOrigins origins;
@@ -137,6 +141,7 @@ std::unique_ptr<ObserverContext> on_start(const RecordFunction& function) {
   Origin origin = find_origin(*log, parent, position, in_engine);
 
   int64_t number;
+  uint16_t shapes = 0;
   if constexpr (kScope == Scope::kBackward) {
     number = node_numbers.of_node(function);
     if (number >= 0) origin = log->origins.recall(number).value_or(origin);
@@ -145,6 +150,7 @@ std::unique_ptr<ObserverContext> on_start(const RecordFunction& function) {
     // Operators that make no node show the next node's number, so the last to show it made it.
     number = node_numbers.of_operator(function);
     if (number >= 0) log->origins.remember(number, origin);
+    shapes = log->shapes.intern(node_numbers.arguments_of(function));
   }
   if (thread.depth == ThreadOperators::kDeepest) {
     log->ring.drop();
@@ -159,8 +165,8 @@ std::unique_ptr<ObserverContext> on_start(const RecordFunction& function) {
   open.position = position;
   open.origin = origin;
   open.is_engine_scope = is_engine_scope;
-  open.id = log->ring.push(OperatorRecord{
-      now(), 0, number, origin, this_thread(), name_id, log->recorder.step(), kind, {}});
+  open.id = log->ring.push(OperatorRecord{now(), 0, number, origin, this_thread(), name_id,
+                                          log->recorder.step(), kind, 0, shapes});
   log->ring.prefetch(open.id + 2);
   return nullptr;
 }
@@ -185,6 +191,7 @@ void set_callback(bool on) {
   if (on && !handle) {
     RecordFunctionCallback callback{&on_start<kScope>, &on_end};
     callback.scopes[static_cast<int>(kScope)] = true;
+    callback.needs_inputs = kScope == Scope::kOperator && knows_tensor_fields();
     handle = torch->add_global_callback(callback);
   } else if (!on && handle) {
     torch->remove_callback(std::exchange(handle, 0));
@@ -217,6 +224,12 @@ void stop_operators() {
   remove_detail_listener(&follow_detail);
   follow_detail(false);  // a forked child has the callbacks, but not the listener
   current_log = nullptr;
+}
+
+uint32_t stack_of_node(int64_t sequence) {
+  OperatorLog* log = current_log.load(std::memory_order_acquire);
+  const int64_t number = node_numbers.on_this_thread(sequence);
+  return log && number >= 0 ? log->origins.recall(number).value_or(Origin{}).stack : 0;
 }
 
 void mute_operators_on_this_thread(bool muted) { this_threads_operators.mutes += muted ? 1 : -1; }

@@ -2,6 +2,8 @@
 // the other steps pay nothing.
 #pragma once
 
+#include <cstdint>
+
 namespace rankscope {
 
 // The caller serialises these. The first throws if torch lacks a symbol or the dump has no room.
@@ -10,5 +12,8 @@ void stop_operators();
 
 // Calls nest. A compiler runs operators on fake tensors, which are no work of the job's.
 void mute_operators_on_this_thread(bool muted);
+
+// The stack that made an autograd node on this thread, in a recent detailed step. 0 if unknown.
+uint32_t stack_of_node(int64_t sequence);
 
 }  // namespace rankscope

@@ -3,9 +3,17 @@ from types import CodeType
 from typing import Any
 
 def start() -> None: ...
+def find_tensor_fields(tensor_impl: int, /) -> bool:
+    """From a float64 tensor on the CPU, of shape (3, 5) and strides (7, 1)."""
+
+def stack_of_node(sequence_nr: int, /) -> int:
+    """The stack that made an autograd node on this thread in a detailed step, or 0."""
+
 def stop() -> None: ...
 def mute_this_thread(muted: bool, /) -> None: ...
-def set_module_namer(call: CodeType, name_of: Callable[[Any], int | None], /) -> None: ...
+def set_module_namer(call: CodeType, name_of: Callable[[Any], int | None], /) -> None:
+    """`name_of` gives a string's id, negated if the name depends on the module's caller."""
+
 def forget_module(address: int, /) -> None: ...
 def frame_owners() -> list[Any]:
     """The first argument of each of this thread's frames, innermost first."""

@@ -84,10 +84,22 @@ def test_modules_made_later_or_on_the_spot(paths):
     assert net.improvise(paths) == "Net.Probe"
 
 
-def test_a_shared_module_keeps_its_first_name(paths):
+def test_a_shared_module_is_named_after_each_caller(paths):
     net = Net()
     net.blocks[1].probe = net.blocks[0].probe
-    assert net(paths) == [PATHS[0]] * 2
+    assert net(paths) == PATHS
+    assert paths.path_of(net.blocks[1].probe) == PATHS[0]
+
+
+def test_so_are_its_children_and_a_module_that_nobody_owns(paths):
+    net, shared = Net(), Block()
+    for block in net.blocks:
+        block.probe = shared
+    assert net(paths) == [f"{path}.probe" for path in PATHS]
+    other, loose = Net(), Probe()
+    for block in other.blocks:
+        vars(block)["probe"] = loose
+    assert other(paths) == ["Net#2.blocks.0.Probe", "Net#2.blocks.1.Probe"]
 
 
 def test_a_dead_model_is_let_go_and_frees_its_name(paths):

@@ -10,6 +10,7 @@ from support.torch_release import RELEASE
 
 import rankscope
 from rankscope.core.model.tables import SpanKind
+from rankscope_profiler.notes import Recompile
 
 JOB = """
 import collections, ctypes, json, os, signal, threading
@@ -97,6 +98,26 @@ with rankscope.profile("short_lived", detail="always"):
         x.cos()
         os._exit(0)
     os.waitpid(child, 0)
+
+class Layer(nn.Module):
+    def __init__(self, rotary):
+        super().__init__()
+        self.rotary = rotary
+    def forward(self, x):
+        return self.rotary(x)
+
+rotary = nn.Sequential(nn.Tanh())
+llama = nn.Sequential(Layer(rotary), Layer(rotary), Layer(rotary))
+with rankscope.profile("shared", detail="always"):
+    for _ in range(2):
+        llama(torch.ones(2, requires_grad=True)).sum().backward()
+
+with rankscope.profile("shapes", detail="always"):
+    torch.nn.functional.linear(x.bfloat16(), torch.ones(3, 4, dtype=torch.bfloat16))
+    torch.ones([1] * 9, dtype=torch.bool).logical_not()
+    torch.eye(2).to_sparse().neg()
+    for length in range(9000):
+        torch.empty(length, dtype=torch.int8, device="meta").detach()
 
 class Interrupting(dict):
     def items(self):
@@ -220,6 +241,26 @@ def test_a_module_at_a_dead_ones_address_has_its_own_name(job):
     assert [run.strings[one] for one in rows["module"]] == ["Tanh", "Sigmoid"] * 20
 
 
+def test_a_shared_module_is_billed_to_each_of_its_callers(job):
+    run, rows = recorded(job, "shared")
+    paths = [f"Sequential.{layer}.rotary.0" for layer in range(3)]
+    assert modules(run, rows, "aten::tanh") == paths * 2
+    assert modules(run, rows, "TanhBackward0") == paths[::-1] * 2
+
+
+def test_operators_have_the_shapes_of_their_tensors_until_too_many_differ(job):
+    run, rows = recorded(job, "shapes")
+
+    def shapes(name):
+        return [run.strings[text] for text in named(run, rows, name)["shapes"]]
+
+    assert shapes("aten::linear") == ["bfloat16[2, 4] bfloat16[3, 4]"]
+    assert shapes("aten::logical_not")[0] == "bool[1, 1, 1, 1, 1, 1, 1, 1, ...]"
+    assert shapes("aten::neg")[0] == "float32[2, 2]"
+    assert {"int8[8000]", ""} <= set(shapes("aten::detach"))
+    assert [gap.text for gap in run.gaps if "shapes" in gap.text] == []
+
+
 def test_ctrl_c_while_a_module_is_being_named_reaches_the_job(job):
     assert json.loads(job.stdout).get("interrupted")
 
@@ -238,5 +279,8 @@ def test_compiles_are_spans(job):
         ("recompile forward", 55),
     ]
     assert np.all(spans["end"] > spans["start"])
+    (note,) = run.ranks[0].notes_of(Recompile)
+    assert "mismatch" in note.guard
+    assert run.stacks[note.stack][0].line == job.line("# head") - 1
     assert lines(job, run, spans[:1]) == {job.line("# compiled")}
     assert modules(run, rows, "aten::tanh") == ["Head"] * 11  # and none on fake tensors

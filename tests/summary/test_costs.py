@@ -2,8 +2,8 @@ import pytest
 from support.profiles import MAIN_THREAD, US, build_run, each_step
 
 from rankscope.core.model import tables
+from rankscope.core.model.kernel_names import readable
 from rankscope.core.model.tables import SpanKind
-from rankscope_profiler.summary.kernel_names import readable
 from rankscope_profiler.summary.overview import summarize
 
 

@@ -8,9 +8,11 @@ from typing import Any
 from rankscope.core.capture.import_hook import when_imported
 from rankscope.core.capture.source import Source, Unavailable
 from rankscope.core.model.span_kind import SpanKind
+from rankscope_profiler.notes import Recompile
 
 _OTHER_WORK = {"LAZY_BACKWARD": "compile backward", "CUDAGRAPH_RECORDING": "record CUDA graph"}
-_CALLERS_SEARCHED = 8
+_CALLERS_SEARCHED = 16
+_LONGEST_GUARD = 300
 
 
 class Compiles(Source):
@@ -46,8 +48,19 @@ class Compiles(Source):
 
         name = _OTHER_WORK.get(getattr(trigger, "name", "")) or _describe(compile_id)
         span = self.recorder.begin_span(SpanKind.COMPILE, self.session.intern(name))
+        if name.startswith("recompile"):
+            self._note_failed_guard()
         operators.mute_this_thread(True)
         return span
+
+    def _note_failed_guard(self) -> None:
+        variables = _variables_of("_compile")
+        reasons = variables.get("recompile_reason") or variables.get("recompile_reasons")
+        reason = reasons[-1] if isinstance(reasons, list) else reasons
+        if isinstance(reason, str) and (code := variables.get("code")):
+            guard = reason.strip().partition("\n")[0][:_LONGEST_GUARD]
+            place = (code.co_filename, code.co_firstlineno, code.co_name)
+            self.session.record(Recompile(guard=guard, stack=self.session.intern_frames([place])))
 
     def _end(self, span: int) -> None:
         from rankscope._native import operators
@@ -61,13 +74,15 @@ def _describe(compile_id: object) -> str:
     context = sys.modules["torch._guards"].CompileContext
     attempt = str(compile_id or context.current_compile_id()).rpartition("/")[2]
     verb = "recompile" if attempt.isdecimal() and int(attempt) else "compile"
-    return f"{verb} {_compiled_function()}".strip()
+    code = _variables_of("compile_inner").get("code")
+    return f"{verb} {getattr(code, 'co_name', '')}".strip()
 
 
-def _compiled_function() -> str:
+def _variables_of(function: str) -> dict[str, Any]:
+    """Those of the nearest caller of that name, which is one of Dynamo's."""
     frame: Any = sys._getframe()
     for _ in range(_CALLERS_SEARCHED):
         frame = frame.f_back or frame
-        if frame.f_code.co_name == "compile_inner":
-            return str(getattr(frame.f_locals.get("code"), "co_name", ""))
-    return ""
+        if frame.f_code.co_name == function:
+            return dict(frame.f_locals)
+    return {}

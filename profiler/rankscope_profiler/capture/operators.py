@@ -6,7 +6,7 @@ from rankscope.core.capture.source import Source
 
 class Operators(Source):
     name = "operators"
-    description = "operators and backward nodes, with their lines and modules"
+    description = "operators and backward nodes, with their lines, modules and shapes"
     uses_torch_abi = True
 
     def start(self) -> None:
@@ -19,8 +19,23 @@ class Operators(Source):
         # Not `__call__`, which is the same function until a tracer or the job replaces it.
         call = torch.nn.Module._wrapped_call_impl
         operators.set_module_namer(call.__code__, self.guard(self._name_of))
+        tensor = _known_tensor()
+        operators.find_tensor_fields(tensor._cdata)
         self.on_stop(operators.stop)
         operators.start()
 
     def _name_of(self, module: Any) -> int:
-        return self.session.intern(self._paths.path_of(module))
+        name = self.session.intern(self._paths.path_of(module))
+        return -name if self._paths.is_shared(module) else name
+
+
+def _known_tensor() -> Any:
+    import torch
+
+    # The job may have set any mode, or started torch.profiler, before it began to record.
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        torch._C._autograd._enable_record_function(False)
+        try:
+            return torch.empty_strided((3, 5), (7, 1), dtype=torch.float64, device="cpu")
+        finally:
+            torch._C._autograd._enable_record_function(True)

@@ -9,6 +9,7 @@ import numpy as np
 from rankscope.core.model import tables
 from rankscope.core.model.collectives import CollectiveFlag
 from rankscope.core.model.columns import latest_before, lengths, named, of_kind
+from rankscope.core.model.kernel_names import is_communication
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import UNKNOWN, DeviceKind, Rows, SpanKind, Table
 from rankscope.core.timing.intervals import NEVER, Intervals, between
@@ -18,7 +19,6 @@ from rankscope_profiler.summary.step_index import StepIndex, index_steps
 LAUNCH_LATENCY_NS = 30_000
 """Work that nothing holds back starts within this of its launch, or of the work before it."""
 
-_COMMUNICATION = re.compile(r"(void )?(\(anonymous namespace\)::|_ZN?\d+)?([nr]ccl|msccl)")
 _BLOCKING_CALL = re.compile(
     r"(cuda|cu|hip)((Stream|Device|Event|Ctx|Thread)Synchronize|Memcpy(DtoH|WithStream)?|Free)(_|$)"
 )
@@ -114,7 +114,7 @@ class Activity:
 
     @cached_property
     def is_comm(self) -> Rows:
-        return named(self.run, self.work["name"], _COMMUNICATION.match)
+        return named(self.run, self.work["name"], is_communication)
 
     @cached_property
     def is_compute(self) -> Rows:

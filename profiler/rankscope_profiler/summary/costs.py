@@ -9,10 +9,10 @@ import numpy as np
 from rankscope.core.model import tables
 from rankscope.core.model.columns import lengths, sums
 from rankscope.core.model.frames import user_frame
+from rankscope.core.model.kernel_names import readable
 from rankscope.core.model.run import Run
 from rankscope.core.model.tables import SAMPLE_PERIOD_NS, UNKNOWN, Rows, SpanKind
 from rankscope_profiler.summary.activity import Activity
-from rankscope_profiler.summary.kernel_names import readable
 from rankscope_profiler.summary.nesting import CallTree, call_trees
 from rankscope_profiler.summary.step_index import Batches
 from rankscope_profiler.summary.tally import Tally

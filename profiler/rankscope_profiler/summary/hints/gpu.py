@@ -5,12 +5,12 @@ from collections import Counter
 import numpy as np
 
 from rankscope.core.model.columns import lengths, median
+from rankscope.core.model.kernel_names import readable
 from rankscope.core.model.tables import UNKNOWN, Rows
 from rankscope.core.text import duration
 from rankscope.core.timing.intervals import Intervals
 from rankscope_profiler.summary.activity import LAUNCH_LATENCY_NS, Activity
 from rankscope_profiler.summary.hints.loss import Loss, Window, costliest_stack, sampled_steps
-from rankscope_profiler.summary.kernel_names import readable
 
 _WORTH_FOR_SYNCS = 0.05
 _WORTH_FOR_KERNELS = 0.15
