@@ -1,4 +1,4 @@
-// Each folder's bindings.cpp adds one submodule to rankscope._native, typed in native/stubs.
+// Each folder's bindings.cpp adds one submodule to rankscope._native, typed in rankscope/_native.
 #pragma once
 
 #include <nanobind/nanobind.h>

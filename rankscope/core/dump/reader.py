@@ -14,10 +14,11 @@ from rankscope.core.dump.recorded_process import RecordedProcess
 from rankscope.core.dump.threads import read_threads
 from rankscope.core.dump.translator import Translator
 from rankscope.core.errors import InputError, NewerFormatError, UsageError
+from rankscope.core.inputs.error_messages import with_cause
 from rankscope.core.inputs.reading import InputFile, Reader, ReadOptions
 from rankscope.core.model.collectives import POINT_TO_POINT
 from rankscope.core.model.notes import RawNote
-from rankscope.core.model.process import Process
+from rankscope.core.model.process import Capability, Process
 from rankscope.core.model.run import Gap, Rank, Run
 from rankscope.core.model.tables import COLLECTIVES, UNKNOWN, Rows, Table
 
@@ -117,6 +118,7 @@ def _read_rank(
         is_recorded=True,
         versions=process.get("versions", dict) or {},
     )
+    rank.capabilities = Capability.HEARTBEAT | Capability.SPLITS
     rank.notes = _read_notes(process, translator)
     if abort := next((note for note in rank.notes if note.kind == "aborted"), None):
         rank.notes = [note for note in rank.notes if note.time <= abort.time]
@@ -124,7 +126,7 @@ def _read_rank(
     rank.thread_names = _thread_names(rank)
     rank.threads = read_threads(process, translator, rank.notes, rank.thread_names)
     _name_main_thread(rank, rank.process.training_thread)
-    rank.ending = read_ending(process, translator, rank.notes, rank.main_thread)
+    rank.ending = with_cause(read_ending(process, translator, rank.notes, rank.main_thread))
     if rank.ending.stopped_by_us:
         _uncount_later_collectives(process, rank, group_ids)
 

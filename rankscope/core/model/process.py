@@ -4,9 +4,24 @@ import enum
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from rankscope.core.model.causes import Cause, Detail
 from rankscope.core.model.frames import Stack
 from rankscope.core.model.tables import UNKNOWN
 from rankscope.core.text import shortened
+
+
+class Capability(enum.Flag):
+    """What the evidence on a rank can tell. Analyzers ask this, and never which reader made it."""
+
+    NONE = 0
+    HEARTBEAT = enum.auto()
+    """The rank's state is known up to `last_seen`, and its ending would have been recorded."""
+    SPLITS = enum.auto()
+    """An all_to_all without splits is an even one."""
+    DEVICE_PROGRESS = enum.auto()
+    """The device's marks are current: it has not reached those that have no time."""
+    AFTER_FAILURE = enum.auto()
+    """It is only written after a failure, so a wait that it shows has lasted too long."""
 
 
 @dataclass(kw_only=True)
@@ -66,6 +81,9 @@ class Ending:
     stopped_by_us: bool = False
     """`--abort-on-hang` ended it."""
     quotes: tuple[Quote, ...] = ()
+    cause: Cause = Cause.NONE
+    detail: Detail | None = None
+    """`with_cause` in core/inputs/error_messages.py sets both."""
 
 
 @dataclass(frozen=True)

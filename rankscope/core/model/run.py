@@ -12,7 +12,7 @@ from rankscope.core.model.collectives import Call, Group, Progress
 from rankscope.core.model.frames import Stack
 from rankscope.core.model.interning import Interner
 from rankscope.core.model.notes import Note, RawNote
-from rankscope.core.model.process import Ending, Process, Quote, ThreadState
+from rankscope.core.model.process import Capability, Ending, Process, Quote, ThreadState
 from rankscope.core.model.tables import Rows, Table
 
 T = TypeVar("T")
@@ -46,6 +46,7 @@ class Rank:
     def __init__(self, number: int) -> None:
         self.number = number
         self.process = Process()
+        self.capabilities = Capability.NONE
         self.ending = Ending()
         self.progress: dict[int, Progress] = {}
         """By index in `Run.groups`. A group is absent if the input does not tell."""

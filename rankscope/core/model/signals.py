@@ -3,7 +3,8 @@
 SIGINT, SIGABRT, SIGBUS, SIGKILL, SIGSEGV, SIGTERM = 2, 6, 7, 9, 11, 15
 FAULTS = (4, SIGABRT, SIGBUS, 8, SIGSEGV)
 """A thread brings these on itself."""
-REQUESTS_TO_STOP = (1, SIGINT, 3, 10, SIGTERM)
+REQUESTS_TO_STOP = (1, SIGINT, 3, 10, 12, SIGTERM, 24)
+"""Schedulers announce a preemption or a limit with SIGUSR1, SIGUSR2 and SIGXCPU."""
 _NAMES = {
     1: ("SIGHUP", "Hangup"),
     SIGINT: ("SIGINT", "Interrupt"),
@@ -15,7 +16,9 @@ _NAMES = {
     SIGKILL: ("SIGKILL", "Killed"),
     10: ("SIGUSR1",),
     SIGSEGV: ("SIGSEGV", "Segmentation fault", "EXC_BAD_ACCESS", "access violation"),
+    12: ("SIGUSR2",),
     13: ("SIGPIPE",),
+    14: ("SIGALRM", "Alarm clock"),
     SIGTERM: ("SIGTERM", "Terminated"),
     24: ("SIGXCPU",),
 }
