@@ -15,7 +15,7 @@ from rankscope.core.model.tables import OPERATORS, SPANS, Rows, SpanKind, Table
 
 _DEEPEST_STACK = 1024
 # Under any other type, a damaged dump's numbers would index the run's tables unchecked.
-_INDEX_TYPES = {"name": "string", "module": "string", "stack": "stack"}
+_INDEX_TYPES = {"name": "string", "module": "string", "shapes": "string", "stack": "stack"}
 _STACK_NODE = np.dtype(
     [("id", "<u8"), ("caller", "<u4"), ("file", "<u4"), ("function", "<u4"), ("line", "<i4")]
 )
@@ -51,7 +51,15 @@ class Translator:
         if table in (SPANS, OPERATORS):
             plain = SpanKind.USER if table is SPANS else SpanKind.OPERATOR
             rows["kind"][rows["kind"] > max(SpanKind)] = plain
+        if table is OPERATORS and "shape_number" in (records.dtype.names or ()):
+            rows["shapes"] = self._shapes(records["shape_number"].astype(np.uint16))
         return rows
+
+    def _shapes(self, numbers: Rows) -> NDArray[np.int32]:
+        shapes = self.dump.records("shapes", number="u4", text="string")
+        texts = np.zeros(1 << 16, np.uint32)
+        texts[shapes["number"].astype(np.uint16)] = shapes["text"]
+        return self.strings(texts[numbers])
 
     def strings(self, ids: Rows) -> NDArray[np.int32]:
         data = self.dump.current_bytes("strings")

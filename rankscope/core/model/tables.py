@@ -1,7 +1,7 @@
 """The event tables of a rank: one numpy row per event, in the order in which events began.
 
-Times are nanoseconds since the epoch on the rank's own clock. `name` and `module` index
-`Run.strings`, `stack` indexes `Run.stacks`, `call` `Run.calls` and `group` `Run.groups`.
+Times are nanoseconds since the epoch on the rank's own clock. `name`, `module` and `shapes`
+index `Run.strings`, `stack` indexes `Run.stacks`, `call` `Run.calls` and `group` `Run.groups`.
 `step` is the number of steps that had finished.
 """
 
@@ -72,6 +72,7 @@ _SPAN = np.dtype(
         ("name", "<i4"),
         ("stack", "<i4"),
         ("module", "<i4"),
+        ("shapes", "<i4"),  # of an operator's first tensors: "float32[8, 16] int64[8]"
         ("step", "<i4"),
         ("kind", "u1"),  # SpanKind
     ]
