@@ -30,11 +30,13 @@ COMMANDS = (
 
 def sources() -> list[type[Source]]:
     """In the order in which they start."""
+    from rankscope.core.capture.checkpoints import Checkpoints
+    from rankscope.core.capture.evaluations import Evaluations
     from rankscope.core.capture.steps import OptimizerSteps
     from rankscope.watch.source import HostWatcher
 
     subjects = [*flight_recorder.sources(), *profiler.sources(), *sanitizer.sources()]
-    return [OptimizerSteps, *subjects, HostWatcher]
+    return [OptimizerSteps, Evaluations, Checkpoints, *subjects, HostWatcher]
 
 
 def readers() -> list[Reader]:
