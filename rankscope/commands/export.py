@@ -9,15 +9,11 @@ Open the file at https://ui.perfetto.dev, which reads it in your browser.
 
 import argparse
 import os
-import re
 import sys
 
 from rankscope.core.model.finding import Kind
 from rankscope.core.text import byte_size, counted, printable
-from rankscope.input_arguments import add_input_arguments, load_with_progress
-
-_RANGE = re.compile(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", re.ASCII)
-_MOST_NUMBERS = 10_000_000
+from rankscope.input_arguments import add_input_arguments, load_with_progress, number_list
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     for what, example in (("ranks", "0-3,7"), ("steps", "100-110")):
         help_text = f"only these {what}, such as {example} (default: all)"
-        parser.add_argument(f"--{what}", type=_numbers, metavar="LIST", help=help_text)
+        parser.add_argument(f"--{what}", type=number_list, metavar="LIST", help=help_text)
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -50,16 +46,3 @@ def execute(arguments: argparse.Namespace) -> int:
     notes.append(f"Wrote {counted(count, 'event')} to {arguments.output} ({size}).")
     print(*map(printable, notes), "Open it at https://ui.perfetto.dev", sep="\n", file=sys.stderr)
     return 0
-
-
-def _numbers(text: str) -> list[int]:
-    numbers: list[int] = []
-    for part in text.split(","):
-        match = _RANGE.fullmatch(part)
-        found = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
-        if not found:
-            raise argparse.ArgumentTypeError(f"{part!r} is not a number or a range such as 0-3")
-        if len(numbers) + len(found) > _MOST_NUMBERS:
-            raise argparse.ArgumentTypeError(f"more than {_MOST_NUMBERS:,} numbers")
-        numbers += found
-    return numbers
