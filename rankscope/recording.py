@@ -37,6 +37,7 @@ def settings_for_profile(
         base,
         output=os.path.abspath(base.output if output is None else output),
         detail=base.detail if detail is None else detail,
+        traces_kernels=True,
         sanitize=(*base.sanitize, *asked_for),
         hang_after=base.hang_after if hang_after is None else hang_after,
     )

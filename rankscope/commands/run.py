@@ -26,7 +26,11 @@ _OFF = ("", "0", "false", "no", "off")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-o", "--output", metavar="DIR", help="the folder for the dumps (default: dumps)")
-    add("--detail", choices=DETAILS, help="when to record operators and kernels (default: sampled)")
+    add(
+        "--detail",
+        choices=DETAILS,
+        help="when to record operators (default: sampled); if given, GPU kernels too",
+    )
     add("--sanitize", metavar="A,B", type=split_names, help="checks to turn on, or all")
     add("--disable", metavar="A,B", type=split_names, help="sources to turn off; doctor lists them")
     add(
@@ -59,6 +63,8 @@ def execute(arguments: argparse.Namespace) -> int:
         raise UsageError("give the command to record, as in: rankscope run -- python train.py")
     options = ("output", "detail", "sanitize", "disable", "hang_after")
     given = {name: value for name in options if (value := getattr(arguments, name)) is not None}
+    if arguments.detail:
+        given["traces_kernels"] = True
     settings = dataclasses.replace(Settings.from_environment(), **given)
     check_names(settings)
     policy = Policy(

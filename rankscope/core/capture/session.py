@@ -49,6 +49,8 @@ class Session:
         self.collectives_counted: Signal[int] = Signal()
         """Now and then, with the number so far. Unlike the two above, it slows no usual call."""
         self.group_created: Signal[None] = Signal()
+        self.settings_applied: Signal[Settings] = Signal()
+        """For the sources that already run, as when `profile` opens or closes under `run`."""
         self.raised: Signal[BaseException] = Signal()
         """An exception is ending the rank, or leaving `profile`."""
 
@@ -77,6 +79,7 @@ class Session:
             capture.start_heartbeat()
         except RuntimeError as error:
             self.gap(f"there is no heartbeat, because its thread could not start ({error})")
+        self.settings_applied.emit(settings)
         wanted = [source for source in sources if _is_wanted(source, settings)]
         self._start_sources([source for source in wanted if not source.needs_torch])
         later = [one for one in wanted if one.needs_torch and one not in self._await_torch]

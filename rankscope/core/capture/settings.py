@@ -23,6 +23,8 @@ class Settings:
     hang_after: float = DEFAULT_HANG_AFTER
     disable: tuple[str, ...] = ()
     dump_mib: int = 32
+    traces_kernels: bool = False
+    """CUPTI may slow a process for good, so it takes `profile`, or a detail that was asked for."""
 
     def __post_init__(self) -> None:
         if self.detail not in DETAILS:
@@ -50,12 +52,14 @@ class Settings:
             hang_after=number("RANKSCOPE_HANG_AFTER", cls.hang_after),
             disable=split_names(environment.get("RANKSCOPE_DISABLE", "")),
             dump_mib=int(size) if size.is_integer() else 0,
+            traces_kernels=bool(environment.get("RANKSCOPE_DETAIL")),
         )
 
     def as_environment(self) -> dict[str, str]:
+        is_default_detail = self.detail == Settings.detail and not self.traces_kernels
         return {
             "RANKSCOPE_OUTPUT": self.output,
-            "RANKSCOPE_DETAIL": self.detail,
+            "RANKSCOPE_DETAIL": "" if is_default_detail else self.detail,
             "RANKSCOPE_SANITIZE": ",".join(self.sanitize),
             "RANKSCOPE_HANG_AFTER": str(self.hang_after),
             "RANKSCOPE_DISABLE": ",".join(self.disable),
