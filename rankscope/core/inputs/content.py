@@ -1,9 +1,8 @@
 """A file's content as text."""
 
-import codecs
-import itertools
-import json
 from collections.abc import Iterable, Iterator
+
+import webencodings  # type: ignore[import-untyped]
 
 from rankscope.core.inputs.reading import Advance
 
@@ -12,11 +11,8 @@ __all__ = ["Advance", "decoded", "decoded_pieces"]
 
 def decoded_pieces(pieces: Iterable[bytes]) -> Iterator[str]:
     """As a browser reads text: UTF-8, or what a byte order mark says. Bad bytes become U+FFFD."""
-    pieces = iter(pieces)
-    first = next(pieces, b"")
-    return codecs.iterdecode(
-        itertools.chain([first], pieces), json.detect_encoding(first), "replace"
-    )
+    texts: Iterator[str] = webencodings.iter_decode(pieces, webencodings.UTF8)[0]
+    return texts
 
 
 def decoded(content: bytes) -> str:

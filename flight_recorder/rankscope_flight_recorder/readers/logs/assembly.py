@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 from rankscope.core.errors import InputError, UsageError
 from rankscope.core.inputs.each_file import in_processes
+from rankscope.core.inputs.error_messages import with_cause
 from rankscope.core.inputs.reading import InputFile, ReadOptions
 from rankscope.core.model.collectives import Op
-from rankscope.core.model.process import Ending, Fate
+from rankscope.core.model.process import Capability, Ending, Fate
 from rankscope.core.model.run import Gap, Rank, Run
 from rankscope.core.model.tables import UNKNOWN
 from rankscope.core.text import counted
@@ -20,7 +21,6 @@ from rankscope_flight_recorder.readers.logs.groups import Sighting, find_groups
 from rankscope_flight_recorder.readers.logs.identities import Identities
 from rankscope_flight_recorder.readers.logs.scanning import scan
 from rankscope_flight_recorder.readers.logs.threads import add_threads
-from rankscope_flight_recorder.verdict.crashes.symptoms import lost_its_peers
 
 
 def read_logs(files: Sequence[InputFile], run: Run, options: ReadOptions) -> None:
@@ -80,7 +80,8 @@ def _add(logs: list[Evidence], run: Run) -> None:
         if isinstance(seen, Work) and seen.op is not Op.MONITORED_BARRIER:
             timeouts.setdefault(number, seen)
     endings = Endings(logs, identities, timeouts)
-    of_ranks, unplaced = endings.of_ranks(), endings.unplaced()
+    of_ranks = {number: with_cause(ending) for number, ending in endings.of_ranks().items()}
+    unplaced = [with_cause(ending) for ending in endings.unplaced()]
     if not any(rank.ending.fate in (Fate.EXCEPTION, Fate.SIGNAL) for rank in run):
         run.unplaced_endings += unplaced
     for number, ending in of_ranks.items():
@@ -94,10 +95,12 @@ def _add(logs: list[Evidence], run: Run) -> None:
     stated = run.world_size or max(log.world_size for log in logs)
     world_size = max(stated, max(run.ranks, default=-1) + 1)
     add_collectives(find_groups(sightings, world_size, stated == world_size), run)
-    waited = any(map(lost_its_peers, (*of_ranks.values(), *unplaced)))
+    waited = any(ending.cause.is_cut_off for ending in (*of_ranks.values(), *unplaced))
     run.follows_failure = run.follows_failure or bool(sightings) or waited
     if run.follows_failure and run.ranks:
         run.world_size = world_size
+        for waiting in run:
+            waiting.capabilities |= Capability.AFTER_FAILURE
     for one in (report for log in logs for report in log.reports):
         rank, stack, quote = identities.rank_of(one.line), tuple(one.frames), one.line.quote()
         run.facts.add(LogReport(one.kind, one.subject, rank, stack, one.size, one.repeats, quote))

@@ -6,12 +6,12 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from rankscope.core.inputs.error_messages import with_cause
 from rankscope.core.model.collectives import Call, Op, State
 from rankscope.core.model.frames import Frame
-from rankscope.core.model.process import Ending, Quote
+from rankscope.core.model.process import Ending, Fate, Quote
 from rankscope_flight_recorder.readers.logs.lines import Line
 from rankscope_flight_recorder.readers.logs.prefixes import Origin
-from rankscope_flight_recorder.verdict.crashes.symptoms import lost_its_peers
 
 DEEPEST_STACK = 500
 _KINDS = ("works", "counters", "failures", "exits", "stack_dumps", "reports")
@@ -86,7 +86,10 @@ class Failure:
     @property
     def is_of_a_victim(self) -> bool:
         stack = tuple(self.frames[:1])
-        return lost_its_peers(Ending(stack=stack, error_type=self.error_type, message=self.message))
+        ending = Ending(
+            Fate.EXCEPTION, stack=stack, error_type=self.error_type, message=self.message
+        )
+        return with_cause(ending).cause.is_cut_off
 
     def all_quotes(self) -> list[Quote]:
         first, *others = self.quotes or [self.line.quote()]

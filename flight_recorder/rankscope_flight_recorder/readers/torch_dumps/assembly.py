@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from rankscope.core.errors import InputError, UsageError
 from rankscope.core.inputs.each_file import in_threads
 from rankscope.core.inputs.reading import InputFile, ReadOptions
+from rankscope.core.model.process import Capability
 from rankscope.core.model.run import Gap, Run
 from rankscope.core.model.tables import COLLECTIVES, UNKNOWN
 from rankscope.core.text import counted, name_ranks
@@ -80,6 +81,7 @@ def _add(dumps: list[Dump], run: Run) -> None:
 
 def _describe_rank(dump: Dump, run: Run) -> None:
     rank = run.rank(dump.rank)
+    rank.capabilities |= Capability.AFTER_FAILURE
     rank.process.last_seen = max(dump.last_time, UNKNOWN)
     rank.process.versions.update(dump.versions)
     rank.thread_names.update(enumerate(dump.thread_names, 1))
