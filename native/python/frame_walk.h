@@ -38,6 +38,12 @@ inline uintptr_t code_pointer(const char* code, size_t offset) {
   return field_at<uintptr_t>(code, offset);
 }
 
+// Another process has the type at another address, so a `Memory` that reads one overrides this.
+template <class Memory>
+uintptr_t code_type_in() {
+  return reinterpret_cast<uintptr_t>(&PyCode_Type);
+}
+
 // Calls `visit` with each frame, innermost first. False if the frames were torn.
 template <class Memory, class Visit>
 bool walk_frames(uintptr_t thread_state, Visit&& visit) {
@@ -59,7 +65,7 @@ bool walk_frames(uintptr_t thread_state, Visit&& visit) {
     RawFrame raw;
     raw.code = field_at<uintptr_t>(frame, layout.frame_code) & ~layout.reference_tag_bits;
     const char* code = Memory::view(raw.code, kCodeBytes, code_buffer);
-    if (!code || field_at<PyTypeObject*>(code, offsetof(PyObject, ob_type)) != &PyCode_Type) {
+    if (!code || code_pointer(code, offsetof(PyObject, ob_type)) != code_type_in<Memory>()) {
       return false;
     }
     if (layout.code_bytecode == RANKSCOPE_ABSENT) {

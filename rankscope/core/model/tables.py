@@ -167,11 +167,12 @@ MEMORY = Table(
             ("time", "<i8"),
             ("allocated", "<i8"),
             ("reserved", "<i8"),
+            ("peak", "<i8"),  # the most that was allocated since the device's row before
             ("device", "<i4"),  # HOST_DEVICE for tensors in the host's memory
             ("step", "<i4"),
         ]
     ),
-    ("time", "reserved", "step"),
+    ("time", "reserved", "peak", "step"),
 )
 """Bytes of tensors over time, for each device."""
 
