@@ -117,7 +117,7 @@ def _phases_of(rank: Rank) -> Rows:
 
 
 def _recorded(rank: Rank) -> Rows:
-    rows = rank.table(PHASES, keep=False)
+    rows: Rows = rank.table(PHASES, keep=False)
     is_known = np.isin(rows["kind"], (Phase.EVALUATION, Phase.CHECKPOINT)) & (rows["start"] > 0)
     rows = rows[is_known & (rows["end"] != rows["start"])]
     is_open = rows["end"] < rows["start"]
