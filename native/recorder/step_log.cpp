@@ -35,6 +35,7 @@ struct Schedule {
   Detail detail = Detail::kOff;
   int64_t began_ns = 0;
   int64_t steps_seen = 0;
+  int64_t requested_steps = 0;
   Tick step_start = 0;
   bool whole_step_detailed = false;
   int scheduler_statistics = -1;
@@ -81,7 +82,10 @@ bool is_sampled(int64_t steps_seen, int64_t step) {
 void begin_step(Schedule& state, int64_t step) {
   const bool sampled = is_sampled(state.steps_seen, step);
   state.whole_step_detailed = true;
-  set_detailed(state, state.detail == Detail::kSampled ? sampled : state.detail == Detail::kAlways);
+  const bool due = state.detail == Detail::kSampled ? sampled : state.detail == Detail::kAlways;
+  const bool requested = state.requested_steps > 0;
+  state.requested_steps -= requested;
+  set_detailed(state, due || requested);
 }
 
 }  // namespace
@@ -148,6 +152,12 @@ void finish_step(int64_t steps_finished) {
   state.step_start = end;
   state.steps_seen += !is_confirmation;
   begin_step(state, steps_finished);
+}
+
+void request_detailed_steps(int64_t count) {
+  Schedule& state = schedule();
+  std::lock_guard lock(state.mutex);
+  state.requested_steps = count;
 }
 
 void update_timed_detail() {

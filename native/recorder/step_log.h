@@ -20,6 +20,8 @@ bool detailed();
 void begin_steps(Detail detail);
 void end_steps();
 void finish_step(int64_t steps_finished);
+// Makes the next steps detailed, whatever the schedule says.
+void request_detailed_steps(int64_t count);
 // Without steps, detail goes by time. The heartbeat calls this.
 void update_timed_detail();
 
