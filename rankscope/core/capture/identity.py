@@ -5,6 +5,7 @@ import os
 import platform
 import socket
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +31,9 @@ class Standing(enum.IntEnum):
     """It joined, or began to join, a process group."""
 
 
-def rank_from_environment() -> tuple[int, int] | None:
+def rank_from_environment(variables: Mapping[str, str] = os.environ) -> tuple[int, int] | None:
     for rank_name, size_name in _RANK_VARIABLES:
-        rank, size = os.environ.get(rank_name, ""), os.environ.get(size_name, "")
+        rank, size = variables.get(rank_name, ""), variables.get(size_name, "")
         if rank.isdecimal() and size.isdecimal() and int(rank) < int(size):
             return int(rank), int(size)
     return None

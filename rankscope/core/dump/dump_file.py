@@ -4,7 +4,6 @@ It reads and never maps: a file that shrinks under a mapping would kill the read
 """
 
 import json
-import zlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 from rankscope.core.dump import layout
 from rankscope.core.dump.layout import Section, SectionKind
 from rankscope.core.errors import InputError
+from rankscope.core.inputs.inflating import DamagedContentError
 from rankscope.core.inputs.reading import InputFile
 from rankscope.core.model.tables import Rows
 
@@ -132,7 +132,7 @@ class DumpFile:
                     size = min(size, max(0, stream.seek(0, 2) - offset))
                 stream.seek(max(offset, 0))
                 return stream.read(size)
-        except (EOFError, zlib.error):
+        except DamagedContentError:
             return b""
         except OSError as error:
             raise InputError(self.file.name, error.strerror or str(error)) from error
