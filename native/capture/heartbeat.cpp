@@ -8,6 +8,7 @@
 #include <random>
 #include <utility>
 
+#include "phases/evaluation_log.h"
 #include "python/sampler.h"
 #include "recorder/background_thread.h"
 #include "recorder/step_log.h"
@@ -80,6 +81,7 @@ void beat(Heartbeat& state, Recorder& recorder, int64_t time) {
       next_anchor_ns = time + std::min(age, kLongestAnchorGapNs);
     }
     update_timed_detail();
+    probe_long_stretch();
     try {
       if (state.sampler) state.sampler->sample_all();
     } catch (const std::bad_alloc&) {  // one sample is lost, and the process must not abort for it
