@@ -97,7 +97,9 @@ char* DumpFile::data_of(const Section& section) const {
 }
 
 size_t DumpFile::scaled(size_t at_default_size) const {
-  return std::max<size_t>(1, at_default_size * bytes_ / kDefaultDumpBytes);
+  // Bytes beyond a power of two are room for more rings, and make no ring larger.
+  const size_t nominal_bytes = size_t{1} << (63 - __builtin_clzll(bytes_));
+  return std::max<size_t>(1, at_default_size * nominal_bytes / kDefaultDumpBytes);
 }
 
 bool DumpFile::leave_file() {

@@ -26,7 +26,7 @@ struct RingSpec {
 
 class DumpFile {
  public:
-  // Throws std::system_error. `bytes` is a power of two.
+  // Throws std::system_error.
   DumpFile(const std::string& path, size_t bytes);
   DumpFile(const DumpFile&) = delete;
 

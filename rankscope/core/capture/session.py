@@ -33,9 +33,9 @@ class Session:
         self.settings = settings
         self.process = identity.describe_process()
         self.place = placement.place_of(Path(settings.output))
-        placement.require_room(self.place.folder, settings.dump_mib << 20)
+        placement.require_room(self.place.folder, settings.dump_bytes)
         self.path = self.place.folder / _dump_name(self.process)
-        self.recorder = capture.Recorder.create(os.fsencode(self.path), settings.dump_mib << 20)
+        self.recorder = capture.Recorder.create(os.fsencode(self.path), settings.dump_bytes)
         self.active = False
         self.counts_own_steps = False
         self.sources: dict[str, Source] = {}
@@ -230,7 +230,7 @@ class Session:
 
 
 def _is_wanted(source: type[Source], settings: Settings) -> bool:
-    asked_for = not source.is_sanitizer or bool({source.name, "all"} & set(settings.sanitize))
+    asked_for = not source.is_sanitizer or settings.asks_for(source.name)
     return asked_for and source.name not in settings.disable
 
 

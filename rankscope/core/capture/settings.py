@@ -36,6 +36,18 @@ class Settings:
                 f"the dump size is a power of two from 2 to 512 MiB, not {self.dump_mib}"
             )
 
+    def asks_for(self, sanitizer: str) -> bool:
+        """`hashes` finds nothing in one run, so `all` leaves it out. It builds on `training`."""
+        if sanitizer in self.sanitize or (sanitizer == "training" and "hashes" in self.sanitize):
+            return True
+        return "all" in self.sanitize and sanitizer != "hashes"
+
+    @property
+    def dump_bytes(self) -> int:
+        """The sanitizers that record values bring their own room, less than as much again."""
+        eighths = 8 + 2 * self.asks_for("training") + 5 * self.asks_for("hashes")
+        return (self.dump_mib << 20) * eighths // 8
+
     @classmethod
     def from_environment(cls, environment: Mapping[str, str] = os.environ) -> "Settings":
         def number(name: str, default: float) -> float:
