@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 def sources() -> list[type[Source]]:
     from rankscope_flight_recorder.capture.collectives import Collectives
+    from rankscope_flight_recorder.capture.device_progress import DeviceProgress
     from rankscope_flight_recorder.capture.endings import Endings
     from rankscope_flight_recorder.capture.garbage_collections import GarbageCollections
     from rankscope_flight_recorder.capture.group_setup import GroupSetup
@@ -22,6 +23,7 @@ def sources() -> list[type[Source]]:
 
     return [
         Collectives,
+        DeviceProgress,
         Endings,
         GarbageCollections,
         GroupSetup,

@@ -5,9 +5,11 @@
 
 #include <system_error>
 
+#include "capture/backend_call.h"
 #include "capture/collections.h"
 #include "capture/endings.h"
 #include "capture/heartbeat.h"
+#include "capture/native_errors.h"
 #include "capture/shield.h"
 #include "module.h"
 #include "python/stacks.h"
@@ -102,10 +104,12 @@ void bind_collective_log(nb::module_& module) {
            })
       .def("mark", [](CollectiveLog& self, RecordId id,
                       uint8_t state) { self.mark(id, CollectiveState{state}); })
-      .def("hand_over", &HandOver::begin);
-  nb::class_<HandOver>(module, "HandOver")
+      .def("hand_over", [](CollectiveLog& self, RecordId id, uint16_t flags) {
+        return BackendCall(self, id, flags);
+      });
+  nb::class_<BackendCall>(module, "BackendCall")
       .def(
-          "__call__", [](HandOver& self, nb::handle, bool raised) { self.end(raised); },
+          "__call__", [](BackendCall& self, nb::handle, bool raised) { self.end(raised); },
           nb::arg().none(), nb::arg());
 }
 
@@ -124,6 +128,7 @@ void bind(nb::module_& module) {
   module.def("stop_heartbeat", &stop_heartbeat);
   module.def("set_sampling", &set_sampling);
   module.def("on_collection", &on_collection);
+  module.def("watch_native_errors", &watch_native_errors);
   module.def("watch_endings", &watch_endings);
   module.def("unwatch_signals", &unwatch_signals);
   module.def("note_exit", &note_exit);

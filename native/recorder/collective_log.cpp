@@ -113,6 +113,38 @@ void CollectiveLog::mark_done_earlier(RecordId id) {
   }
 }
 
+void CollectiveLog::change_flags(RecordId id, uint16_t set, uint16_t clear) {
+  if (auto* record = ring_.find<CollectiveRecord>(id)) {
+    store_release(record->flags, (load_relaxed(record->flags) | set) & ~clear);
+  }
+}
+
+void CollectiveLog::reach_on_device(RecordId id, Tick time) {
+  if (CollectiveRecord* record = find(id)) {
+    store_relaxed(record->start, std::max(time, record->issued));
+  }
+}
+
+bool CollectiveLog::start_on_device(RecordId id, Tick earliest) {
+  CollectiveRecord* record = find(id);
+  if (!record) return true;
+  const Tick reached = load_relaxed(record->start);
+  if (!reached) return !(load_relaxed(record->flags) & CollectiveRecord::kMarked);
+  if (earliest > reached) store_relaxed(record->start, earliest);
+  if (CollectiveState{load_relaxed(record->state)} < CollectiveState::kStarted) {
+    store_release(record->state, CollectiveState::kStarted);
+  }
+  return true;
+}
+
+void CollectiveLog::finish_on_device(RecordId id, Tick time) {
+  CollectiveRecord* record = find(id);
+  // An abort also ends the kernels of the calls that it gave up.
+  if (!record || CollectiveState{load_relaxed(record->state)} > CollectiveState::kDone) return;
+  store_relaxed(record->end, std::max(time, load_relaxed(record->start)));
+  store_release(record->state, CollectiveState::kDone);
+}
+
 void CollectiveLog::set_progress(RecordId id, int64_t started, int64_t completed) {
   if (auto* group = groups_.find<GroupRecord>(id)) {
     if (completed != load_relaxed(group->completed)) add_relaxed(recorder.header().activity, 1);

@@ -25,7 +25,9 @@ inline bool is_open(CollectiveState state) {
 
 struct CollectiveRecord {
   static constexpr uint8_t kSend = 11, kRecv = 12;
-  static constexpr uint16_t kCaptured = 1, kOnDevice = 4;
+  // As CollectiveFlag in core/model/collectives.py.
+  static constexpr uint16_t kCaptured = 1, kCoalesced = 2, kOnDevice = 4, kInCall = 8;
+  static constexpr uint16_t kMarked = 16, kEndMarked = 32, kHoldsStream = 64, kFollowed = 128;
 
   Tick issued;
   Tick start;
@@ -72,6 +74,12 @@ class CollectiveLog {
   void mark(RecordId id, CollectiveState state);
   // It finished, but we learnt that later, so now is not its end.
   void mark_done_earlier(RecordId id);
+  void change_flags(RecordId id, uint16_t set, uint16_t clear);
+  // From the device's marks. The stream that issued it got there; the backend's stream, which
+  // finished its previous call at `earliest`, began it; and it ended. The second says if it has.
+  void reach_on_device(RecordId id, Tick time);
+  bool start_on_device(RecordId id, Tick earliest);
+  void finish_on_device(RecordId id, Tick time);
   void set_progress(RecordId group, int64_t started, int64_t completed);
   // Null once the ring has overwritten it, even if it is kept as overdue.
   const CollectiveRecord* recent(RecordId id) const { return ring_.find<CollectiveRecord>(id); }

@@ -54,8 +54,9 @@ struct Header {
   int32_t signal_sender;
   StackId signal_stack;
   uint32_t signal_thread;
-  uint64_t activity;  // changes whenever a collective is issued or ends
-  char unused[392];
+  uint64_t activity;  // changes whenever a collective is issued or ends, or a mark is reached
+  Tick device_polled_at;
+  char unused[384];
   Section sections[kMostSections];
 };
 

@@ -12,6 +12,13 @@ from rankscope_flight_recorder.capture.c10d.calls import CallWriter
 from rankscope_flight_recorder.capture.c10d.groups import Groups, KnownGroup
 from rankscope_flight_recorder.capture.c10d.kernels import KERNELS, Finish
 from rankscope_flight_recorder.capture.c10d.operators import Operator, tensors_at
+from rankscope_flight_recorder.capture.device_progress import DeviceProgress, is_capturing
+
+# Arithmetic on an enum's members is slow, and this runs for every collective.
+_ON_DEVICE = CollectiveFlag.ON_DEVICE.value
+_CAPTURED = CollectiveFlag.CAPTURED.value
+_COALESCED = CollectiveFlag.COALESCED.value
+_FOLLOWED = CollectiveFlag.FOLLOWED.value
 
 
 class Collectives(Source):
@@ -22,9 +29,13 @@ class Collectives(Source):
         import torch
         import torch.distributed as dist
 
+        from rankscope._native import capture
+
         if not dist.is_available():
             raise Unavailable("this torch was built without torch.distributed", expected=True)
+        capture.watch_native_errors()
         self._torch = torch
+        self._open_batches = dist.distributed_c10d._world.pg_coalesce_state
         self._last_handled = self._next_count = 0
         self._unbox = dist.ProcessGroup.unbox
         self._last_group: tuple[Any, Any] = (lambda: None), None
@@ -53,11 +64,14 @@ class Collectives(Source):
                 self._groups.count_call_in_world(known)
             inputs = tensors_at(args, operator.reads)
             outputs = inputs if operator.in_place else tensors_at(args, operator.writes)
-            first = (inputs or outputs or tensors_at(args, 0))[0]
-            flags = 0 if first.is_cpu else self._device_flags(first)
+            if not (tensors := inputs or outputs or tensors_at(args, 0)):
+                return None  # torch refuses it, so no peer ever sees it
+            first = tensors[0]
+            flags = 0 if first.is_cpu else self._device_flags(first.device, known, process_group)
             group = known.only_id or known.ids.get(first.device.type, 0)
             peer = -1 if operator.peer is None else _global_rank(known, args[operator.peer])
-            tag = 0 if operator.tag is None else args[operator.tag] & 0x7FFFFFFF
+            # A device's backend pairs messages by their order alone.
+            tag = 0 if operator.tag is None or flags else args[operator.tag] & 0x7FFFFFFF
             call = self._calls.id_of(operator, args, inputs, outputs)
             number = self._issue(group, operator.code, call, peer, tag, flags)
             if (error := sys.exc_info()[1]) is not None and id(error) != self._last_handled:
@@ -100,11 +114,20 @@ class Collectives(Source):
         stack = self.session.intern_traceback(error.__traceback__)
         self.session.note("handling", error=repr(error)[:200], stack=stack)
 
-    def _device_flags(self, tensor: Any) -> int:
+    def _device_flags(self, device: Any, known: KnownGroup, process_group: Any) -> int:
         if "device" not in self.session.process:
-            self.session.describe(device=tensor.device.index)
-        captured = tensor.is_cuda and self._torch.cuda.is_current_stream_capturing()
-        return CollectiveFlag.ON_DEVICE.value | (CollectiveFlag.CAPTURED.value if captured else 0)
+            self.session.describe(device=device.index)
+        if device.type in known.staged_on_host:
+            return 0
+        if is_capturing(getattr(self._torch, device.type, None)):
+            return _ON_DEVICE | _CAPTURED
+        flags = _ON_DEVICE
+        if process_group in self._open_batches:
+            flags |= _COALESCED
+        progress = self.session.sources.get(DeviceProgress.name)
+        if isinstance(progress, DeviceProgress) and progress.follows(device):
+            flags |= _FOLLOWED
+        return flags
 
 
 def _global_rank(known: KnownGroup, rank_in_group: int) -> int:

@@ -20,7 +20,8 @@ from rankscope.core.model.collectives import (
     TensorSpec,
 )
 from rankscope.core.model.columns import remap
-from rankscope.core.model.run import Gap, Run
+from rankscope.core.model.process import Capability
+from rankscope.core.model.run import Gap, Rank, Run
 from rankscope.core.model.tables import COLLECTIVES, UNKNOWN, Rows
 
 _MOST_MEMBERS = 1 << 22
@@ -116,9 +117,7 @@ def _comparable_from(joined: list[_Membership]) -> int | None:
     return origins.pop() if len(origins) == 1 else None
 
 
-def read_collectives(
-    translator: Translator, group_ids: dict[int, int], progress: Mapping[int, Progress]
-) -> Rows:
+def read_collectives(translator: Translator, group_ids: dict[int, int], rank: Rank) -> Rows:
     dump, run = translator.dump, translator.run
     recent = dump.records("collectives")
     rows = translator.rows(COLLECTIVES, "collectives", recent)
@@ -133,7 +132,8 @@ def read_collectives(
     )
     rows["op"][rows["op"] > max(Op)] = Op.UNKNOWN
     rows["state"][rows["state"] > max(State)] = State.ISSUED
-    _infer_states(rows, progress)
+    _read_marks(rows, are_current=Capability.DEVICE_PROGRESS in rank.capabilities)
+    _infer_states(rows, rank.progress)
     return rows
 
 
@@ -142,7 +142,27 @@ def as_they_were(rows: Rows, time: int) -> Rows:
     rows = rows[rows["issued"] <= time]
     ended_later = rows["end"] > time
     rows["state"][ended_later], rows["end"][ended_later] = State.STARTED, UNKNOWN
+    reached_later = (rows["start"] > time) & (rows["flags"] & CollectiveFlag.MARKED != 0)
+    rows["state"][reached_later], rows["start"][reached_later] = State.QUEUED, UNKNOWN
     return rows
+
+
+def _read_marks(rows: Rows, *, are_current: bool) -> None:
+    """A call whose end has no mark stays ISSUED once the device has reached it."""
+    marked = rows["flags"] & CollectiveFlag.MARKED != 0
+    if not are_current:  # the device may have gone on since its last poll
+        rows["state"][marked & (rows["state"] == State.STARTED)] = State.ISSUED
+        return
+    silent = marked & (rows["state"] == State.ISSUED)
+    is_behind_another = rows["flags"] & CollectiveFlag.END_MARKED != 0
+    queued = silent & ((rows["start"] <= 0) | is_behind_another)
+    rows["state"][queued], rows["start"][queued] = State.QUEUED, UNKNOWN
+    # A group runs its collectives in order.
+    ordered = marked & ~np.isin(rows["op"], POINT_TO_POINT)
+    for group in np.unique(rows["group"][silent & ~queued & ordered]).tolist():
+        in_group = ordered & (rows["group"] == group)
+        last_done = rows["seq"][in_group & (rows["state"] == State.DONE)].max(initial=0)
+        rows["state"][in_group & silent & (rows["seq"] < last_done)] = State.DONE
 
 
 def _infer_states(rows: Rows, progress: Mapping[int, Progress]) -> None:

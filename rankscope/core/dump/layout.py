@@ -14,7 +14,7 @@ SECTION_HEAD_AT = 48
 TEXT_SLOT_BYTES = 128
 TEXT_CHUNK_BYTES = 112
 
-_HEADER = struct.Struct("<8sIIQQqqQqQQQiIiiIIQ")
+_HEADER = struct.Struct("<8sIIQQqqQqQQQiIiiIIQQ")
 _SECTION = struct.Struct("<24sIIQQQQ448s")
 
 
@@ -38,6 +38,7 @@ class Header(NamedTuple):
     signal_stack: int
     signal_thread: int
     activity: int
+    device_polled_at: int
 
 
 class SectionKind(enum.IntEnum):

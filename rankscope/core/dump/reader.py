@@ -9,6 +9,7 @@ from rankscope.core.dump import layout
 from rankscope.core.dump.attempts import Attempt, sort_into_attempts
 from rankscope.core.dump.collectives import as_they_were, read_collectives, read_groups
 from rankscope.core.dump.derived import DERIVERS
+from rankscope.core.dump.device import marks_are_current, marks_as_they_were, with_native_error
 from rankscope.core.dump.endings import read_ending
 from rankscope.core.dump.recorded_process import RecordedProcess
 from rankscope.core.dump.threads import read_threads
@@ -20,7 +21,7 @@ from rankscope.core.model.collectives import POINT_TO_POINT
 from rankscope.core.model.notes import RawNote
 from rankscope.core.model.process import Capability, Process
 from rankscope.core.model.run import Gap, Rank, Run
-from rankscope.core.model.tables import COLLECTIVES, UNKNOWN, Rows, Table
+from rankscope.core.model.tables import COLLECTIVES, DEVICE_MARKS, UNKNOWN, Rows, Table
 
 _LOSSES = {
     "strings": "the table of names filled up, so later names are unknown",
@@ -126,16 +127,22 @@ def _read_rank(
     rank.thread_names = _thread_names(rank)
     rank.threads = read_threads(process, translator, rank.notes, rank.thread_names)
     _name_main_thread(rank, rank.process.training_thread)
-    rank.ending = with_cause(read_ending(process, translator, rank.notes, rank.main_thread))
+    rank.ending = with_cause(
+        with_native_error(read_ending(process, translator, rank.notes, rank.main_thread), rank)
+    )
+    if marks_are_current(process, rank):
+        rank.capabilities |= Capability.DEVICE_PROGRESS
     if rank.ending.stopped_by_us:
         _uncount_later_collectives(process, rank, group_ids)
 
     def load(table: Table) -> Rows:
         if table is COLLECTIVES:
-            rows = read_collectives(translator, group_ids, rank.progress)
+            rows = read_collectives(translator, group_ids, rank)
             rows = as_they_were(rows, rank.ending.time) if rank.ending.stopped_by_us else rows
         else:
             rows = translator.table(table)
+        if table is DEVICE_MARKS and rank.ending.stopped_by_us:
+            rows = marks_as_they_were(rows, rank.ending.time)
         # A writer may be in the middle of a record on each thread, and a copy may catch it moving.
         is_copy = any(note.kind == "copied" for note in rank.notes)
         if dump.torn.get(table.name, 0) > 1 + len(rank.threads) and not is_copy:

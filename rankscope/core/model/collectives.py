@@ -58,7 +58,16 @@ class CollectiveFlag(enum.IntFlag):
     """Issued into a CUDA graph, whose replays are invisible; it has no sequence number."""
     COALESCED = 2
     ON_DEVICE = 4
-    """Its tensors are on an accelerator, so the host does not wait for it."""
+    """It runs on an accelerator, so the host does not wait for it."""
+    IN_CALL = 8
+    """The host has not returned from issuing it: the communicator is new, or the queue is full."""
+    MARKED = 16
+    """A mark stands before it on the stream. Without a `start`, the device has not reached that."""
+    END_MARKED = 32
+    HOLDS_STREAM = 64
+    """It runs on the stream that issued it, so nothing behind it runs until it ends."""
+    FOLLOWED = 128
+    """It is on the device whose progress is recorded."""
 
 
 class TensorSpec(NamedTuple):

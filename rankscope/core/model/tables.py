@@ -177,3 +177,19 @@ MEMORY = Table(
 """Bytes of tensors over time, for each device."""
 
 HOST_DEVICE = -1
+
+DEVICE_MARKS = Table(
+    "device_marks",
+    np.dtype(
+        [
+            ("queued", "<i8"),  # the host placed it
+            ("reached", "<i8"),  # the device got there
+            ("label", "<u8"),
+            ("stream", "<i8"),
+            ("stack", "<i4"),
+            ("step", "<i4"),
+            ("kind", "u1"),  # MarkKind
+        ]
+    ),
+    ("queued", "reached", "step"),
+)

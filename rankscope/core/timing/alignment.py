@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from rankscope.core.model.collectives import RENDEZVOUS, State
+from rankscope.core.model.collectives import RENDEZVOUS, CollectiveFlag, State
+from rankscope.core.model.device_marks import DEVICE_TIME_ERROR_NS
 from rankscope.core.model.run import Run
 from rankscope.core.model.tables import UNKNOWN
 from rankscope.core.timing.matching import LinedUp, line_up
@@ -103,6 +104,8 @@ def _align_group(run: Run, lined: LinedUp, clocks: dict[object, Clock]) -> None:
     last_start = clocks[known].to_common(starts[members[known]].max(0))
     first_end = clocks[known].to_common(ends[members[known]].min(0))
     inherited = float(clocks[known].errors.max(initial=0))
+    if (lined.column("flags", positions[:1]) & CollectiveFlag.MARKED).any():
+        inherited += 2 * DEVICE_TIME_ERROR_NS
     for domain in members.keys() - clocks.keys():
         own_start, own_end = starts[members[domain]].max(0), ends[members[domain]].min(0)
         clocks[domain] = _fit(

@@ -24,6 +24,8 @@ class KnownGroup:
     only_id: int
     """0 if there are several."""
     members: tuple[int, ...]
+    staged_on_host: frozenset[str]
+    """Device types whose tensors the backend copies to the host, where the call then runs."""
     calls: int = 0
     awaits_attempt_id: bool = False
 
@@ -92,7 +94,8 @@ class Groups:
                 generation=generation,
                 description=getattr(group, "group_desc", ""),
             )
-        return KnownGroup(ids, ids.get("", 0), members)
+        staged = frozenset(lane for lane, backend in backends.items() if _runs_on_host(backend))
+        return KnownGroup(ids, ids.get("", 0), members, staged)
 
     def _join(self, group: Any, known: KnownGroup) -> None:
         for lane, number in known.ids.items():
@@ -133,6 +136,13 @@ def _backends(group: Any) -> dict[str, Any]:
         return {device.type: group._get_backend(device) for device in group._device_types}
     except (RuntimeError, AttributeError):
         return {}
+
+
+def _runs_on_host(backend: Any) -> bool:
+    try:
+        return backend.name() in ("gloo", "mpi")
+    except (RuntimeError, AttributeError):  # one written in Python need not have a name
+        return False
 
 
 def _compact(members: tuple[int, ...]) -> object:

@@ -1,0 +1,121 @@
+"""Follows how far the rank's device has come, with the marks of native/device/progress.h."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from rankscope.core.capture.source import Source
+from rankscope.core.model.device_marks import MarkKind
+from rankscope_flight_recorder.capture.guard_slots import guard_slots
+
+_GRAPH_CLASSES = (
+    ("torch.cuda.graphs", "CUDAGraph"),
+    ("torch.xpu.graphs", "XPUGraph"),
+    ("torch.mtia.mtia_graph", "MTIAGraph"),
+    ("torch.accelerator.graphs", "Graph"),
+)
+
+
+class DeviceProgress(Source):
+    name = "device"
+    description = "which collectives and steps the device has reached and finished, from events"
+    uses_torch_abi = True
+
+    def start(self) -> None:
+        import torch
+
+        from rankscope._native import device
+
+        self._torch = torch
+        self._native = device
+        self._device: Any = None
+        self._has_collectives = False
+        self._capturing: set[int] = set()
+        self.on_stop(self.finish)
+        self.on_stop(self._end_all_captures)
+        self.subscribe(self.session.step_finished, self._mark_step)
+        for module, name in _GRAPH_CLASSES:
+            if graph_class := getattr(sys.modules.get(module), name, None):
+                self._pause_in_captures(graph_class)
+
+    def finish(self) -> None:
+        self._native.stop()
+
+    def follows(self, device: Any) -> bool:
+        """For the device of a collective's tensors. The first of them is the rank's."""
+        if not self._has_collectives:
+            self._has_collectives = True
+            if device != self._device:
+                self.guard(self._follow)(device)
+        return self.running and bool(device == self._device)
+
+    def _follow(self, device: Any) -> None:
+        self._module = getattr(self._torch, device.type)
+        device_type = self._module.current_stream(device).device_type
+        self._native.start(self.recorder, device_type, device.index or 0, guard_slots())
+        self._device = device
+
+    def _mark_step(self, step: int) -> None:
+        is_time_to_look = step < 8 or not step & (step - 1) or not step % 256
+        if self._device is None and is_time_to_look and (device := self._device_in_use()):
+            self._follow(device)
+        if self._device is not None and not is_capturing(self._module):
+            self._native.mark(MarkKind.STEP, 0)
+
+    def _device_in_use(self) -> Any:
+        """For a job without collectives. Asking must not initialise a device."""
+        torch = self._torch
+        accelerator = getattr(torch._C, "_get_accelerator", lambda: torch.device("cuda"))()
+        module: Any = getattr(torch, accelerator.type, None)
+        if not getattr(module, "is_initialized", lambda: False)():
+            return None
+        index = module.current_device()
+        # A job that never calls `set_device` may compute on another GPU than the current one.
+        if accelerator.type == "cuda" and not torch._C._cuda_hasPrimaryContext(index):
+            return None
+        return torch.device(accelerator.type, index)
+
+    def _pause_in_captures(self, graph_class: Any) -> None:
+        """An event would be captured into the graph, and a query would spoil the capture."""
+        begin: Callable[..., Any] = graph_class.capture_begin
+        end: Callable[..., Any] = graph_class.capture_end
+        pause, resume = self.guard(self._begin_capture), self.guard(self._end_capture)
+
+        @functools.wraps(begin)
+        def capture_begin(graph: object, *args: Any, **kwargs: Any) -> Any:
+            pause(id(graph))
+            try:
+                return begin(graph, *args, **kwargs)
+            except BaseException:
+                resume(id(graph))
+                raise
+
+        @functools.wraps(end)
+        def capture_end(graph: object, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return end(graph, *args, **kwargs)
+            finally:
+                resume(id(graph))
+
+        self.patch(graph_class, "capture_begin", capture_begin)
+        self.patch(graph_class, "capture_end", capture_end)
+
+    def _begin_capture(self, graph: int) -> None:
+        if graph not in self._capturing:
+            self._capturing.add(graph)
+            self._native.pause()
+
+    def _end_capture(self, graph: int) -> None:
+        if graph in self._capturing:
+            self._capturing.remove(graph)
+            self._native.resume()
+
+    def _end_all_captures(self) -> None:
+        for graph in list(self._capturing):
+            self._end_capture(graph)
+
+
+def is_capturing(device_module: Any) -> bool:
+    ask = getattr(device_module, "is_current_stream_capturing", None)
+    return ask is not None and bool(ask())
