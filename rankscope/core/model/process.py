@@ -66,6 +66,19 @@ class Fate(enum.Enum):
 
 
 @dataclass(frozen=True)
+class InnerError:
+    """The innermost of the exceptions that led to the one that ended a rank."""
+
+    error_type: str
+    message: str
+    stack: Stack = ()
+    is_stated: bool = False
+    """It was wrapped or named by `raise from`. If not, it was merely being handled."""
+    ranks: tuple[int, ...] = ()
+    """Where it was raised, if a wrapper such as torch's CheckpointException says so."""
+
+
+@dataclass(frozen=True)
 class Ending:
     fate: Fate = Fate.UNKNOWN
     time: int = UNKNOWN
@@ -77,6 +90,7 @@ class Ending:
     """The signal came from the rank's parent, which is its launcher."""
     error_type: str = ""
     message: str = ""
+    inner_error: InnerError | None = None
     out_of_memory_kill: bool = False
     stopped_by_us: bool = False
     """`--abort-on-hang` ended it."""

@@ -42,6 +42,17 @@ class Facts:
         return [fact for fact in self._facts if isinstance(fact, kind)]
 
 
+def typed_notes(raw_notes: list[RawNote], kind: type[NoteT]) -> list[NoteT]:
+    """Oldest first. A note whose fields do not have the declared types is damaged: left out."""
+    notes = []
+    for raw in raw_notes:
+        if raw.kind == kind.KIND:
+            fields = {**raw.data, "time": int(raw.time), "step": raw.step}
+            with contextlib.suppress(msgspec.ValidationError):
+                notes.append(msgspec.convert(fields, kind))
+    return notes
+
+
 class Rank:
     def __init__(self, number: int) -> None:
         self.number = number
@@ -65,14 +76,7 @@ class Rank:
         self._loaders[name] = rows if callable(rows) else lambda _: rows
 
     def notes_of(self, kind: type[NoteT]) -> list[NoteT]:
-        """Oldest first. A note whose fields do not have the declared types is damaged: left out."""
-        notes = []
-        for raw in self.notes:
-            if raw.kind == kind.KIND:
-                fields = {**raw.data, "time": int(raw.time), "step": raw.step}
-                with contextlib.suppress(msgspec.ValidationError):
-                    notes.append(msgspec.convert(fields, kind))
-        return notes
+        return typed_notes(self.notes, kind)
 
     def has(self, table: Table) -> bool:
         return table.name in self._loaders
