@@ -91,6 +91,8 @@ class Finding:
     advice: str = ""
     machines: tuple[Machine, ...] = ()
     """Filled in by `rankscope.analyze`."""
+    cause: str | None = None
+    """Of a divergence: the kind of thing that differs first, if the dumps tell."""
     _focus: Focus = field(default=Focus(), compare=False, repr=False)
 
     @property
@@ -145,7 +147,7 @@ def ranks_of(ranks: Iterable[int]) -> tuple[int, ...]:
 
 
 def as_json(finding: Finding) -> dict[str, Any]:
-    return {
+    fields: dict[str, Any] = {
         "kind": str(finding.kind),
         "severity": finding.severity,
         "step": finding.step,
@@ -161,3 +163,6 @@ def as_json(finding: Finding) -> dict[str, Any]:
         "evidence": list(finding.evidence),
         "advice": finding.advice,
     }
+    if finding.kind == Kind.DIVERGENCE:
+        fields["cause"] = finding.cause
+    return fields
