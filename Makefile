@@ -2,12 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+# Hundreds of test processes would each compile rankscope anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+# Two workers for each core, since many tests wait for a job. A file stays on one worker, so its
+# recordings are made once.
+WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(2 * os.cpu_count(), 12))')
+PYTEST = pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 REQUIREMENTS := $(wildcard tests/requirements/*.txt)
 NATIVE := $(shell find native -name '*.cpp' -o -name '*.c' -o -name '*.h')
 CXX_FILES := $(NATIVE) $(shell find tests benchmarks -name '*.cpp' -o -name '*.h')
 
-.PHONY: install demo test test-frameworks test-matrix test-gpu soak fuzz lint format bench
+.PHONY: install demo test test-full test-install test-frameworks test-matrix test-gpu soak fuzz lint format bench
 
 install: $(VENV)/.installed
 
@@ -15,7 +22,14 @@ demo: install
 	rankscope demo
 
 test: install
-	pytest
+	$(PYTEST) -m 'not full'
+
+test-full: install
+	TESTS_FULL=1 $(PYTEST)
+	pyright
+
+test-install: install
+	tests/matrix/install
 
 test-frameworks: install
 	python -m pip install --quiet -r tests/adoption/requirements.txt

@@ -1,11 +1,31 @@
+import os
+
+import pytest
 from hypothesis import HealthCheck, settings
+from support.effort import scaled
+from support.forked_process import server_address
 
 # The same examples on every run, and no deadline: a busy machine must not fail a test.
 settings.register_profile(
     "seeded",
+    max_examples=scaled(25, 200),
     derandomize=True,
     deadline=None,
     database=None,
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+# Their files take longest, and mostly wait. Started last, they would leave the cores idle.
+FOLDERS_THAT_START_FIRST = ("launch", "verdicts", "docs", "harm", "native", "gpu", "sanitizer")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    """The workers inherit the address, and so share one fork server."""
+    server_address()
+
+
+def pytest_collection_modifyitems(items):
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        items.sort(key=lambda item: item.path.parent.name not in FOLDERS_THAT_START_FIRST)

@@ -27,7 +27,7 @@ CODES = {
 }  # fmt: skip
 NUMBERED = {
     "op": Op, "state": State, "flags": CollectiveFlag, "span kind": SpanKind,
-    "device kind": DeviceKind, "resource kind": resources.Kind, "value": nan.Value,
+    "device kind": DeviceKind, "resource kind": resources.ResourceKind, "value": nan.Value,
     "cause": nan.Cause, "event": nan.Event, "slot kind": drift.Kind, "target": drift.Target,
 }  # fmt: skip
 
@@ -153,9 +153,10 @@ def test_every_note_and_key_of_a_process_is_documented(frozen, fresh):
     notes = [note for sections in (*frozen, fresh) for note in notes_of(sections)]
     kinds = {name for row in table_rows(PAGE, "Note") for name in names_in(row[0])}
     assert {note["kind"] for note in notes} <= kinds
-    packages = ("core", "flight_recorder", "profiler", "rankscope", "sanitizer")
+    packages = ("flight_recorder", "profiler", "rankscope", "sanitizer")
     source = "".join(path.read_text() for one in packages for path in (ROOT / one).rglob("*.py"))
     rare = set(re.findall(r'\.(?:note|observe)\(\s*"(\w+)"', source))
+    rare |= set(re.findall(r'^    KIND\b[^=\n]*= "(\w+)"', source, re.MULTILINE))
     assert "handling" in rare and rare <= kinds
     keys = {name for row in table_rows(PAGE, "Key") for name in names_in("".join(row))}
     written = {key for note in notes if note["kind"] == "process" for key in note}

@@ -1,5 +1,6 @@
 """The names and signatures that docs/api.md promises."""
 
+import collections
 import dataclasses
 import inspect
 
@@ -7,7 +8,7 @@ import pytest
 
 import rankscope
 from rankscope import autostart
-from rankscope.core.model.finding import SEVERITIES, Finding
+from rankscope.core.model.finding import Finding, Kind
 from rankscope.recording import Recording
 
 SIGNATURES = {
@@ -22,12 +23,13 @@ SIGNATURES = {
 
 def without_types(function):
     parameters = inspect.signature(function).parameters.values()
-    return str(inspect.Signature([one.replace(annotation=one.empty) for one in parameters]))
+    untyped = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
+    return str(inspect.Signature(untyped))
 
 
 def test_the_functions():
-    found = {name: without_types(getattr(rankscope, name)) for name in rankscope.__all__}
-    assert found == SIGNATURES
+    signatures = {name: without_types(getattr(rankscope, name)) for name in rankscope.__all__}
+    assert signatures == SIGNATURES
 
 
 def test_a_recording_has_one_method():
@@ -44,9 +46,12 @@ def test_a_findings_attributes_and_kinds():
     assert " ".join(sorted(names)) == (
         "advice culprits evidence kind locations machines step summary suspects victims"
     )
-    assert {severity: " ".join(sorted(kinds)) for severity, kinds in SEVERITIES.items()} == {
-        "error": "crash deadlock drift hang mismatch nan race stall",
-        "warning": "leak resource_leak straggler",
+    kinds = collections.defaultdict(list)
+    for kind in sorted(Kind):
+        kinds[Finding(kind, "").severity].append(kind)
+    assert {severity: " ".join(names) for severity, names in kinds.items()} == {
+        "error": "crash deadlock divergence drift hang mismatch nan race stall",
+        "warning": "leak resource_leak spike straggler training_bug",
         "info": "gap hint pause",
     }
 

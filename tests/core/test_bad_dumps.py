@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.command_line import rankscope_cli
+from support.effort import scaled
 from support.simulation import Fault, Simulation
 
 import rankscope
@@ -106,7 +107,7 @@ def originals(tmp_path_factory):
     return write_job(tmp_path_factory.mktemp("damaged"), Fault("raise", 1, 5))
 
 
-@settings(max_examples=300)
+@settings(max_examples=scaled(60, 600))
 @given(
     st.lists(
         st.tuples(st.floats(0, 0.999), st.binary(min_size=1, max_size=8)), min_size=1, max_size=6

@@ -1,13 +1,12 @@
 import importlib.util
-import os
 import platform
 import random
 import subprocess
 from pathlib import Path
 
 import numpy as np
-from support.native_programs import build_with_recorder
-from support.samples import ROOT
+import pytest
+from support.native_programs import BUILD, build_with_recorder, compile_cached
 
 from rankscope.core.dump.dump_file import ID, DumpFile
 from rankscope.core.inputs.reading import InputFile
@@ -23,7 +22,7 @@ def check_whole(records):
 
 
 def test_every_committed_record_survives_sigkill_and_none_is_torn(tmp_path):
-    writer = build_with_recorder(HERE / "endless_writer.cpp", tmp_path / "writer", "-O1")
+    writer = build_with_recorder(HERE / "endless_writer.cpp", BUILD / "endless_writer", "-O1")
     chooser = random.Random(0)
     wrapped = interrupted = 0
     for _ in range(200):
@@ -51,9 +50,10 @@ def test_every_committed_record_survives_sigkill_and_none_is_torn(tmp_path):
     assert wrapped and interrupted, "the kills never hit the cases that matter"
 
 
+@pytest.mark.full
 def test_the_recorder_has_no_data_race(tmp_path):
     flags = ("-O1", "-g", "-fsanitize=thread", "-w")
-    program = build_with_recorder(HERE / "ring_stress.cpp", tmp_path / "stress", *flags)
+    program = build_with_recorder(HERE / "ring_stress.cpp", BUILD / "ring_stress", *flags)
     # ThreadSanitizer cannot lay out its memory under the address randomisation of newer kernels.
     command = ["setarch", platform.machine(), "-R", program, tmp_path / "dump"]
     done = subprocess.run(command, capture_output=True, text=True)
@@ -62,16 +62,5 @@ def test_the_recorder_has_no_data_race(tmp_path):
 
 def test_our_mirror_of_torch_matches_its_headers():
     headers = Path(importlib.util.find_spec("torch").origin).with_name("include")
-    compiler = os.environ.get("CXX", "c++")
-    flags = [
-        "-std=c++20",
-        "-fsyntax-only",
-        "-fno-access-control",
-        "-w",
-        f"-I{ROOT / 'native'}",
-        f"-I{headers}",
-    ]
-    done = subprocess.run(
-        [compiler, *flags, HERE / "torch_abi_check.cpp"], capture_output=True, text=True
-    )
-    assert (done.returncode, done.stderr) == (0, "")
+    flags = ["-std=c++20", "-fsyntax-only", "-fno-access-control", "-w", f"-I{headers}"]
+    compile_cached(BUILD / "torch_abi_check", [HERE / "torch_abi_check.cpp"], *flags)

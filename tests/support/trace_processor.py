@@ -1,11 +1,7 @@
 """Asks Perfetto's own trace processor what an exported trace holds, and compares it to the run."""
 
-import os
-import runpy
 import shutil
 from collections import Counter
-from pathlib import Path
-from unittest import mock
 
 import numpy as np
 
@@ -15,7 +11,8 @@ from rankscope.core.timing.alignment import alignment
 from rankscope_profiler.export.drawing import FIRST_PID, time_bounds
 from rankscope_profiler.export.model import valid_text
 from rankscope_profiler.export.selection import Selection
-from support.samples import shared, skip_outside_ci
+from support.perfetto_sql import run_statements
+from support.samples import skip_outside_ci
 
 FORMATS = ("pftrace", "json")
 ERRORS = """select name, value from stats where value > 0
@@ -30,7 +27,6 @@ left join thread_track on thread_track.id = track_id
 left join thread using (utid)
 join process on process.upid = coalesce(thread.upid, process_track.upid)
 """
-_QUICK_WASM = Path(__file__).with_name("quick_wasm.js")
 _PRIME = 1_000_003  # keeps sums of times and of products within 64 bits
 
 
@@ -38,9 +34,7 @@ def query(path, *statements):
     """The rows of each statement, as tuples. The table `drawn` has each slice's rank and track."""
     if not shutil.which("node"):
         skip_outside_ci("the trace processor needs Node.js")
-    ask = runpy.run_path(str(shared("tools/perfetto_sql.py")))["query"]
-    with mock.patch.dict(os.environ, NODE_OPTIONS=f'--require "{_QUICK_WASM}"'):
-        _, errors, *results = ask(path, [_SLICES, ERRORS, *statements])
+    _, errors, *results = run_statements(path, [_SLICES, ERRORS, *statements])
     assert errors == []
     return [[tuple(row.values()) for row in rows] for rows in results]
 
@@ -92,9 +86,9 @@ def _named(run, rows, kinds):
 def _slice_sums(run, origin):
     sums = {}
     for rank in run:
-        found = [one for one in _intervals(run, rank) if one[2] != UNKNOWN]
-        times = alignment(run)[rank.number].to_common([one[2:] for one in found]).tolist()
-        for (category, name, *_), (start, end) in zip(found, times, strict=True):
+        intervals = [interval for interval in _intervals(run, rank) if interval[2] != UNKNOWN]
+        times = alignment(run)[rank.number].to_common([row[2:] for row in intervals]).tolist()
+        for (category, name, *_), (start, end) in zip(intervals, times, strict=True):
             length = -1 if end == UNKNOWN else end - start
             count, total, mixed = sums.get((rank.number, category, name), (0, 0, 0))
             mixed += (start - origin) % _PRIME * (abs(length) % _PRIME + 1)
