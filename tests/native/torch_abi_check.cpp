@@ -7,6 +7,7 @@
 
 #include "torch/abi.h"
 #include "torch/boxed_reduce_op.h"
+#include "torch/boxed_tensors.h"
 
 namespace ours = rankscope::torch_abi;
 using Theirs = at::RecordFunctionCallback;
@@ -41,6 +42,14 @@ static_assert(offsetof(c10d::ReduceOp, op_) == offsetof(ours::ReduceOp, op));
 static_assert(sizeof(c10d::ReduceOp::op_) == sizeof(ours::ReduceOp::op));
 static_assert(offsetof(c10::ivalue::Object, slots_) == offsetof(ours::ScriptObject, slots));
 static_assert(offsetof(c10::IValue, payload) == 0);
+
+static_assert(sizeof(c10::IValue) == sizeof(ours::Argument));
+static_assert(offsetof(c10::IValue, tag) == offsetof(ours::Argument, tag));
+static_assert(uint32_t(c10::IValue::Tag::Tensor) == ours::Argument::kTensor);
+static_assert(sizeof(at::RecordFunction::inputs_) == sizeof(ours::Arguments));
+static_assert(offsetof(at::RecordFunction, inputs_) ==
+              offsetof(at::RecordFunction, sequence_nr_) + 8);
+static_assert(int(c10::ScalarType::BFloat16) == 15 && int(c10::ScalarType::UInt64) == 29);
 
 // A mangled name leaves out the return type.
 static_assert(std::is_same_v<decltype(&at::addGlobalCallback), ours::CallbackHandle (*)(Theirs)>);
