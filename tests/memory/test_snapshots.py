@@ -110,3 +110,13 @@ def test_damaged_snapshots_are_read_or_refused(tmp_path):
         write_damaged(tmp_path / "snapshot.pickle", random.Random(seed))
         outcomes.add(load_and_check(tmp_path / "snapshot.pickle"))
     assert outcomes == {True, False}
+
+
+def test_a_trace_without_times_gives_its_peak(tmp_path):
+    allocator = using(MIB)
+    allocator.free(allocator.allocate(8 * MIB, 20))
+    snapshot = allocator.snapshot()
+    for event in snapshot["device_traces"][0]:
+        del event["time_us"]
+    (tmp_path / "s").write_bytes(pickle.dumps(snapshot))
+    assert rankscope.load(tmp_path / "s").ranks[0].memory["allocated"].tolist() == [9 * MIB, MIB]

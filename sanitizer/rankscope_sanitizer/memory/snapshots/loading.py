@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from rankscope.core.errors import InputError
-from rankscope.core.inputs.content import Advance
 from rankscope.core.inputs.each_file import in_processes
-from rankscope.core.inputs.reading import InputFile, ReadOptions
+from rankscope.core.inputs.reading import Advance, InputFile, ReadOptions
 from rankscope.core.inputs.unpickling import read_whole, unpickle
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import MEMORY, UNKNOWN, Rows

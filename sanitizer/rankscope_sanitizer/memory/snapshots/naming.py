@@ -3,15 +3,15 @@
 import re
 from collections.abc import Sequence
 
+from rankscope.core.inputs.file_names import rank_in_name
 from rankscope.core.model.run import Run
 
-_LABELLED = re.compile(r"(?<!local)(?<!local[_-])rank[_\-=. ]?(\d{1,6})(?!\d)", re.I | re.A)
 _NUMBER = re.compile(r"\d{1,18}", re.A)
 
 
 def ranks_of_files(names: Sequence[str], devices: Sequence[int], run: Run) -> list[int | None]:
     """`devices` are those that each snapshot uses most. Several files may get the same rank."""
-    labelled = [_labelled(name) for name in names]
+    labelled = [rank_in_name(name) for name in names]
     if any(rank is not None for rank in labelled):
         return labelled
     if len(names) > 1 and (numbered := _numbered(names, devices)):
@@ -23,11 +23,6 @@ def ranks_of_files(names: Sequence[str], devices: Sequence[int], run: Run) -> li
 
 def numbers_in(name: str) -> list[int]:
     return [int(digits) for digits in _NUMBER.findall(name)]
-
-
-def _labelled(name: str) -> int | None:
-    found = _LABELLED.findall("/".join(re.split(r"[/\\]", name)[-2:]))
-    return int(found[-1]) if found else None
 
 
 def _numbered(names: Sequence[str], devices: Sequence[int]) -> list[int]:

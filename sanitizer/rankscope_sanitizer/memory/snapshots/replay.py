@@ -50,18 +50,22 @@ class Replay:
         self._times = np.maximum.accumulate(np.array(times, np.int64))
 
     def rows(self) -> Rows:
-        """A row for each change whose time is known, and one for the end."""
+        """A row for each change whose time is known, and one each for the peak and the end."""
         shown = self._times != UNKNOWN
         shown[1:] &= (np.diff(self._allocated) != 0) | (np.diff(self._reserved) != 0)
         shown[-1] = True
+        shown[self._last_peak()] |= self._times[-1] == UNKNOWN  # older torch records no times
         rows = MEMORY.rows(int(shown.sum()))
         rows["time"], rows["device"] = self._times[shown], self._device
         rows["allocated"], rows["reserved"] = self._allocated[shown], self._reserved[shown]
         return rows
 
     def snapshot(self) -> DeviceSnapshot:
-        last_peak = self._end - int(np.argmax(self._allocated[::-1]))
-        return DeviceSnapshot(self._state(self._end), self._state(last_peak), self._failure())
+        peak = self._state(self._last_peak())
+        return DeviceSnapshot(self._state(self._end), peak, self._failure())
+
+    def _last_peak(self) -> int:
+        return self._end - int(np.argmax(self._allocated[::-1]))
 
     def _failure(self) -> OutOfMemory | None:
         events = self._content.events
