@@ -1,11 +1,15 @@
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "module.h"
 #include "operators/module_names.h"
 #include "values/access_check.h"
+#include "values/forward_watch.h"
+#include "values/hash_log.h"
 #include "values/nan_check.h"
+#include "values/norms.h"
 #include "values/write_sites.h"
 
 namespace nb = nanobind;
@@ -46,6 +50,32 @@ std::optional<uint32_t> checksum_of(uintptr_t tensor, bool sampled) {
   return checksum(operand, sampled);
 }
 
+bool is_on_host(uintptr_t tensor, Operand& operand) {
+  return tensor && describe_tensor(tensor, Use::kRead, operand) == Found::kPlain && operand.on_host;
+}
+
+// None for what is not in host memory.
+nb::list norms_and_checksums(const std::vector<uintptr_t>& tensors) {
+  nb::list measures;
+  for (const uintptr_t tensor : tensors) {
+    Operand operand;
+    if (is_on_host(tensor, operand)) {
+      measures.append(nb::make_tuple(norm(operand), checksum(operand, false)));
+    } else {
+      measures.append(nb::none());
+    }
+  }
+  return measures;
+}
+
+nb::object resample(WeightSample& sample, uintptr_t weight, uintptr_t gradient) {
+  Operand weights, gradients;
+  if (!is_on_host(weight, weights)) return nb::none();
+  const Update update =
+      sample.retake(weights, is_on_host(gradient, gradients) ? &gradients : nullptr);
+  return nb::make_tuple(update.norm, update.moved_share);
+}
+
 void bind(nb::module_& module) {
   module.def("can_peek", &GuardedMemory::prepare);
   module.def("peek", &peek);
@@ -64,6 +94,21 @@ void bind(nb::module_& module) {
              [](uintptr_t address) { return nb::capsule(reinterpret_cast<void*>(address)); });
   module.def("extent", &extent);
   module.def("checksum", &checksum_of);
+
+  module.def("norms_and_checksums", &norms_and_checksums);
+  nb::class_<WeightSample>(module, "WeightSample").def(nb::init<>()).def("retake", &resample);
+  module.def("start_forward_watch", &start_forward_watch);
+  module.def("watch_forward", &watch_forward);
+
+  module.def("set_scalar_layout", [](uint32_t int_tag, uint32_t bool_tag, uint32_t string_tag,
+                                     uint32_t generator_tag, size_t text, size_t at, size_t bit) {
+    scalar_layout = {int_tag, bool_tag, string_tag, generator_tag, text, at, bit};
+  });
+  module.def("start_hash_log", &start_hash_log);
+  module.def("begin_hashed_step", &begin_hashed_step);
+  module.def("end_hashed_step", &end_hashed_step);
+  module.def("hash_landmark", &hash_landmark);
+  module.def("deliver_hashes", &deliver_hashes);
 
   module.def("start_nan_check", &start_nan_check);
   module.def("stop_nan_check", &stop_nan_check);

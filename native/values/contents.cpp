@@ -3,14 +3,9 @@
 #include <algorithm>
 #include <limits>
 #include <memory>
+#include <utility>
 
 #include "python/memory.h"
-
-#if defined(__x86_64__) && defined(__GLIBC__)
-#define RANKSCOPE_WIDE_VECTORS __attribute__((target_clones("avx2", "default")))
-#else
-#define RANKSCOPE_WIDE_VECTORS
-#endif
 
 namespace rankscope::values {
 namespace {
@@ -67,6 +62,7 @@ using Lanes = std::array<uint32_t, kLanes>;
   return (sum << 13 | sum >> 19) * 0x9E3779B1u;
 }
 
+// Only whole blocks.
 RANKSCOPE_WIDE_VECTORS void absorb(Lanes& state, const char* data, size_t bytes) {
   Lanes lanes = state;
   const char* const end = data + bytes;
@@ -76,9 +72,44 @@ RANKSCOPE_WIDE_VECTORS void absorb(Lanes& state, const char* data, size_t bytes)
       lanes[lane] = stir(lanes[lane], field_at<uint32_t>(data, lane * sizeof(uint32_t)));
     }
   }
-  for (; data < end; ++data) lanes[0] = stir(lanes[0], static_cast<uint8_t>(*data));
   state = lanes;
 }
+
+// Takes bytes in pieces of any size, and gives the same for the same bytes.
+class Hasher {
+ public:
+  void add(const char* data, size_t bytes) {
+    if (held_) {
+      const size_t taken = std::min(bytes, sizeof buffer_ - held_);
+      hold(data, taken);
+      data += taken, bytes -= taken;
+      if (held_ < sizeof buffer_) return;
+      absorb(lanes_, buffer_, std::exchange(held_, 0));
+    }
+    const size_t direct = bytes < 2 * kBlockBytes ? 0 : bytes - bytes % kBlockBytes;
+    if (direct) absorb(lanes_, data, direct);
+    hold(data + direct, bytes - direct);
+  }
+
+  uint32_t finish() {
+    const size_t padding = -held_ % kBlockBytes;
+    std::memset(buffer_ + held_, 0, padding);
+    absorb(lanes_, buffer_, held_ + padding);
+    uint32_t sum = 0;
+    for (const uint32_t lane : lanes_) sum = stir(sum, lane);
+    return sum;
+  }
+
+ private:
+  void hold(const char* data, size_t bytes) {
+    std::memcpy(buffer_ + held_, data, bytes);
+    held_ += bytes;
+  }
+
+  Lanes lanes_{};
+  size_t held_ = 0;
+  char buffer_[16 * kBlockBytes];
+};
 
 }  // namespace
 
@@ -94,21 +125,36 @@ Finiteness guarded_finiteness(const Operand& operand) {
 
 uint32_t checksum(const Operand& operand, bool sampled) {
   constexpr size_t kSamples = 16, kSampleBytes = 2 * kBlockBytes;
-  Lanes lanes{};
+  Hasher hasher;
   for_each_run(operand, operand.address, operand.axis_count, [&](uintptr_t run) {
     const auto* data = reinterpret_cast<const char*>(run);
     if (sampled && operand.run_bytes > kSamples * kSampleBytes) {
       for (size_t sample = 0; sample < kSamples; ++sample) {
-        absorb(lanes, data + operand.run_bytes / kSamples * sample, kSampleBytes);
+        hasher.add(data + operand.run_bytes / kSamples * sample, kSampleBytes);
       }
     } else {
-      absorb(lanes, data, operand.run_bytes);
+      hasher.add(data, operand.run_bytes);
     }
     return true;
   });
-  uint32_t sum = 0;
-  for (const uint32_t lane : lanes) sum = stir(sum, lane);
-  return sum;
+  return hasher.finish();
+}
+
+std::optional<uint32_t> guarded_checksum(const Operand& operand) {
+  constexpr size_t kChunk = 1 << 16;
+  const std::unique_ptr<char[]> buffer(new char[kChunk]);
+  Hasher hasher;
+  const bool is_whole =
+      for_each_run(operand, operand.address, operand.axis_count, [&](uintptr_t run) {
+        for (size_t done = 0; done < operand.run_bytes; done += kChunk) {
+          const size_t bytes = std::min(kChunk, operand.run_bytes - done);
+          const char* data = GuardedMemory::view(run + done, bytes, buffer.get());
+          if (!data) return false;
+          hasher.add(data, bytes);
+        }
+        return true;
+      });
+  return is_whole ? std::optional(hasher.finish()) : std::nullopt;
 }
 
 }  // namespace rankscope::values

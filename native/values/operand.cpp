@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "python/memory.h"
+#include "recorder/id_cache.h"
 
 namespace rankscope::values {
 namespace {
@@ -91,6 +92,16 @@ Found describe_tensor(uintptr_t tensor, Use use, Operand& operand) {
   // FSDP frees the storage of a parameter and leaves its shape as it was.
   const bool is_backed = operand.base && offset + operand.span_bytes <= operand.storage_bytes;
   return is_backed ? Found::kPlain : Found::kEmpty;
+}
+
+uint64_t geometry_of(uintptr_t tensor) {
+  const auto& body = *reinterpret_cast<const TensorBody*>(tensor + layout.tensor_body);
+  uint64_t hash = mix(7, body.type);
+  for (size_t dimension = 0; dimension < body.dimensions; ++dimension) {
+    const int64_t size = body.sizes()[dimension];
+    hash = mix(hash, size << 32 ^ (size == 1 ? 0 : body.strides()[dimension]));
+  }
+  return hash;
 }
 
 bool add_operands(const Boxed& value, Use use, std::vector<Operand>& operands) {

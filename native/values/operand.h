@@ -1,7 +1,8 @@
 // The tensors of an operator call, read straight from torch's objects.
 //
-// Nothing here is compiled against torch. rankscope_sanitizer/tap/layout.py finds each offset in the running
-// process, by looking for values that it planted, and refuses a torch in which it finds none.
+// Nothing here is compiled against torch. rankscope_sanitizer/tap/layout.py finds each offset in
+// the running process, by looking for values that it planted, and refuses a torch in which it finds
+// none.
 #pragma once
 
 #include <array>
@@ -30,7 +31,15 @@ struct TorchLayout {
   std::array<ElementType, 64> types;
 };
 
+// How the arguments that are no tensors are boxed.
+struct ScalarLayout {
+  uint32_t int_tag, bool_tag, string_tag, generator_tag;
+  size_t string_text;                            // the pointer to a string's characters
+  size_t wrapped_number_at, wrapped_number_bit;  // in a tensor that stands for a Python number
+};
+
 inline TorchLayout layout;
+inline ScalarLayout scalar_layout;
 
 // c10::IValue
 struct Boxed {
@@ -73,6 +82,9 @@ enum class Found { kPlain, kEmpty, kWrapper };
 
 // `tensor` is a c10::TensorImpl.
 Found describe_tensor(uintptr_t tensor, Use use, Operand& operand);
+
+// A hash of a plain tensor's element type, sizes and strides.
+uint64_t geometry_of(uintptr_t tensor);
 
 // Appends the tensors in a value. False if one is a subclass, sparse, batched or otherwise wrapped.
 bool add_operands(const Boxed& value, Use use, std::vector<Operand>& operands);

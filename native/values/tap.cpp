@@ -74,16 +74,19 @@ const Operator& operator_of(ThreadState& thread, const RecordFunction& function)
   if (thread.operators.size() >= kMostNames) return unknown;
   Operator& op = thread.operators[key];
   with_python([&] {
-    const nb::object found = describer.get()(nb::bytes(name.data(), name.size()),
-                                             nb::bytes(overload.data(), overload.size()));
-    if (found.is_none()) return;
-    op.number = nb::cast<uint32_t>(found[0]);
-    op.role = Role{nb::cast<uint8_t>(found[1])};
-    op.results = nb::cast<uint8_t>(found[2]);
-    for (const nb::handle use : found[3]) {
+    const nb::object description = describer.get()(nb::bytes(name.data(), name.size()),
+                                                   nb::bytes(overload.data(), overload.size()));
+    if (description.is_none()) return;
+    op.number = nb::cast<uint32_t>(description[0]);
+    op.name = name.substr(name.rfind("aten::", 0) == 0 ? 6 : 0);
+    op.role = Role{nb::cast<uint8_t>(description[1])};
+    op.results = nb::cast<uint8_t>(description[2]);
+    for (const nb::handle use : description[3]) {
       op.uses.push_back(Use{nb::cast<uint8_t>(use)});
       op.writes |= op.uses.back() >= Use::kUpdate;
     }
+    op.draws = nb::cast<bool>(description[4]);
+    op.meaningful_results = nb::cast<uint8_t>(description[5]);
   });
   return op;
 }
@@ -100,6 +103,8 @@ bool read_arguments(const RecordFunction& function, const Operator& op, Call& ca
   call.arguments_outlive = std::abs(reinterpret_cast<intptr_t>(first) -
                                     reinterpret_cast<intptr_t>(object)) < kOneFrameBytes;
   const Boxed* value = first + count - op.uses.size();  // the interpreter's stack holds more
+  call.boxed = {value, first + count};
+  call.meaningful_results = 0;
   for (const Use use : op.uses) {
     if (value->tag == layout.double_tag) {
       const auto number = field_at<double>(reinterpret_cast<const char*>(value), 0);
@@ -114,8 +119,10 @@ void read_results(const RecordFunction& function, Call& call) {
   const auto all =
       field_at<BoxedRange>(reinterpret_cast<const char*>(&function), layout.call_outputs);
   if (all.size() < call.op->results) return;
-  for (const Boxed& value : BoxedRange{all.last - call.op->results, all.last}) {
-    add_operands(value, Use::kOverwrite, call.results);
+  const Boxed* first = all.last - call.op->results;
+  for (size_t index = 0; index < call.op->results; ++index) {
+    add_operands(first[index], Use::kOverwrite, call.results);
+    if (index < call.op->meaningful_results) call.meaningful_results = call.results.size();
   }
 }
 
@@ -244,6 +251,7 @@ void probe(nb::handle work, nb::handle inspect) {
 Unobserved::Unobserved() { ++state().unobserved; }
 Unobserved::~Unobserved() { --state().unobserved; }
 
+bool is_observed() { return runs_job_code() && !state().unobserved; }
 bool inside_functional_collective() { return state().functional; }
 bool inside_operator() { return state().open && state().call.op->role != Role::kIgnored; }
 

@@ -30,9 +30,12 @@ enum class Role : uint8_t {  // as in tap/operators.py
 
 struct Operator {
   uint32_t number = 0;  // under which Python knows it
+  std::string name;
   Role role = Role::kTransparent;
   uint8_t results = 0;
   bool writes = false;
+  bool draws = false;              // from a generator
+  uint8_t meaningful_results = 0;  // the others are workspace, which may hold anything
   std::vector<Use> uses;
 };
 
@@ -41,6 +44,8 @@ struct Call {
   const Operator* outermost;  // what the job called, such as `linear` around `addmm`
   std::vector<Operand> arguments;
   std::vector<Operand> results;
+  size_t meaningful_results;  // how many of them, from the first
+  BoxedRange boxed;           // all arguments; only valid as the call begins
   bool has_non_finite_scalar;
   // False for a boxed call, whose kernel may free the arguments before the call ends.
   bool arguments_outlive;
@@ -64,7 +69,8 @@ class Callback {
   std::atomic<PyObject*> function_{nullptr};
 };
 
-// These need the GIL. `describe(name, overload)` returns (number, role, results, uses).
+// These need the GIL. `describe(name, overload)` returns a `Description` of
+// tap/operators.py.
 void set_describer(nanobind::handle describe);
 void add_check(const Check& check, bool needs_results);
 void remove_check(const Check& check);
@@ -78,6 +84,8 @@ class Unobserved {
   ~Unobserved();
 };
 
+// False on a backend's worker, at exit, and for our own operators.
+bool is_observed();
 bool inside_functional_collective();
 bool inside_operator();
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 def sources() -> list[type[Source]]:
     from rankscope_sanitizer.drift.capture.source import Drift
+    from rankscope_sanitizer.hashes.capture.source import Hashes
     from rankscope_sanitizer.memory.capture.allocations import Allocations
     from rankscope_sanitizer.memory.capture.cuda_memory import CudaMemory
     from rankscope_sanitizer.memory.capture.leaks import Leaks
@@ -19,8 +20,9 @@ def sources() -> list[type[Source]]:
     from rankscope_sanitizer.nan.capture.source import Nan
     from rankscope_sanitizer.race.capture.source import Races
     from rankscope_sanitizer.resources.capture.source import Resources
+    from rankscope_sanitizer.training.capture.source import Training
 
-    return [Allocations, CudaMemory, Drift, Leaks, Nan, Races, Resources, Usage]
+    return [Allocations, CudaMemory, Drift, Hashes, Leaks, Nan, Races, Resources, Training, Usage]
 
 
 def readers() -> list[Reader]:

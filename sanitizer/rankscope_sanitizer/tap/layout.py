@@ -16,7 +16,7 @@ from rankscope._native import values
 from rankscope.core.capture.source import Unavailable
 
 _CALL_WORDS, _TENSOR_WORDS, _STORAGE_WORDS = 64, 24, 8
-_TYPE_IN_BODY, _DEVICE_IN_BODY = 104, 106
+_TYPE_IN_BODY, _DEVICE_IN_BODY, _FLAGS_IN_BODY = 104, 106, 109
 _BACKEND_KEY_BITS = 0xFFFF
 _HARMLESS_KEYS = ("Conjugate", "Negative", "AutocastCUDA", "AutocastXPU", "AutocastPrivateUse1")
 
@@ -41,13 +41,24 @@ Boxed = tuple[int, int]
 def learn_layout() -> None:
     if not values.can_peek():
         raise Unavailable("this sandbox lets a process read neither /proc/self/mem nor its memory")
+    _in_plain_mode(_learn)
+
+
+@functools.cache
+def learn_scalar_layout() -> None:
+    """The fields of `ScalarLayout`."""
+    learn_layout()
+    _in_plain_mode(_learn_scalars)
+
+
+def _in_plain_mode(learn: Callable[[], None]) -> None:
     # The job may have set any default device or mode before it began to record.
     with (
         torch._C.DisableTorchFunction(),
         torch._C._DisableTorchDispatch(),
         torch.inference_mode(False),
     ):
-        _learn()
+        values.unobserved(learn)
 
 
 def _learn() -> None:
@@ -86,6 +97,41 @@ def _learn() -> None:
         None,
     ):
         raise _unknown("element type and device")
+
+
+def _learn_scalars() -> None:
+    tensor = torch.zeros(2, dtype=torch.float32, device="cpu")
+
+    def arguments_of(call: Callable[[], Any], count: int, inspect: Any = len) -> list[Boxed]:
+        return _watch(call, lambda boxed: boxed[0][0] == tensor._cdata and inspect(boxed), count)[2]
+
+    _, integer, boolean = arguments_of(lambda: torch.argmax(tensor, 0, True), 3)
+    *_, generator = arguments_of(lambda: tensor.normal_(generator=torch.Generator()), 4)
+    texts: list[int] = []
+
+    def find_text(boxed: list[Boxed]) -> bool:
+        words = enumerate(_words(boxed[1][0], 4))
+        texts.extend(8 * at for at, word in words if values.peek(word, 5) == b"tanh\0")
+        return True
+
+    gelu = functools.partial(torch.nn.functional.gelu, tensor, approximate="tanh")
+    _, string = arguments_of(gelu, 2, find_text)
+    # Among the flags that follow its device, one tells a wrapped number from a tensor like it.
+    like = torch.zeros((), dtype=torch.float64, device="cpu")
+    flags_at = _offset(_words(tensor._cdata, _TENSOR_WORDS), "shape", {0: 1, 1: 2, 6: 1, 12: 2})
+    flags_at += _FLAGS_IN_BODY
+    bits: list[int] = []
+
+    def find_flag(boxed: list[Boxed]) -> bool:
+        wrapped = int.from_bytes(values.peek(boxed[1][0] + flags_at, 2), "little")
+        extra = wrapped & ~_field(like, flags_at, "H")
+        bits.extend(bit for bit in range(16) if extra >> bit & 1)
+        return True
+
+    arguments_of(lambda: torch.mul(tensor, 2.5), 2, find_flag)
+    byte, bit = divmod(_only(bits, "numbers"), 8)
+    tags = integer[1], boolean[1], string[1], generator[1]
+    values.set_scalar_layout(*tags, _only(texts, "strings"), flags_at + byte, bit)
 
 
 def _learn_calls(one: Any, other: Any) -> tuple[int, ...]:

@@ -45,6 +45,17 @@ class Operator(NamedTuple):
     role: Role
 
 
+class Description(NamedTuple):
+    """What native/values/tap.cpp needs to know of an operator."""
+
+    number: int
+    role: Role
+    results: int = 0
+    uses: tuple[Use, ...] = ()
+    draws: bool = False
+    meaningful_results: int = 0
+
+
 _ROLES = {
     Role.ALLOCATE: r"aten::(_?(new_)?empty.*|lift_fresh)|inductor::_alloc.*",
     # `tolist` and `numpy` call `resolve_neg`.
@@ -63,6 +74,13 @@ _OVERWRITES = re.compile(
     r"|log_normal)_|aten::bernoulli_"
 )
 
+_ONLY_FIRST_RESULT = re.compile(
+    r"aten::(_scaled_dot_product_\w+|_(flash|efficient|cudnn)_attention_forward|_embedding_bag\w*"
+    r"|(cudnn|miopen)_batch_norm|_batch_norm_\w+|_(cudnn_)?ctc_loss|_cudnn_rnn|miopen_rnn"
+    r"|mkldnn_rnn_layer|log_sigmoid_forward)(?<!backward)"
+)
+"""Their other results hold workspace, padding or unused seeds, which nothing initialises."""
+
 OPERATORS = [Operator("", Role.TRANSPARENT)]
 """By the number under which the native checks tell of them. 0 is anything but an operator."""
 
@@ -75,21 +93,30 @@ def open_tap() -> None:
 
 
 @functools.cache
-def _describe(raw_name: bytes, overload: bytes) -> tuple[int, Role, int, list[Use]] | None:
+def _describe(raw_name: bytes, overload: bytes) -> Description | None:
     name = raw_name.decode(errors="replace")
     if name.startswith("autograd::engine::evaluate_function"):
-        return 0, Role.BACKWARD_NODE, 0, []
+        return Description(0, Role.BACKWARD_NODE)
     if name == "CompiledFunction":
-        return 0, Role.COMPILED, 0, []
+        return Description(0, Role.COMPILED)
     try:
         schema = torch._C._dispatch_find_schema_or_throw(name, overload.decode()).schema()
         role = _role_of(schema)
-        uses = [_use_of(schema, role, at) for at in range(len(schema.arguments))]
+        uses = tuple(_use_of(schema, role, at) for at in range(len(schema.arguments)))
+        draws = torch.Tag.nondeterministic_seeded in _tags_of(schema)
     except Exception:  # mostly a label with no schema; whatever it is, the job must not hear
         return None
     operator = Operator(name.removeprefix("aten::"), role)
     OPERATORS.append(operator)
-    return OPERATORS.index(operator), role, len(schema.returns), uses
+    results = len(schema.returns)
+    meaningful = 1 if _ONLY_FIRST_RESULT.fullmatch(name) else results
+    return Description(OPERATORS.index(operator), role, results, uses, draws, meaningful)
+
+
+def _tags_of(schema: Any) -> Any:
+    namespace, name = schema.name.split("::")
+    packet = getattr(getattr(torch.ops, namespace), name, None)
+    return getattr(getattr(packet, schema.overload_name or "default", None), "tags", ())
 
 
 def _role_of(schema: Any) -> Role:
@@ -98,13 +125,10 @@ def _role_of(schema: Any) -> Role:
             return role
     full_name = f"{schema.name}.{schema.overload_name}".rstrip(".")
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, full_name)
-    packet = getattr(
-        getattr(torch.ops, schema.name.split("::")[0]), schema.name.split("::")[1], None
-    )
-    tags = getattr(getattr(packet, schema.overload_name or "default", None), "tags", ())
-    if torch.Tag.inplace_view in tags:
+    if torch.Tag.inplace_view in _tags_of(schema):
         return Role.IGNORED
-    is_view = any(one.alias_info and not one.alias_info.is_write for one in schema.arguments)
+    aliases = [argument.alias_info for argument in schema.arguments]
+    is_view = any(alias and not alias.is_write for alias in aliases)
     is_composite = has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
     return Role.TRANSPARENT if is_view or is_composite else Role.COMPUTE
 

@@ -1,5 +1,7 @@
 """Looks at the job's tensors in ways that the job cannot notice."""
 
+import collections
+import functools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -9,6 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from rankscope._native import values
 from rankscope.core.capture.events import CollectiveCall
+from rankscope.core.capture.source import Source
 from rankscope.core.model.collectives import Op
 from rankscope_sanitizer.tap.extent import Extent
 
@@ -18,13 +21,31 @@ _MOST_SECONDS_AT_EXIT = 2.0
 
 def unseen(work: Callable[[], T]) -> T:
     """Runs our own operators past autograd, the job's modes and our checks."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
-        return values.unobserved(work)
+    had_gradients = torch.is_grad_enabled()
+    try:
+        torch._C._set_grad_enabled(False)  # `no_grad` would look like the start of an evaluation
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            return values.unobserved(work)
+    finally:
+        torch._C._set_grad_enabled(had_gradients)
+
+
+def unseen_hook(source: Source, hook: Callable[..., T]) -> Callable[..., T | None]:
+    """A guarded hook that runs `unseen`."""
+    return source.guard(lambda *args, **kwargs: unseen(lambda: hook(*args, **kwargs)))
 
 
 def local_part(tensor: Any) -> Any:
     """Of a DTensor, what this rank holds."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def gradient_of(parameter: Any) -> Any:
+    """Its local part, if it has one. Asking any other tensor than a leaf would warn."""
+    gradient = parameter.grad if parameter.is_leaf else None
+    if gradient is None:
+        return None
+    return gradient._values() if gradient.is_sparse else local_part(gradient)
 
 
 def address_of(tensor: Any) -> int:
@@ -68,28 +89,37 @@ def lane_of(call: CollectiveCall) -> str:
 
 
 def current_stream(device: Any) -> Any:
-    return torch.cuda.current_stream(device) if device.type == "cuda" else None
+    return None if device.type == "cpu" else torch.get_device_module(device).current_stream(device)
 
 
 def is_capturing(device: Any) -> bool:
     return bool(device.type == "cuda" and torch.cuda.is_current_stream_capturing())
 
 
+@functools.cache
+def _can_pin(device_type: str) -> bool:
+    try:
+        torch.empty(1, device="cpu", pin_memory=True)
+    except RuntimeError:
+        return False
+    return True
+
+
 class Download:
     """Brings numbers from a device's current stream to the host, and never waits for them."""
 
-    def __init__(self, scalars: Sequence[Any]) -> None:
-        stacked = torch.stack(list(scalars))
+    def __init__(self, numbers: Any) -> None:
+        """`numbers` is a tensor that nobody writes to any more, or a sequence of scalar ones."""
+        self.tensor = numbers if torch.is_tensor(numbers) else torch.stack(list(numbers))
+        self._device = device = self.tensor.device
         self._event = None
-        if stacked.is_cuda:
-            self._host = torch.empty_like(stacked, device="cpu", pin_memory=True)
-            self._host.copy_(stacked, non_blocking=True)
-            self._event = torch.cuda.current_stream(stacked.device).record_event()
-        else:
-            self._host = stacked.cpu()
+        if device.type != "cpu":
+            host = torch.empty_like(self.tensor, device="cpu", pin_memory=_can_pin(device.type))
+            self.tensor = host.copy_(self.tensor, non_blocking=True)
+            self._event = current_stream(device).record_event()
 
     def has_arrived(self, *, at_exit: bool = False) -> bool:
-        if self._event and torch.cuda.is_current_stream_capturing():
+        if self._event and is_capturing(self._device):
             return False  # a query would make the job's capture fail
         # Even at exit it only polls: the device may hang.
         deadline = time.monotonic() + (_MOST_SECONDS_AT_EXIT if at_exit else 0)
@@ -97,7 +127,31 @@ class Download:
             if time.monotonic() >= deadline:
                 return False
             time.sleep(0.001)
+        self._event = None
         return True
 
     def numbers(self) -> list[Any]:
-        return list(self._host.tolist())
+        return list(self.tensor.tolist())
+
+
+class Arrivals:
+    """Runs actions in order, each once its downloads are on the host."""
+
+    def __init__(self) -> None:
+        self._waiting: collections.deque[tuple[Sequence[Download], Callable[[], object]]]
+        self._waiting = collections.deque()
+
+    def add(self, downloads: Sequence[Download], action: Callable[[], object]) -> None:
+        self.queue(downloads, action)
+        self.advance()
+
+    def queue(self, downloads: Sequence[Download], action: Callable[[], object]) -> None:
+        self._waiting.append((downloads, action))
+
+    def advance(self, *, at_exit: bool = False) -> None:
+        while self._waiting:
+            downloads, action = self._waiting[0]
+            if not all(download.has_arrived(at_exit=at_exit) for download in downloads):
+                return
+            self._waiting.popleft()
+            action()

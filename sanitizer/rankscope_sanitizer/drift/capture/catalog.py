@@ -5,9 +5,9 @@ import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from rankscope_sanitizer.drift.capture import models
 from rankscope_sanitizer.drift.capture.series import Series
 from rankscope_sanitizer.drift.records import Kind
+from rankscope_sanitizer.tap import models
 
 if TYPE_CHECKING:
     from rankscope.core.capture.session import Session
@@ -58,7 +58,7 @@ class Catalog:
         if loose := [(index, at) for index, at, key in held if self._root_of(key) is None]:
             series = Series(self._session, type(optimizer).__name__)
             for index, at in loose:
-                fetch = functools.partial(_parameter_at, weakref.ref(optimizer), index, at)
+                fetch = functools.partial(models.parameter_at, weakref.ref(optimizer), index, at)
                 series.add(f"param_groups[{index}][{at}]", Kind.PARAMETER, fetch, None)
             self._series.append(series)
             found.append(series)
@@ -87,10 +87,3 @@ class Catalog:
 
 def _distinct(roots: Iterable[Any]) -> list[Any]:
     return list({id(root): root for root in roots if root is not None}.values())
-
-
-def _parameter_at(optimizer: "weakref.ref[Any]", group: int, position: int) -> Any:
-    try:
-        return getattr(optimizer(), "param_groups", ())[group]["params"][position]
-    except IndexError:
-        return None

@@ -20,7 +20,6 @@ from rankscope._native import values
 from rankscope.core.capture.events import CollectiveCall
 from rankscope.core.capture.source import Source
 from rankscope.core.model.collectives import POINT_TO_POINT, Op
-from rankscope_sanitizer.drift.capture import models
 from rankscope_sanitizer.drift.capture.catalog import Catalog
 from rankscope_sanitizer.drift.capture.checksums import Arrivals
 from rankscope_sanitizer.drift.capture.reductions import Reductions
@@ -31,7 +30,7 @@ from rankscope_sanitizer.drift.capture.writers import (
     SCHEDULER,
     Site,
 )
-from rankscope_sanitizer.tap import tensors
+from rankscope_sanitizer.tap import models, tensors
 from rankscope_sanitizer.tap.compiled import has_compiled_kernels
 from rankscope_sanitizer.tap.operators import open_tap
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rankscope_sanitizer.drift.capture import models
 from rankscope_sanitizer.drift.capture.checksums import Arrivals, Checksums
 from rankscope_sanitizer.drift.capture.drift_log import DriftLog
 from rankscope_sanitizer.drift.capture.writers import Targets, Writers
 from rankscope_sanitizer.drift.records import Kind, Target
+from rankscope_sanitizer.tap import models
 from rankscope_sanitizer.tap.tensors import local_part
 
 if TYPE_CHECKING:
@@ -54,8 +54,10 @@ class Series:
 
     def look_for_members(self) -> None:
         if self._root and (root := self._root()) is not None:
-            for one in models.members_of(root):
-                self.add(one.name, one.kind, one.tensor, one.lowest_replica)
+            for member in models.members_of(root):
+                if not member.is_statistic:
+                    kind = Kind.BUFFER if member.is_buffer else Kind.PARAMETER
+                    self.add(member.name, kind, member.tensor, member.lowest_replica)
 
     def add(self, name: str, kind: Kind, fetch: Callable[[], Any], lowest: int | None) -> None:
         self._newcomers.append((name, kind, fetch, lowest))

@@ -1,5 +1,6 @@
 """Finds the job's models, their tensors, and which ranks are declared to hold copies of each."""
 
+import contextlib
 import gc
 import re
 import weakref
@@ -11,8 +12,6 @@ import torch.distributed as dist
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parallel import DistributedDataParallel
 
-from rankscope_sanitizer.drift.records import Kind
-
 _WRAPPER_NAMES = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 
@@ -20,63 +19,99 @@ class Member(NamedTuple):
     """A tensor of a model. It is looked up for each check, since the job may replace it."""
 
     name: str
-    kind: Kind
+    is_buffer: bool
     owner: "weakref.ref[Any]"
     attribute: str
     lowest_replica: int | None
+    is_statistic: bool
+    """Of a normalisation layer, and so each rank's own."""
 
     def tensor(self) -> Any:
         owner = self.owner()
-        table = "_parameters" if self.kind is Kind.PARAMETER else "_buffers"
+        table = "_buffers" if self.is_buffer else "_parameters"
         try:
             return None if owner is None else vars(owner)[table][self.attribute]
         except KeyError:
             return None
 
 
-def roots_by_parameter() -> dict[int, Any]:
-    """The outermost module around each parameter, by the parameter's `id`. This walks the heap."""
-    modules = [one for one in gc.get_objects() if issubclass(type(one), torch.nn.Module)]
+def roots_by_parameter(*known: Any) -> dict[int, Any]:
+    """The outermost module around each parameter, by the parameter's `id`. This walks the heap.
+
+    The walk misses what `gc.freeze` has hidden, apart from the `known` modules.
+    """
+    modules = [
+        *known,
+        *(item for item in gc.get_objects() if issubclass(type(item), torch.nn.Module)),
+    ]
     inner = {id(child) for module in modules for child in _table(module, "_modules").values()}
     trees = [list(_walk(module, "", None, set())) for module in modules if id(module) not in inner]
     roots = {}
     # Traced graphs hold a model's parameters too. The whole model wins, and its DDP wrapper most.
     for tree in sorted(trees, key=lambda tree: (any(ddp for *_, ddp in tree), len(tree))):
         for _, module, _ in tree:
-            roots.update({id(one): tree[0][1] for one in _table(module, "_parameters").values()})
+            roots.update(dict.fromkeys(map(id, _table(module, "_parameters").values()), tree[0][1]))
     roots.pop(id(None), None)
     return roots
 
 
 def has_optimizer() -> bool:
-    return any(issubclass(type(one), torch.optim.Optimizer) for one in gc.get_objects())
+    return any(issubclass(type(item), torch.optim.Optimizer) for item in gc.get_objects())
 
 
 def has_gradients(root: Any) -> bool:
-    parameters = (one.tensor() for one in members_of(root) if one.kind is Kind.PARAMETER)
-    return any(one.is_leaf and one.grad is not None for one in parameters)
+    parameters = (member.tensor() for member in members_of(root) if not member.is_buffer)
+    return any(parameter.is_leaf and parameter.grad is not None for parameter in parameters)
+
+
+def modules_of(root: Any) -> list[Any]:
+    return [module for _, module, _ in _walk(root, "", None, set())]
 
 
 def members_of(root: Any) -> Iterator[Member]:
     seen = set()
     for prefix, module, ddp in _walk(root, "", None, set()):
-        # Running statistics are each rank's own.
-        has_statistics = isinstance(module, _NormBase)
-        for kind, table in ((Kind.PARAMETER, "_parameters"), (Kind.BUFFER, "_buffers")):
+        for is_buffer, table in ((False, "_parameters"), (True, "_buffers")):
+            is_statistic = is_buffer and isinstance(module, _NormBase)
             for attribute, tensor in _table(module, table).items():
-                if tensor is None or id(tensor) in seen or (has_statistics and kind is Kind.BUFFER):
+                if tensor is None or id(tensor) in seen:
                     continue
                 seen.add(id(tensor))
                 name = _WRAPPER_NAMES.sub("", prefix + attribute)
                 lowest = _lowest_in_ddp(ddp, tensor) if ddp else None
-                yield Member(name, kind, weakref.ref(module), attribute, lowest)
+                yield Member(name, is_buffer, weakref.ref(module), attribute, lowest, is_statistic)
 
 
-def name_of(root: Any) -> str:
+def parameter_at(optimizer: "weakref.ref[Any]", group: int, position: int) -> Any:
+    try:
+        return getattr(optimizer(), "param_groups", ())[group]["params"][position]
+    except IndexError:
+        return None
+
+
+def unwrapped(root: Any) -> Any:
     inner = _table(root, "_modules")
     wrapped = inner.get("module") if isinstance(root, DistributedDataParallel) else None
     wrapped = inner.get("_orig_mod", inner.get("_fsdp_wrapped_module", wrapped))
-    return type(root).__name__ if wrapped is None else name_of(wrapped)
+    return root if wrapped is None else unwrapped(wrapped)
+
+
+def name_of(root: Any) -> str:
+    return type(unwrapped(root)).__name__
+
+
+def lowest_data_parallel_rank(root: Any) -> int | None:
+    """Of the ranks among which DDP or FSDP averages this model's gradients."""
+    for _, module, ddp in _walk(root, "", None, set()):
+        if ddp:
+            return ddp.lowest_rank
+        # These are FSDP's internals, which may move.
+        with contextlib.suppress(AttributeError, KeyError, RuntimeError, ValueError):
+            if hasattr(type(module), "_get_fsdp_state"):
+                return int(module._get_fsdp_state()._fsdp_param_group.mesh_info.mesh.mesh.min())
+            if "_fsdp_wrapped_module" in _table(module, "_modules"):
+                return min(dist.get_process_group_ranks(module.process_group))
+    return None
 
 
 def is_only_a_shard(tensor: Any) -> bool:

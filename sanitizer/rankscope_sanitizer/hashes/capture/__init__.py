@@ -1,0 +1,1 @@
+"""The part of the `hashes` sanitizer that runs in the training process."""

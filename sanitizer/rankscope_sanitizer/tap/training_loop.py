@@ -1,0 +1,93 @@
+"""Hooks on the parts of a training loop, none of which costs a compiled graph."""
+
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from rankscope.core.capture.source import Source
+from rankscope.core.capture.wrappers import never_compile, wrap
+from rankscope_sanitizer.tap.tensors import unseen_hook
+
+_WAYS_TO_RUN = {"foreach", "fused", "capturable", "differentiable", "initial_lr", "param_names"}
+
+
+def watch_backward(
+    source: Source,
+    before: Callable[[Sequence[Any]], object],
+    after: Callable[[], object] = lambda: None,
+) -> None:
+    """Both run `unseen`. `before` gets the tensors from which the pass starts.
+
+    `autograd.grad` is left out, and so is a pass inside another, as of a checkpoint.
+    """
+
+    def begins(
+        outputs: Sequence[Any], *_: object, accumulate_grad: bool = False, **__: object
+    ) -> bool:
+        is_training = accumulate_grad and torch._C._current_graph_task_id() < 0
+        if is_training:
+            before([output for output in outputs if torch.is_tensor(output)])
+        return is_training
+
+    ends = unseen_hook(source, lambda is_training: is_training and after())
+    wrap(source, torch.autograd, "_engine_run_backward", unseen_hook(source, begins), ends)
+
+
+def watch_optimizers(source: Source, before: Callable[[Any, bool], object]) -> None:
+    """`before(optimizer, has_closure)` runs `unseen`, ahead of each step that is not compiled."""
+    guarded = unseen_hook(source, before)
+
+    def hook(optimizer: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        if not is_dynamo_compiling():
+            guarded(optimizer, any(map(callable, (*args[1:], *kwargs.values()))))
+
+    never_compile(source, hook)
+    source.on_stop(register_optimizer_step_pre_hook(hook).remove)
+
+
+def parameters_in(optimizer: Any) -> Iterator[Any]:
+    for group in optimizer.param_groups:
+        yield from group["params"]
+
+
+def state_tensors(optimizer: Any, parameter: Any) -> list[Any]:
+    state = optimizer.state.get(parameter)
+    return (
+        [item for item in state.values() if torch.is_tensor(item)]
+        if isinstance(state, dict)
+        else []
+    )
+
+
+def learning_rate_of(group: dict[str, Any]) -> float:
+    """-1 if it is on a device, where reading it would wait."""
+    rate = group.get("lr")
+    if isinstance(rate, torch.Tensor) and rate.is_cpu and rate.numel() == 1:
+        rate = rate.item()
+    return float(rate) if isinstance(rate, int | float) else -1.0
+
+
+def options_of(optimizer: Any) -> str:
+    """`SGD momentum=0.9 nesterov=False`: each value that any group has, but no learning rate."""
+    options = {
+        f"{name}={value}".replace(" ", "")
+        for group in optimizer.param_groups
+        for name, value in group.items()
+        if name != "lr" and name not in _WAYS_TO_RUN and _is_number(value)
+    }
+    return " ".join([type(optimizer).__name__, *sorted(options)])
+
+
+def settings_hash(optimizer: Any, options: str) -> int:
+    rates = [learning_rate_of(group) for group in optimizer.param_groups]
+    return zlib.crc32(f"{options} {rates}".encode(errors="replace"))
+
+
+def _is_number(value: object) -> bool:
+    if type(value) in (tuple, list):
+        return len(value) < 4 and all(map(_is_number, value)) and bool(value)  # type: ignore[arg-type, call-overload]
+    return isinstance(value, int | float)

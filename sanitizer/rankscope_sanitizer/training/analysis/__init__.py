@@ -1,0 +1,1 @@
+"""Findings from the values of each step."""
