@@ -1,28 +1,33 @@
 """Decides, in each Python process under `rankscope run`, whether and when to record.
 
 A process cannot know at its start whether it is a rank. One that may be gets a dump as a
-candidate; the reader later tells ranks from launchers and helpers (core/dump/attempts.py).
+candidate; the reader later tells ranks from launchers and helpers (core/dump/roles.py).
 """
 
+import _thread
 import contextlib
-import dataclasses
 import functools
 import os
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
 from rankscope.core.capture import identity
-from rankscope.core.capture.import_hook import when_imported
+from rankscope.core.capture.import_hook import hide_this_frame, when_imported
+from rankscope.core.capture.shadowing import standard_library_first
 
 _CLAIMED = "RANKSCOPE_CLAIMED"
-"""The rank of the nearest recorded ancestor. A child with the same one is only its helper."""
+"""The rank and pid of the nearest recorded ancestor. A child of that rank is only its helper."""
 
 _SPAWN_INDEX = "RANKSCOPE_SPAWN_INDEX"
 
 _RAY_TRAIN_THREADS = "ray.train.v2._internal.execution.worker_group.thread_runner"
-_RAY_WORKERS = ("workers/default_worker.py", "workers/setup_worker.py")
+_HELPER_SCRIPTS = (
+    "/torch/_inductor/compile_worker/__main__.py",
+    # Of Ray's many workers, only those that go on to train are ranks.
+    "/workers/default_worker.py",
+    "/workers/setup_worker.py",
+)
 
 _LAUNCHERS = {
     "torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed",
@@ -50,50 +55,49 @@ def arm() -> None:
         when_imported("torch", _record)
 
 
+def _main_program() -> str:
+    """The script, the module after `-m` or the code after `-c`."""
+    position = len(sys.orig_argv) - len(sys.argv)
+    return sys.orig_argv[position] if 0 < position < len(sys.orig_argv) else ""
+
+
 def _is_launcher() -> bool:
-    words = [word for word in sys.orig_argv[1:] if not word.startswith("-")]
-    return bool(words) and os.path.basename(words[0]) in _LAUNCHERS
+    return os.path.basename(_main_program()) in _LAUNCHERS
 
 
 def _is_helper() -> bool:
-    if "--multiprocessing-fork" in sys.orig_argv:
+    program = _main_program()
+    if "--multiprocessing-fork" in sys.orig_argv or program.endswith(_HELPER_SCRIPTS):
         return True
-    if any("multiprocessing." in word or "compile_worker" in word for word in sys.orig_argv[1:4]):
+    if program.startswith(("from multiprocessing.resource_tracker", "from multiprocessing.fork")):
         return True
-    if any(word.endswith(_RAY_WORKERS) for word in sys.orig_argv[1:4]):
-        return True  # of Ray's many, only those that go on to train are ranks
-    return os.environ.get(_CLAIMED) == _claim()
+    rank, _, pid = os.environ.get(_CLAIMED, "").partition(" in ")
+    return rank == _own_rank() and pid != str(os.getpid())  # after `os.execv` it is still the rank
 
 
-def _claim() -> str:
+def _own_rank() -> str:
     return f"{os.environ.get('RANK')} {os.environ.get('LOCAL_RANK')}"
 
 
 def _record(**facts: object) -> None:
-    from rankscope import sessions
-    from rankscope.core.capture.settings import Settings
+    if _session():
+        return
+    with standard_library_first():
+        from rankscope import sessions
 
-    if sessions.current:
-        return
-    try:
-        settings = Settings.from_environment()
-    except ValueError as error:
-        sessions.warn_once(f"{error}. Training goes on without being recorded.")
-        return
-    output = os.path.abspath(settings.output)  # the job may change its directory
-    if session := sessions.begin(dataclasses.replace(settings, output=output)):
+        session = sessions.begin_from_environment()
+    if session:
         session.describe_changes(**facts)
-        os.environ[identity.ANCESTORS] = " ".join(
-            [*session.process["ancestors"], session.process["token"]]
-        )
+        ancestors = [*session.process["ancestors"], session.process["token"]]
+        os.environ[identity.ANCESTORS] = " ".join(ancestors)
         if "RANK" in os.environ or "LOCAL_RANK" in os.environ:
-            os.environ[_CLAIMED] = _claim()
+            os.environ[_CLAIMED] = f"{_own_rank()} in {os.getpid()}"
 
 
 def _watch_init_process_group() -> None:
     """Whatever joins a process group is a rank, even if it looked like a helper."""
-    from rankscope import sessions
-    from rankscope_flight_recorder.capture.group_setup import modules_that_import
+    with standard_library_first():
+        from rankscope_flight_recorder.capture.group_setup import modules_that_import
 
     c10d = sys.modules.get("torch.distributed.distributed_c10d")
     if c10d is None:
@@ -102,18 +106,25 @@ def _watch_init_process_group() -> None:
 
     @functools.wraps(original)
     def init_process_group(*args: Any, **kwargs: Any) -> Any:
-        if not sessions.current:
-            _record()
-            if sessions.current:  # again from the top, through the hooks that this has added
-                return c10d.init_process_group(*args, **kwargs)
-        return original(*args, **kwargs)
+        try:
+            if not _session():
+                _record()
+                if _session():  # again from the top, through the hooks that this has added
+                    return c10d.init_process_group(*args, **kwargs)
+            return original(*args, **kwargs)
+        except BaseException as error:
+            hide_this_frame(error)
+            raise
 
     for module in modules_that_import("init_process_group", original):
         module.init_process_group = init_process_group
 
 
 def _watch_multiprocessing() -> None:
-    """Its children catch their own exceptions, and forked ones run no exit handlers."""
+    """Its children may be ranks, and forked ones run no exit handlers.
+
+    Only the class is touched. Whatever is put on a `Process` object is pickled with it.
+    """
     process_class = sys.modules["multiprocessing.process"].BaseProcess
     bootstrap, start = process_class._bootstrap, process_class.start
 
@@ -122,9 +133,12 @@ def _watch_multiprocessing() -> None:
         with contextlib.suppress(Exception):
             os.environ.pop(_SPAWN_INDEX, None)
             if (index := _spawn_index(process)) is not None:
-                _record(rank=None, spawn_index=index)
-            process.run = _watched(process.run)
-        return bootstrap(process, *args, **kwargs)
+                # Under `forkserver` the launcher, whose signals stop it, is not its parent.
+                _record(rank=None, spawn_index=index, parent_pid=process._parent_pid)
+        status = bootstrap(process, *args, **kwargs)
+        if _session():
+            sys.modules["rankscope.sessions"].finish_at_exit(status)
+        return status
 
     @functools.wraps(start)
     def announced_start(process: Any) -> None:
@@ -134,6 +148,9 @@ def _watch_multiprocessing() -> None:
             os.environ[_SPAWN_INDEX] = str(index)
         try:
             start(process)
+        except BaseException as error:
+            hide_this_frame(error)
+            raise
         finally:
             os.environ.pop(_SPAWN_INDEX, None)
 
@@ -145,21 +162,6 @@ def _spawn_index(process: Any) -> int | None:
     target, args = getattr(process, "_target", None), list(getattr(process, "_args", ()))
     is_torchs = getattr(target, "__module__", None) == "torch.multiprocessing.spawn"
     return args[1] if is_torchs and len(args) > 1 and type(args[1]) is int else None
-
-
-def _watched(run: Callable[[], None]) -> Callable[[], None]:
-    def watched() -> None:
-        try:
-            run()
-        except BaseException as error:
-            if session := _session():
-                session.raised.emit(error)
-            raise
-        finally:
-            if _session():
-                sys.modules["rankscope.sessions"].finish_at_exit()
-
-    return watched
 
 
 def _watch_ray_train() -> None:
@@ -183,7 +185,7 @@ def _as_the_rank(train: Callable[[], object]) -> object:
     if "torch" in sys.modules:
         _record()
     if session := sessions.current:
-        session.describe(main_thread=threading.get_native_id())
+        session.describe(main_thread=_thread.get_native_id())
         session.raise_standing(identity.Standing.TRAINING)
     try:
         return train()

@@ -1,6 +1,7 @@
 """The one recording session of this process, however it was started."""
 
 import atexit
+import dataclasses
 import functools
 import os
 import sys
@@ -24,12 +25,14 @@ _warned: set[str] = set()
 _sources = functools.cache(catalog.sources)
 
 
+def sanitizer_names() -> list[str]:
+    return [*(source.name for source in _sources() if source.is_sanitizer), "all"]
+
+
 def check_names(settings: Settings) -> None:
-    sources = _sources()
-    sanitizers = [*(source.name for source in sources if source.is_sanitizer), "all"]
     for what, given, known in (
-        ("sanitizer", settings.sanitize, sanitizers),
-        ("source", settings.disable, [source.name for source in sources]),
+        ("sanitizer", settings.sanitize, sanitizer_names()),
+        ("source", settings.disable, [source.name for source in _sources()]),
     ):
         if unknown := [name for name in given if name not in known]:
             raise UsageError(f"unknown {what} {unknown[0]!r}; choose from {', '.join(known)}")
@@ -56,6 +59,16 @@ def begin(settings: Settings) -> "Session | None":
         warn_once(f"cannot record into {settings.output}: {cause}. Training goes on without it.")
         end()
     return current
+
+
+def begin_from_environment() -> "Session | None":
+    try:
+        settings = Settings.from_environment()
+    except ValueError as error:
+        warn_once(f"{error}. Training goes on without being recorded.")
+        return None
+    output = os.path.abspath(settings.output)  # the job may change its directory
+    return begin(dataclasses.replace(settings, output=output))
 
 
 def _session_for(settings: Settings) -> "Session":
@@ -90,14 +103,10 @@ def warn_once(message: str) -> None:
             print(f"rankscope: {message}", file=sys.stderr, flush=True)
 
 
-def finish_at_exit() -> None:
+def finish_at_exit(status: object = None) -> None:
     """The hooks and the heartbeat stay, because a job can still hang or crash while it exits."""
     if current and current.active:
-        # A replaced `sys.excepthook` may not have called ours.
-        error = getattr(sys, "last_value", None)
-        if error is not None and not hasattr(sys, "ps1"):
-            current.raised.emit(error)
-        current.finish_at_exit()
+        current.finish_at_exit(status & 255 if isinstance(status, int) else -1)
 
 
 def _forget_in_child() -> None:

@@ -1,10 +1,13 @@
 #include "capture/endings.h"
 
+#include <dirent.h>
+#include <pthread.h>
 #include <signal.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdio>
 #include <cstdlib>
 
 #include "python/frame_walk.h"
@@ -20,11 +23,15 @@ struct Watched {
   struct sigaction earlier;
 };
 
-Watched watched[] = {{SIGSEGV, true, false, {}},  {SIGBUS, true, false, {}},
-                     {SIGFPE, true, false, {}},   {SIGILL, true, false, {}},
-                     {SIGABRT, true, false, {}},  {SIGTERM, false, false, {}},
-                     {SIGHUP, false, false, {}},  {SIGQUIT, false, false, {}},
-                     {SIGUSR1, false, false, {}}, {SIGXCPU, false, false, {}}};
+// Not SIGPROF or SIGVTALRM: some profilers will not start where these already have a handler.
+Watched watched[] = {
+    {SIGSEGV, true, false, {}},  {SIGBUS, true, false, {}},   {SIGFPE, true, false, {}},
+    {SIGILL, true, false, {}},   {SIGABRT, true, false, {}},  {SIGTERM, false, false, {}},
+    {SIGHUP, false, false, {}},  {SIGQUIT, false, false, {}}, {SIGUSR1, false, false, {}},
+    {SIGUSR2, false, false, {}}, {SIGXCPU, false, false, {}}, {SIGXFSZ, false, false, {}},
+    {SIGINT, false, false, {}},  {SIGALRM, false, false, {}}, {SIGPIPE, false, false, {}},
+    {SIGTRAP, false, false, {}}, {SIGSYS, false, false, {}},  {SIGPWR, false, false, {}},
+    {SIGIO, false, false, {}}};
 
 // Static, because the handler may run on a small alternate stack. One thread at a time uses them.
 std::atomic_flag buffers_in_use = ATOMIC_FLAG_INIT;
@@ -88,9 +95,56 @@ void provide_alternate_stack() {
   if (ours.ss_sp) sigaltstack(&ours, nullptr);
 }
 
+// Any other thread either runs the handler soon, or has blocked the signal or waits for it.
+bool is_stuck_in_kernel(const char* thread, int signal) {
+  char line[320];
+  std::snprintf(line, sizeof line, "/proc/self/task/%s/status", thread);
+  FILE* status = std::fopen(line, "re");
+  if (!status) return false;
+  char state = 0;
+  unsigned long long blocked = ~0ULL;
+  while (std::fgets(line, sizeof line, status)) {
+    std::sscanf(line, "State: %c", &state);
+    std::sscanf(line, "SigBlk: %llx", &blocked);
+  }
+  std::fclose(status);
+  return state == 'D' && !(blocked >> (signal - 1) & 1);
+}
+
+bool is_held_up(int signal) {
+  DIR* threads = opendir("/proc/self/task");
+  if (!threads) return false;
+  const dirent* thread;
+  while ((thread = readdir(threads)) &&
+         (thread->d_name[0] == '.' || !is_stuck_in_kernel(thread->d_name, signal))) {
+  }
+  const bool found = thread;
+  closedir(threads);
+  return found;
+}
+
 }  // namespace
 
+void take_stuck_signals() {
+  sigset_t pending;
+  if (sigpending(&pending) != 0) return;
+  for (const Watched& entry : watched) {
+    if (entry.is_fault || !sigismember(&pending, entry.signal)) continue;
+    struct sigaction current;
+    if (sigaction(entry.signal, nullptr, &current) != 0 || !is_ours(current)) continue;
+    if (!is_held_up(entry.signal)) continue;
+    sigset_t stuck;
+    sigemptyset(&stuck);
+    sigaddset(&stuck, entry.signal);
+    pthread_sigmask(SIG_UNBLOCK, &stuck, nullptr);
+    pthread_sigmask(SIG_BLOCK, &stuck, nullptr);
+  }
+}
+
 void watch_endings() {
+  // A forked child has no dump to write to, and no heartbeat that would take a stuck signal.
+  static const int restores_in_child = pthread_atfork(nullptr, nullptr, &unwatch_signals);
+  (void)restores_in_child;
 #ifdef __GLIBC__
   static const int registered =
       on_exit([](int status, void*) { note_exit(status & 255); }, nullptr);

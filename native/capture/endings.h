@@ -5,6 +5,9 @@ namespace rankscope {
 
 void watch_endings();
 void unwatch_signals();
+// A thread in a killable wait, as on a stalled mount, dies of a fatal signal but runs no handler.
+// So the heartbeat's thread, which blocks all signals, takes over one that is left pending.
+void take_stuck_signals();
 
 // The interpreter is about to exit. A `code` of -1 leaves the status to be filled in.
 void note_exit(int code);

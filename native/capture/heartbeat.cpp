@@ -8,6 +8,7 @@
 #include <random>
 #include <utility>
 
+#include "capture/endings.h"
 #include "phases/evaluation_log.h"
 #include "python/sampler.h"
 #include "recorder/background_thread.h"
@@ -75,6 +76,7 @@ void beat(Heartbeat& state, Recorder& recorder, int64_t time) {
     if (time - earlier >= kShortestFreezeNs) note_freeze(recorder, time - earlier);
     if (state.stopping) return;
     store_release(recorder.header().heartbeat, tick);
+    take_stuck_signals();
     if (time >= next_anchor_ns) {
       recorder.add_anchor();
       const int64_t age = time - recorder.header().first_anchor.monotonic_ns;

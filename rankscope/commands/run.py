@@ -7,7 +7,7 @@ examples:
 Each option has a variable of its name, such as RANKSCOPE_HANG_AFTER=120 or
 RANKSCOPE_ABORT_ON_HANG=1. An option overrides its variable.
 
-exit status: COMMAND's own; 124 after aborting a hang
+exit status: COMMAND's own, or its signal; 124 after aborting a hang
 """
 
 import argparse
@@ -16,8 +16,9 @@ import os
 
 from rankscope.core.capture.settings import DETAILS, Settings, split_names
 from rankscope.core.errors import UsageError
+from rankscope.launch.job import die_of
 from rankscope.launch.supervisor import Policy, supervise
-from rankscope.sessions import check_names
+from rankscope.sessions import check_names, sanitizer_names
 
 _ON = ("1", "true", "yes", "on")
 _OFF = ("", "0", "false", "no", "off")
@@ -31,7 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=DETAILS,
         help="when to record operators (default: sampled); if given, GPU kernels too",
     )
-    add("--sanitize", metavar="A,B", type=split_names, help="checks to turn on, or all")
+    add(
+        "--sanitize",
+        metavar="A,B",
+        type=split_names,
+        help=f"checks to turn on: {', '.join(sanitizer_names())}",
+    )
     add("--disable", metavar="A,B", type=split_names, help="sources to turn off; doctor lists them")
     add(
         "--hang-after",
@@ -52,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--keep",
         metavar="N",
-        help="delete all but the newest N attempts in the folder (default: delete none)",
+        help="keep only the newest N attempts in the folder; other jobs' failures always stay",
     )
     add("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
 
@@ -73,7 +79,11 @@ def execute(arguments: argparse.Namespace) -> int:
         keep=_count("--keep", arguments.keep)
         or _count("RANKSCOPE_KEEP", os.environ.get("RANKSCOPE_KEEP") or None),
     )
-    return supervise(command, settings, policy)
+    status = supervise(command, settings, policy)
+    if status < 0:
+        die_of(-status)
+        return 128 - status
+    return status
 
 
 def _is_on(variable: str) -> bool:

@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import hashlib
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -17,7 +19,8 @@ from rankscope.core.errors import UsageError
 from rankscope.launch.signals import Signals
 
 _POLL_S = 0.1
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 4, 36
+_SCHEDULER_VARIABLES = ("RANKSCOPE_JOB", "SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
 _GRACE_S = 5
 
 
@@ -30,22 +33,20 @@ class Job:
         try:
             # It keeps our process group and descriptors, which a terminal and MPI need.
             self._child = subprocess.Popen(
-                command, env=_environment(settings, run_id), close_fds=False
+                command, env=recording_environment(command, settings, run_id), close_fds=False
             )
         except OSError as error:
             self.signals.close()
             raise UsageError(f"cannot run {command[0]}: {error.strerror}") from error
 
     def wait(self) -> int:
-        """Its exit status, as a shell reports it."""
+        """Its exit status, or minus the signal that it died of."""
         while True:
             self.signals.pass_on(self._child)
             try:
-                status = self._child.wait(_POLL_S)
+                return self._child.wait(_POLL_S)
             except subprocess.TimeoutExpired:
                 self._reap_orphans()
-            else:
-                return status if status >= 0 else 128 - status
 
     def abort(self) -> None:
         """Ends every process that the command started."""
@@ -62,24 +63,55 @@ class Job:
         ended = set()
         with contextlib.suppress(ChildProcessError, psutil.Error):
             if os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                children = [
-                    one for one in psutil.Process().children() if one.pid != self._child.pid
-                ]
-                ended = {one for one in children if one.status() == psutil.STATUS_ZOMBIE}
+                ended = {
+                    child
+                    for child in psutil.Process().children()
+                    if child.pid != self._child.pid and child.status() == psutil.STATUS_ZOMBIE
+                }
             for orphan in ended & self._unclaimed:
                 os.waitpid(orphan.pid, os.WNOHANG)
         self._unclaimed = ended
 
 
-def _environment(settings: Settings, run_id: str) -> dict[str, str]:
+def recording_environment(
+    command: Sequence[str], settings: Settings, run_id: str
+) -> dict[str, str]:
     startup = str(Path(rankscope.__file__).with_name("startup"))
-    python_path = os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))
+    variables = {name: value for name, value in os.environ.items() if name.startswith("RANKSCOPE_")}
+    variables |= settings.as_environment()
+    variables |= {identity.RUN_ID: run_id, identity.COMMAND: command_id(command)}
+    # startup/sitecustomize.py unpacks them. Hexadecimal survives any launcher's quoting.
+    packed = b"\0".join(os.fsencode(f"{name}={value}") for name, value in variables.items())
     return {
         **os.environ,
-        **settings.as_environment(),
-        identity.RUN_ID: run_id,
-        "PYTHONPATH": python_path,
+        **variables,
+        "PYTHON_RANKSCOPE": packed.hex(),
+        "PYTHONPATH": os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")])),
     }
+
+
+def command_id(command: Sequence[str]) -> str:
+    """Equal when a job is started again: the same words, folder and place in the scheduler."""
+    scheduled_as = [os.environ.get(name, "") for name in _SCHEDULER_VARIABLES]
+    with contextlib.suppress(OSError):  # the folder has been deleted
+        scheduled_as.append(os.getcwd())
+    return hashlib.sha256(os.fsencode("\0".join([*command, *scheduled_as]))).hexdigest()[:16]
+
+
+def die_of(number: int) -> None:
+    """A shell stops its loop only if the command itself died of the Ctrl-C.
+
+    It returns in a container's process 1, which no signal of its own can kill.
+    """
+    import resource
+
+    sys.stdout.flush()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours would replace the job's core file
+    ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
+    if number != signal.SIGKILL:
+        signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+    signal.raise_signal(number)
 
 
 def require_linux() -> None:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rankscope.core.capture import identity, placement
+from rankscope.core.cgroups import cgroups_of
 from rankscope.core.dump import layout
 from rankscope.core.dump.observations import add_observation
 from rankscope.core.dump.recorded_process import RecordedProcess
@@ -16,8 +17,8 @@ from rankscope.core.dump.snapshots import write_snapshot
 from rankscope.core.dump.threads import thread_rows
 from rankscope.core.errors import InputError
 from rankscope.core.inputs.reading import InputFile
-from rankscope.watch.cgroups import oom_counter_of, oom_kills
 from rankscope.watch.mirror import Mirror
+from rankscope.watch.oom_kills import oom_counter_in, oom_kills
 
 IDLE_AFTER_S = 1.25
 _PROGRESS = operator.attrgetter("activity", "step", "detached_at")
@@ -41,7 +42,7 @@ class LocalRank:
         self._output = output
         self._file = path.open("rb")  # keeps the dump within reach if somebody deletes it
         self._mirror = Mirror(output / path.name) if path.parent != output else None
-        self._oom_counter = oom_counter_of(self.pid) if self.pid else None
+        self._oom_counter = oom_counter_in(cgroups_of(self.pid, "memory")) if self.pid else None
         self._oom_kills = self._kills_at_last_poll = oom_kills(self._oom_counter)
 
     @property

@@ -78,12 +78,12 @@ def test_plain_python_keeps_its_sitecustomize_and_has_its_exception_recorded(tmp
 
 
 @pytest.mark.parametrize(
-    ("source", "status"), [("raise SystemExit(7)", 7), ("import os; os.abort()", 134)]
+    ("source", "status"), [("raise SystemExit(7)", 7), ("import os; os.abort()", -6)]
 )
 def test_it_exits_with_the_commands_status(tmp_path, source, status):
     job = record_script(tmp_path, source, env=AS_RANK)
     ending = job.load().ranks[0].ending
-    assert (job.status, ending.exit_code or 128 + ending.signal) == (status, status)
+    assert (job.status, ending.exit_code or -ending.signal) == (status, status)
 
 
 def test_a_handler_that_was_there_first_still_runs(tmp_path):
@@ -106,7 +106,7 @@ def test_signals_are_forwarded_and_a_stopped_job_has_no_error(tmp_path):
     with started(tmp_path, "import signal; print(flush=True); signal.pause()") as run:
         run.stdout.readline()
         run.terminate()
-        assert run.wait() == 128 + signal.SIGTERM
+        assert run.wait() == -signal.SIGTERM
     assert rankscope_cli("analyze", tmp_path / "dumps").status == 0
 
 
@@ -206,5 +206,5 @@ def test_a_rank_that_is_stopped_while_it_shuts_down_has_exited_at_its_line(tmp_p
     """
     job = record_script(tmp_path, source, env=AS_RANK)
     ending = job.load().ranks[0].ending
-    assert (job.status, ending.fate) == (128 + signal.SIGTERM, Fate.EXITED)
+    assert (job.status, ending.fate) == (-signal.SIGTERM, Fate.EXITED)
     assert user_frame(ending.stack).line == job.line("# here")

@@ -4,9 +4,10 @@ import pytest
 from support.simulation import Fault, Simulation
 
 import rankscope
+from rankscope.core.cgroups import cgroups_of
 from rankscope.watch import lease
-from rankscope.watch.cgroups import oom_counter_of, oom_kills
 from rankscope.watch.lease import Lease
+from rankscope.watch.oom_kills import oom_counter_in, oom_kills
 from rankscope_flight_recorder.readers import py_spy
 
 
@@ -25,7 +26,8 @@ def test_out_of_memory_kills_are_read_from_either_kind_of_cgroup(tmp_path, listi
     ):
         (tmp_path / path).parent.mkdir(parents=True)
         (tmp_path / path).write_text(text)
-    assert oom_kills(oom_counter_of(7, tmp_path / "proc", tmp_path / "sys")) == 3
+    cgroups = cgroups_of(7, "memory", f"{tmp_path}/proc", f"{tmp_path}/sys")
+    assert oom_kills(oom_counter_in(cgroups)) == 3
 
 
 def test_a_counted_kill_is_in_the_verdict(tmp_path):

@@ -2,7 +2,6 @@
 
 import enum
 import os
-import platform
 import socket
 import sys
 from collections.abc import Mapping
@@ -12,6 +11,8 @@ from typing import Any
 RUN_ID = "RANKSCOPE_RUN_ID"
 ANCESTORS = "RANKSCOPE_ANCESTORS"
 """The tokens of the recorded processes from which this one descends."""
+COMMAND = "RANKSCOPE_COMMAND_ID"
+"""Equal each time that `run` starts the same job."""
 
 _RANK_VARIABLES = (
     ("RANK", "WORLD_SIZE"),
@@ -19,6 +20,11 @@ _RANK_VARIABLES = (
     ("PMI_RANK", "PMI_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
+_LAUNCH_VARIABLES = {
+    "OMPI_COMM_WORLD_RANK": ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"),
+    "PMI_RANK": ("PMI_KVSNAME", "PMI_JOBID"),
+    "SLURM_PROCID": ("SLURM_JOB_ID", "SLURM_STEP_ID"),
+}
 
 
 class Standing(enum.IntEnum):
@@ -36,6 +42,21 @@ def rank_from_environment(variables: Mapping[str, str] = os.environ) -> tuple[in
         rank, size = variables.get(rank_name, ""), variables.get(size_name, "")
         if rank.isdecimal() and size.isdecimal() and int(rank) < int(size):
             return int(rank), int(size)
+    return None
+
+
+def launch_id() -> str | None:
+    """Names the `srun` or `mpirun` that gave this process its rank, alike on all hosts.
+
+    One that only started a shell or a launcher may have many jobs under it, and names none.
+    """
+    if chosen := os.environ.get("RANKSCOPE_JOB"):
+        return chosen
+    seat = tuple(map(str, rank_from_environment() or ()))
+    for rank_name, size_name in _RANK_VARIABLES[1:]:
+        values = [os.environ.get(name, "") for name in _LAUNCH_VARIABLES[rank_name]]
+        if any(values) and seat == (os.environ.get(rank_name), os.environ.get(size_name)):
+            return "/".join([rank_name, *values])
     return None
 
 
@@ -64,16 +85,20 @@ def describe_process() -> dict[str, Any]:
         "pid_namespace": namespace("pid"),
         # Time namespaces shift the monotonic clock, and a restored snapshot repeats a boot id.
         "clock": f"{host}/{boot_id()}/{namespace('time')}",
+        "network": f"{boot_id()}/{namespace('net')}",
         "script": os.path.basename(sys.argv[0]) if getattr(sys, "argv", None) else "",
         "token": os.urandom(6).hex(),
         "ancestors": os.environ.get(ANCESTORS, "").split(),
         "run": os.environ.get(RUN_ID),
+        "command": os.environ.get(COMMAND),
+        "launch": launch_id(),
         "rank": rank,
         "world_size": world_size,
         "master": master_address(),
+        "rendezvous": None,
         "restarts": os.environ.get("TORCHELASTIC_RESTART_COUNT"),
         "standing": Standing.CANDIDATE,
-        "versions": {"rankscope": rankscope.__version__, "python": platform.python_version()},
+        "versions": {"rankscope": rankscope.__version__, "python": sys.version.split()[0]},
     }
 
 

@@ -19,6 +19,7 @@ from rankscope.core.capture.interruptions import contained, is_interruption
 from rankscope.core.capture.settings import DETAILS, Settings
 from rankscope.core.capture.source import PACKAGES, Source, Unavailable
 from rankscope.core.capture.torch_support import require_native_hooks
+from rankscope.core.model.ending_notes import Resumed
 from rankscope.core.model.notes import Note
 
 T = TypeVar("T")
@@ -57,18 +58,20 @@ class Session:
         self._kept: dict[object, Any] = {}
         self._gaps: set[str] = set()
         self._step_at_start = 0
-        self._finished = self._has_raised = False
+        self.has_finished = self._has_raised = False
         self.raised.connect(lambda _: setattr(self, "_has_raised", True))
         self._await_torch: list[type[Source]] = []
         self._cancel_wait: Callable[[], None] = lambda: None
         capture.hide_folders(_own_folders())
         status = self.path.stat()
         self.describe(**self.process, inode=[status.st_dev, status.st_ino])
+        if self.place.is_mirrored:
+            self.describe(path=str(self.path), output=str(self.place.real_output))
 
     def start(self, settings: Settings, sources: Iterable[type[Source]]) -> None:
         """Called again while active, it applies the new settings and adds the new sources."""
         if self._has_raised:
-            self.note("resumed")
+            self.record(Resumed())
         self.settings = settings
         self.active, self._has_raised = True, False
         self._step_at_start = self.recorder.step
@@ -106,12 +109,13 @@ class Session:
                     with contained():
                         source.stop()
 
-    def finish_at_exit(self) -> None:
-        if not self._finished:
-            self._finished = True
+    def finish_at_exit(self, status: int) -> None:
+        """A `status` of -1 is filled in later."""
+        if not self.has_finished:
+            self.has_finished = True
             for source in reversed(list(self.sources.values())):
                 source.guard(source.finish)()
-            capture.note_exit(-1)
+            capture.note_exit(status)
 
     def mute(self) -> None:
         """For a forked child. It unhooks nothing, since a lock may have been held at the fork."""

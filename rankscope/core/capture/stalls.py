@@ -3,6 +3,7 @@
 import _thread
 import errno
 import os
+import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -53,7 +54,13 @@ class _Errand(Generic[T]):
         self.unfinished = _thread.allocate_lock()
         self._clock: int | None = None
         self.unfinished.acquire()
-        _thread.start_new_thread(self._run, (work,))
+        # A thread inherits the mask, and must not take a signal that is meant for the job.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+        try:
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            _thread.start_new_thread(self._run, (work,))
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def processor_ns(self) -> int:
         try:
