@@ -41,6 +41,7 @@ shift 3 && "$@"; exit $?
 VARIABLES = {
     "PATH": "/srv/bin:/srv/python/bin:/usr/sbin:/usr/bin:/sbin:/bin",
     "HOME": "/srv",
+    "LD_LIBRARY_PATH": "/srv/python/lib",
     "PYTHONPATH": "/srv/own/site-packages:/srv/site-packages",
     "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo",

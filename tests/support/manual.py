@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 
 from support.samples import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 # At the start of a line: perhaps a prompt, variables or a launcher, and then a lowercase command.
 _COMMAND = re.compile(
