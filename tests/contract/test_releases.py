@@ -9,11 +9,11 @@ import socket
 from pathlib import Path
 
 import pytest
+from support.command_line import rankscope_cli
+from support.jobs import record_ranks, record_script, run_script
 
 import rankscope
 from rankscope.core.model import tables
-from support.command_line import rankscope_cli
-from support.jobs import record_ranks, record_script, run_script
 
 HERE = Path(__file__).parent
 # For each example, its one finding: kind, culprits and line.

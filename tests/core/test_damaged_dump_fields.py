@@ -3,6 +3,7 @@
 import random
 
 from support import dump_damage
+from support.effort import scaled
 from support.simulation import Simulation
 from support.synthetic_dumps import SyntheticDump
 
@@ -43,7 +44,8 @@ def test_no_damage_gives_a_traceback_in_any_command(tmp_path):
     originals = [path.read_bytes() for path in sorted(job.iterdir())]
     (folder := tmp_path / "damaged").mkdir()
     read = 0
-    for seed in range(40):
+    seeds = range(scaled(20, 200))
+    for seed in seeds:
         dump_damage.write_damaged_dumps(folder, originals, random.Random(seed))
         read += dump_damage.use_every_command(folder)
-    assert read > 30
+    assert read > 0.75 * len(seeds)

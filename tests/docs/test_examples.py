@@ -2,25 +2,35 @@
 
 import ast
 import os
+import shlex
 import shutil
 import socket
+import sys
 import sysconfig
 
 from support.jobs import finish
 from support.samples import ROOT
+
+# Spelled out, so that the fork server recognises them.
+PROGRAMS = {"python": [sys.executable], "rankscope": [sys.executable, "-m", "rankscope"]}
 
 
 def follow_docstring(name, folder):
     shutil.copytree(ROOT / "examples", folder / "examples")
     script = folder / "examples" / name
     lines = ast.get_docstring(ast.parse(script.read_text())).splitlines()
-    commands = " && ".join(line[2:] for line in lines if line.startswith("$ "))
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     path = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
     variables = {"PATH": path, "PET_MASTER_PORT": str(port)}
-    job = finish(["sh", "-c", f"cd .. && {commands}"], script, variables)
-    return job._replace(dumps=folder / "dumps")
+    stdout = ""
+    for line in (line[2:] for line in lines if line.startswith("$ ")):
+        command = [part for word in shlex.split(line) for part in PROGRAMS.get(word, [word])]
+        job = finish(command, folder / name, variables)
+        stdout += job.stdout
+        if job.status:
+            break
+    return job._replace(stdout=stdout, script=script)
 
 
 def test_the_profiled_loop(tmp_path):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.effort import scaled
 from support.native_programs import BUILD, build_with_recorder, compile_cached
 
 from rankscope.core.dump.dump_file import ID, DumpFile
@@ -25,7 +26,10 @@ def test_every_committed_record_survives_sigkill_and_none_is_torn(tmp_path):
     writer = build_with_recorder(HERE / "endless_writer.cpp", BUILD / "endless_writer", "-O1")
     chooser = random.Random(0)
     wrapped = interrupted = 0
-    for _ in range(200):
+    for kills in range(2000):
+        # On a busy machine it takes more kills to hit the cases that matter.
+        if kills >= scaled(50, 200) and wrapped and interrupted:
+            break
         path = tmp_path / "dump"
         with subprocess.Popen([writer, path], stdout=subprocess.PIPE) as process:
             process.stdout.readline()
