@@ -43,7 +43,7 @@ def test_a_forked_job_starts_and_ends_as_a_new_interpreter_does(tmp_path, start)
     assert portraits[False] == portraits[True]
 
 
-@pytest.mark.parametrize(("run", "status"), [(None, -signal.SIGTERM), ((), 128 + signal.SIGTERM)])
+@pytest.mark.parametrize(("run", "status"), [(None, -signal.SIGTERM), ((), -signal.SIGTERM)])
 def test_a_forked_job_reads_its_input_and_gets_signals(tmp_path, run, status):
     with live_job(tmp_path, "import torch; print(input(), flush=True); input()", run=run) as job:
         assert ask(job, "hello") == "hello"
