@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 from support.effort import scaled
-from support.forked_process import server_address
+from support.forked_process import is_supported, server_address
 
 # The same examples on every run, and no deadline: a busy machine must not fail a test.
 settings.register_profile(
@@ -23,7 +23,8 @@ FOLDERS_THAT_START_FIRST = ("launch", "verdicts", "docs", "harm", "native", "gpu
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_setupnodes():
     """The workers inherit the address, and so share one fork server."""
-    server_address()
+    if is_supported():
+        server_address()
 
 
 def pytest_collection_modifyitems(items):

@@ -4,8 +4,11 @@ import json
 import signal
 
 import pytest
+from support.forked_process import is_supported
 from support.jobs import record_script, run_script
 from support.live_jobs import ask, live_job
+
+pytestmark = pytest.mark.skipif(not is_supported(), reason="no job is forked on this system")
 
 # It only mentions torch, so that the new interpreter to compare with is quick.
 SELF_PORTRAIT = """

@@ -18,6 +18,15 @@ _MAIN_PROGRAM = "/proc/self/fd/200"
 _READ_AT_START = ("LD_", "MALLOC_", "GLIBC_", "OMP_", "MKL_", "PYTHON", "TORCH_", "PYTORCH_", "LC_")
 
 
+def is_supported():
+    """The server waits on process descriptors, which only Linux 5.3 and later have."""
+    try:
+        os.close(os.pidfd_open(os.getpid()))
+    except (AttributeError, OSError):
+        return False
+    return True
+
+
 def can_fork(command, folder, environment):
     """Whether it is `python script.py` that needs torch, by itself or under `rankscope run`."""
     if command[:4] == [sys.executable, "-m", "rankscope", "run"] and "--" in command:
@@ -30,7 +39,7 @@ def can_fork(command, folder, environment):
         if is_read_at_start and value != server_environment.get(name):
             return False
     script = Path(folder, command[1])
-    return script.is_file() and b"torch" in script.read_bytes()
+    return is_supported() and script.is_file() and b"torch" in script.read_bytes()
 
 
 def server_address():
