@@ -8,117 +8,132 @@ import numpy as np
 
 from rankscope.core.model.run import Run
 from rankscope.core.model.tables import Rows
-from rankscope_flight_recorder.stragglers.roles import roles
-from rankscope_flight_recorder.stragglers.step_times import StepTimes
+from rankscope.core.timing.roles import over_peers, roles
+from rankscope.core.timing.step_times import StepTimes
+from rankscope_flight_recorder.stragglers.cpu_limits import confinement
 
-_SLOW_SHARE = 0.08
-"""A step is slow on a rank if that share of it went by while only this rank was working."""
+LEAST_SHARE = 0.08
+"""Of the time. A step is slow on a rank that works this much longer in it than its peers."""
+LEAST_COST_NS = 400 * 10**6
 _FEWEST_SLOW_STEPS = 5
-_LEAST_COST_NS = 400 * 10**6
-_BASELINE_STEPS = 5
+_FEWEST_RARE_DELAYS = 8
+_LUCK = 0.8
+"""Over n steps, chance explains a further share of this over the root of n."""
 _CHANCE_ALLOWED = 0.001
-_OUTLIERS = 2  # a checkpoint or a compile
+_BEHIND_TO_AHEAD = 6
+_APART = 3
+"""Delays that differ by this factor do not have the same cause."""
 
 
 class Episode(NamedTuple):
     row: int
-    """The rank's row in the `StepTimes`."""
+    """The rank's row in the `StepTimes`, like those of its `peers`."""
     peers: list[int]
-    first: int
-    last: int
-    cost: float
-    share: float
+    has_replicas: bool
+    """If not, its peers do other work, and it is compared with its own first steps."""
+    columns: Rows
+    """Its steps, without those that hold a phase or a pause."""
+    excess: Rows
+    """For each of them, how much longer it worked than it should have."""
     is_slow: Rows
-    """For each step from `first` to `last`, whether it bears much of the cost."""
+
+    @property
+    def slow_columns(self) -> Rows:
+        columns: Rows = self.columns[self.is_slow]
+        return columns
+
+    @property
+    def delay(self) -> float:
+        """Over the slow steps."""
+        return float(self.excess[self.is_slow].sum())
+
+    def quick_columns(self, times: StepTimes) -> Rows:
+        return np.setdiff1d(np.flatnonzero(times.is_ordinary), self.slow_columns)
 
 
 def episodes(run: Run, times: StepTimes) -> Iterator[Episode]:
-    lengths = times.end - times.start
-    work = lengths - times.waiting
-    everyone = list(range(len(times.ranks)))
-    # A stage that has no replica can only be compared with what it used to take.
-    growth = work - np.median(work[:, :_BASELINE_STEPS], axis=1, keepdims=True)
-    slowdown = np.maximum(
-        lengths - np.median(lengths[:, :_BASELINE_STEPS], axis=1, keepdims=True), 0
-    )
+    columns = np.flatnonzero(times.is_ordinary)
+    if len(columns) < _FEWEST_SLOW_STEPS:
+        return
+    work, lengths = times.work[:, columns], times.lengths[:, columns]
     for role in roles(run, times.ranks):
-        peers = role if len(role) > 1 else everyone
-        excess = _over_peers((work if len(role) > 1 else growth)[peers])
-        noise = np.maximum(_over_peers(times.descheduled[peers]), 0)
-        excess = np.where(excess > 0, np.maximum(excess - noise, 0), excess)
-        # It costs the job only as much as the others then waited.
-        excess = np.minimum(
-            excess, times.waiting[peers].max(0) if len(role) > 1 else slowdown[peers]
-        )
-        for index in role:
-            at = peers.index(index)
-            if found := _episode(excess[at], lengths[index] - np.minimum(noise[at], work[index])):
-                episode = Episode(index, [one for one in peers if one != index], *found)
-                if not _could_be_chance(episode, excess, at):
-                    yield episode
+        has_replicas = len(role) > 1
+        compared = role if has_replicas else list(range(len(times.ranks)))
+        gross = over_peers(work[compared]) if has_replicas else _over_first_steps(work)
+        # On a crowded host, any rank may be the one that the kernel keeps off the cores.
+        noise = np.maximum(over_peers(times.descheduled[compared][:, columns]), 0)
+        net = np.where(gross > 0, np.maximum(gross - noise, 0), gross)
+        for at in np.flatnonzero(np.maximum(gross, 0).sum(1) >= LEAST_COST_NS).tolist():
+            row = compared[at]
+            if row not in role:
+                continue
+            peers = [peer for peer in compared if peer != row]
+            is_confined = confinement(times.ranks[row], [times.ranks[peer] for peer in peers])
+            excess = gross if is_confined else net
+            stretch = _slow_stretch(excess[at], lengths[row] - (gross[at] - excess[at]))
+            if stretch and not _could_be_chance(excess, at, *stretch):
+                inside, is_slow = stretch
+                delays = excess[at, inside]
+                yield Episode(row, peers, has_replicas, columns[inside], delays, is_slow)
 
 
-def _could_be_chance(episode: Episode, excess: Rows, at: int) -> bool:
+def _over_first_steps(work: Rows) -> Rows:
+    """What all ranks' work has grown by in proportion, as with longer sequences, is by design."""
+    first = np.maximum(np.median(work[:, :_FEWEST_SLOW_STEPS], axis=1, keepdims=True), 1)
+    growth = work / first
+    excess: Rows = work - first * np.maximum(growth - over_peers(growth), 1)
+    return excess
+
+
+def _slow_stretch(excess: Rows, lengths: Rows) -> tuple[Rows, Rows] | None:
+    """The indexes of its steps, and which of them are slow."""
+    # The few largest delays may be pauses, which must neither make an episode nor hide one.
+    repeated = np.sort(excess)[-_FEWEST_SLOW_STEPS]
+    if repeated <= 0:
+        return None
+    delays = excess.clip(-repeated, repeated)
+    longest_repeated = np.sort(lengths)[-_FEWEST_SLOW_STEPS]
+    inside = np.flatnonzero((excess <= _APART * repeated) & (lengths <= _APART * longest_repeated))
+    usual_length = np.median(lengths - np.maximum(excess, 0))
+    lengths = np.minimum(lengths - np.maximum(excess, 0), _APART * usual_length) + delays.clip(0)
+    inside = inside[_best_stretch((delays - LEAST_SHARE * lengths)[inside])]
+    behind = delays[inside].clip(0)
+    typical = (behind**2).sum() / max(behind.sum(), 1)  # each weighs itself, so noise counts little
+    is_slow = behind > np.maximum(typical / _APART, LEAST_SHARE * lengths[inside])
+    slow = inside[is_slow]
+    if len(slow) < _FEWEST_SLOW_STEPS:
+        return None
+    is_between = (inside >= slow[0]) & (inside <= slow[-1])
+    inside, is_slow = inside[is_between], is_slow[is_between]
+
+    # The fewer the steps, the larger a delay must be before it is more than chance.
+    needed = LEAST_SHARE + _LUCK / math.sqrt(len(slow))
+    judged = slow if len(slow) >= _FEWEST_RARE_DELAYS and 2 * len(slow) < len(inside) else inside
+    ahead = -delays[inside][delays[inside] < -typical / _APART].sum()
+    is_real = (
+        delays[judged].sum() >= needed * lengths[judged].sum()
+        and delays[slow].sum() >= _BEHIND_TO_AHEAD * ahead
+        and excess[inside].clip(-repeated).sum() >= LEAST_COST_NS
+    )
+    return (inside, is_slow) if is_real else None
+
+
+def _could_be_chance(excess: Rows, at: int, inside: Rows, is_slow: Rows) -> bool:
     """Where every rank is late now and then, one of them is bound to have a bad stretch."""
-    delay = np.median(excess[at, episode.first : episode.last + 1][episode.is_slow])
-    rates = (excess > delay / 2).mean(1)
+    rates = (excess > np.median(excess[at, inside[is_slow]]) / 2).mean(1)
     of_peers = np.sort(np.delete(rates, at))[(len(rates) - 2) // 2]
     # If all ranks are alike, the peers of the unluckiest were lucky, and understate the rate.
-    usual, own = float(min(2 * of_peers, rates.mean())), float(episode.is_slow.mean())
-    if not 0 < usual < own:
+    usual, observed = float(min(2 * of_peers, rates.mean())), float(is_slow.mean())
+    if not 0 < usual < observed:
         return usual > 0
     # Chernoff's bound on the chance of so many slow steps, against the places it could strike.
-    divergence = sum(p * math.log(p / q) for p, q in ((own, usual), (1 - own, 1 - usual)) if p)
-    return len(episode.is_slow) * divergence < math.log(excess.size / _CHANCE_ALLOWED)
+    outcomes = ((observed, usual), (1 - observed, 1 - usual))
+    divergence = sum(p * math.log(p / q) for p, q in outcomes if p)
+    return len(is_slow) * divergence < math.log(excess.size / _CHANCE_ALLOWED)
 
 
-def _over_peers(values: Rows) -> Rows:
-    """Each row less the median of the other rows."""
-    if len(values) > 8:  # then leaving one out changes little
-        excess: Rows = values - np.median(values, axis=0)
-        return excess
-    return np.array(
-        [row - np.median(np.delete(values, at, 0), axis=0) for at, row in enumerate(values)]
-    )
-
-
-def _episode(excess: Rows, lengths: Rows) -> tuple[int, int, float, float, Rows] | None:
-    if np.maximum(excess, 0).sum() < _LEAST_COST_NS:
-        return None
-    first, last = _best_stretch(
-        np.minimum(excess, np.sort(excess)[-_OUTLIERS - 1 :][0]) - _SLOW_SHARE * lengths
-    )
-    # A little noise just before or after the episode is no part of it.
-    inside = excess[first : last + 1]
-    marked = np.flatnonzero(inside >= np.percentile(inside, 75) / 4)
-    first, last = (
-        (first + int(marked[0]), first + int(marked[-1])) if len(marked) else (first, last)
-    )
-    excess, within = excess[first : last + 1], lengths[first : last + 1]
-    slow_steps = int((excess > _SLOW_SHARE * within).sum())
-    if slow_steps < _FEWEST_SLOW_STEPS or len(within) * 20 < len(lengths):
-        return None
-    ordinary = np.argsort(excess)[:-_OUTLIERS]
-    ahead, behind = -excess[ordinary].clip(max=0).sum(), excess[ordinary].clip(min=0).sum()
-    # The fewer the steps, the larger a delay must be before it is more than chance.
-    needed = _SLOW_SHARE + 0.8 / math.sqrt(slow_steps)
-    cost = float(excess.sum())
-    if (
-        behind - ahead < needed * within[ordinary].sum()
-        or behind < 6 * ahead
-        or cost < _LEAST_COST_NS
-    ):
-        return None
-    delays = excess[ordinary].clip(min=0)
-    typical = (delays**2).sum() / delays.sum()  # each weighted by itself, so noise counts little
-    is_slow = excess > typical / 3
-    if is_slow.sum() < _FEWEST_SLOW_STEPS:
-        return None
-    return first, last, cost, cost / float(within.sum()), is_slow
-
-
-def _best_stretch(gains: Rows) -> tuple[int, int]:
-    """The first and last index of the stretch with the largest sum."""
+def _best_stretch(gains: Rows) -> slice:
+    """The stretch with the largest sum."""
     totals = np.concatenate([[0], np.cumsum(gains)])
     end = int(np.argmax((totals - np.minimum.accumulate(totals))[1:])) + 1
-    return int(np.argmin(totals[:end])), end - 1
+    return slice(int(np.argmin(totals[:end])), end)

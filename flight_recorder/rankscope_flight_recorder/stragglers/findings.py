@@ -1,150 +1,120 @@
-"""The rank that the others keep waiting for, and where it spends the time."""
+"""The ranks that the others keep waiting for, judged by what the job would gain without that."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from rankscope.core.model.finding import Finding, Focus, Kind, known_step, locate, ranks_of
-from rankscope.core.model.frames import Stack, user_frame
-from rankscope.core.model.run import Rank, Run
-from rankscope.core.model.tables import Rows
-from rankscope.core.text import capitalized, columns, duration, name_ranks
-from rankscope_flight_recorder.stragglers.episodes import Episode, episodes
-from rankscope_flight_recorder.stragglers.lines import collections_between, time_by_line
-from rankscope_flight_recorder.stragglers.step_times import StepTimes, step_times
-from rankscope_flight_recorder.verdict import wording
-from rankscope_flight_recorder.verdict.waiting.blocking import is_loading_data
+from rankscope.core.model.run import Run
+from rankscope.core.model.tables import UNKNOWN
+from rankscope.core.quoting import quote_stack
+from rankscope.core.text import columns, duration, name_ranks
+from rankscope.core.timing.arrivals import arrivals
+from rankscope.core.timing.replay import Speedup, replay
+from rankscope.core.timing.step_times import StepTimes, step_times
+from rankscope_flight_recorder.stragglers.causes import Cause, cause_of
+from rankscope_flight_recorder.stragglers.episodes import (
+    LEAST_COST_NS,
+    LEAST_SHARE,
+    Episode,
+    episodes,
+)
 
-_PEERS_COMPARED = 3
-_MOST_REPORTED = 8
-# Shares of an episode's steps.
-_TOO_OFTEN_FOR_A_CHORE = 0.6
-_TOO_OFTEN_FOR_A_LEADERS_CHORE = 0.3
-_TOO_RARE_TO_TELL = 0.08
-_CHORE = re.compile(r"save|checkpoint|ckpt|snapshot|eval|valid", re.IGNORECASE)
+_MOST_RANKS = 64
+_MOST_FINDINGS = 4
 
 
 def analyze(run: Run) -> Iterator[Finding]:
     times = step_times(run)
-    found = sorted(episodes(run, times), key=lambda one: -one.cost) if times else []
-    slow = {episode.row for episode in found}
-    for episode in found[:_MOST_REPORTED]:
-        assert times
-        peers = [index for index in episode.peers if index not in slow]
-        if peers and (finding := _straggler(run, times, episode._replace(peers=peers))):
-            yield finding
+    if times is None:
+        return
+    suspected = sorted(episodes(run, times), key=lambda episode: -episode.delay)
+    gain_from_all = _gain(run, times, suspected)
+    if gain_from_all < LEAST_COST_NS:
+        return
+    slow_rows = {episode.row for episode in suspected}
+    by_cause: dict[str, tuple[Cause, list[Episode]]] = {}
+    for episode in suspected[:_MOST_RANKS]:
+        if peers := [peer for peer in episode.peers if peer not in slow_rows]:
+            compared = episode._replace(peers=peers)
+            cause = cause_of(run, times, compared)
+            by_cause.setdefault(cause.text, (cause, []))[1].append(compared)
+    for cause, alike in list(by_cause.values())[:_MOST_FINDINGS]:
+        # One slow rank can hide another, so each is judged as if the others had been fixed.
+        rows = {episode.row for episode in alike}
+        others = [episode for episode in suspected if episode.row not in rows]
+        cost = gain_from_all - _gain(run, times, others)
+        steps = np.unique(np.concatenate([episode.columns for episode in alike]))
+        share = min(cost / times.lengths[alike[0].row, steps].sum(), 1)
+        if cost >= LEAST_COST_NS and share >= LEAST_SHARE:
+            yield _straggler(run, times, alike, cause, cost, share)
 
 
-def _straggler(run: Run, times: StepTimes, episode: Episode) -> Finding | None:
-    rank = times.ranks[episode.row]
-    compared = [episode.row, *episode.peers[:_PEERS_COMPARED]]
-    windows = [
-        (times.ranks[one], int(times.start[one, episode.first]), int(times.end[one, episode.last]))
-        for one in compared
-    ]
-    collections = [collections_between(*window) for window in windows]
-    collecting = [float((spans["end"] - spans["start"]).sum()) for spans in collections]
-    by_collector = collecting[0] - np.mean(collecting[1:]) > episode.cost / 2
-    if by_collector:
-        stack, extra = (
-            _longest_collection(run, collections[0]),
-            collecting[0] - float(np.mean(collecting[1:])),
-        )
-        where = "in the garbage collector"
-    else:
-        stack, extra = _costliest_line(run, windows, episode.cost)
-        where = f"at {user_frame(stack)}" if stack else ""
-    if not by_collector and _is_chore(times, episode, stack):
-        return None
-    count = episode.last - episode.first + 1
-    step = known_step(times.steps[episode.first])
-    unit = "stretch" if step is None else "step"
-    since = "" if step is None else f" since step {step}"
-    until = (
-        f" until step {times.steps[episode.last]}"
-        if since and episode.last + 2 < len(times.steps)
-        else ""
-    )
+def _gain(run: Run, times: StepTimes, fixed: Iterable[Episode]) -> float:
+    speedups = {}
+    for episode in fixed:
+        removed = np.zeros(len(times.steps))
+        removed[episode.columns] = episode.excess.clip(0)
+        speedups[episode.row] = Speedup(removed, episode.peers if episode.has_replicas else ())
+    return replay(run, times, speedups)
+
+
+def _straggler(
+    run: Run, times: StepTimes, alike: list[Episode], cause: Cause, cost: float, share: float
+) -> Finding:
+    episode, rank = alike[0], times.ranks[alike[0].row]
+    slow = ranks_of(times.ranks[each.row].number for each in alike)
+    first, last = int(episode.columns[0]), int(episode.columns[-1])
+    step = known_step(times.steps[first])
+    unit, units = ("stretch", "stretches") if step is None else ("step", "steps")
+    when = "" if step is None else f" since step {step}"
+    # A delay that comes back in every n-th step has not ended n steps before the record does.
+    if when and times.is_ordinary[last:].sum() > 2 + np.diff(episode.slow_columns).max():
+        when += f" until step {times.steps[last]}"
+    why = f": {cause.text}" if cause.text else ""
+    if why and len(slow) > 1:
+        why = f". As for rank {rank.number}, {cause.text}"
+    sides = ([each.row for each in alike], episode.peers)
+    quotes = [quote_stack(stack, rank) for stack in cause.stacks]
     evidence = [
-        *columns(_per_step(times, episode, one, unit) for one in ([episode.row], episode.peers)),
+        *columns(_per_step(times, episode, rows, unit) for rows in sides),
         "",
-        f"It was behind in {episode.is_slow.sum():,} of {count:,} "
-        f"{unit}{'s' if since else 'es'}, which cost {duration(episode.cost)} in all.",
+        f"Rank {rank.number} was behind in {episode.is_slow.sum():,} of {len(episode.columns):,} "
+        f"{units}, which cost the job {duration(cost)}.",
+        *filter(None, [cause.evidence]),
+        *("  " + line for line in columns(quote for quote in quotes if quote.source)),
     ]
-    if where:
-        evidence.append(f"It spent {duration(extra / count)} a {unit} more than its peers {where}.")
-        evidence += ["  " + source for source in wording.place(rank, stack)[1:] if source]
+    is_sure = _sees_all_waits(run, times, episode)
+    if not is_sure:
+        evidence.append("Some of its calls were not timed, so it may have waited in them.")
     return Finding(
         Kind.STRAGGLER,
-        capitalized(
-            f"the others keep waiting for rank {rank.number}{since}{until}, which costs "
-            f"{episode.share:.0%} of the time{f': it is slow {where}' if where else ''}"
-        ),
+        f"The others keep waiting for {name_ranks(slow)}{when}, which costs {share:.0%} of the "
+        f"time{why}",
         step,
-        (rank.number,),
-        victims=ranks_of(times.ranks[one].number for one in episode.peers),
-        locations=locate({rank.number: stack}),
+        culprits=slow if is_sure else (),
+        suspects=() if is_sure else slow,
+        victims=ranks_of(times.ranks[peer].number for peer in episode.peers),
+        locations=locate(*(dict.fromkeys(slow, stack) for stack in cause.stacks)),
         evidence=tuple(evidence),
-        advice=_advice(bool(by_collector), stack),
-        _focus=Focus(windows[0][1], rank.number),
+        advice=cause.advice,
+        _focus=Focus(int(times.start[episode.row, first]), rank.number),
     )
 
 
-def _is_chore(times: StepTimes, episode: Episode, stack: Stack) -> bool:
-    """Checkpoints, evaluation and logging hold the others up now and then, and are meant to."""
-    rank, share = times.ranks[episode.row], episode.is_slow.mean()
-    if not _TOO_RARE_TO_TELL <= share < _TOO_OFTEN_FOR_A_CHORE:
-        return bool(share < _TOO_RARE_TO_TELL)
-    span = slice(episode.first, episode.last + 1)
-    issued = np.sort(rank.collectives["issued"])
-    calls = np.searchsorted(issued, times.end[episode.row, span])
-    calls -= np.searchsorted(issued, times.start[episode.row, span])
-    # The job provides for it with a barrier or the like, which other steps lack.
-    is_planned = np.median(calls[episode.is_slow]) > np.median(calls[~episode.is_slow])
-    is_leader = rank.number == 0 or rank.process.device == 0
-    return bool(
-        is_planned
-        or any(_CHORE.search(frame.function) for frame in stack)
-        or (is_leader and share < _TOO_OFTEN_FOR_A_LEADERS_CHORE and not is_loading_data(stack))
-    )
+def _sees_all_waits(run: Run, times: StepTimes, episode: Episode) -> bool:
+    """A wait for a rank that left no dump, in a call with no end, would pass for work."""
+    if not run.missing_ranks:
+        return True
+    rank, events = times.ranks[episode.row], times.timeline(run, episode.row)
+    rows = events.row[np.isin(events.column, episode.slow_columns) & (events.row != UNKNOWN)]
+    untimed = rows[rank.collectives["end"][rows] == UNKNOWN]
+    groups = np.unique(rank.collectives["group"][untimed]).tolist()
+    lacks_members = any(set(run.groups[group].members) - run.ranks.keys() for group in groups)
+    return not lacks_members and (arrivals(run)[rank.number]["lead"][untimed] != UNKNOWN).all()
 
 
-def _per_step(times: StepTimes, episode: Episode, indexes: list[int], unit: str) -> tuple[str, ...]:
-    span = slice(episode.first, episode.last + 1)
-    waiting = times.waiting[indexes, span].mean()
-    work = (times.end[indexes, span] - times.start[indexes, span]).mean() - waiting
-    ranks = name_ranks(times.ranks[one].number for one in indexes)
+def _per_step(times: StepTimes, episode: Episode, rows: list[int], unit: str) -> tuple[str, ...]:
+    work, waiting = (part[rows][:, episode.columns].mean() for part in (times.work, times.waiting))
+    ranks = name_ranks(times.ranks[row].number for row in rows)
     return ranks, f"work {duration(work)}", f"waiting {duration(waiting)}", f"per {unit}"
-
-
-def _costliest_line(
-    run: Run, windows: list[tuple[Rank, int, int]], cost: float
-) -> tuple[Stack, float]:
-    """No line if the delay is spread over many, as on a slow host."""
-    own, *peers = (time_by_line(run, *window) for window in windows)
-    extra = {
-        frame: line.time - sum(peer[frame].time for peer in peers if frame in peer) / len(peers)
-        for frame, line in own.items()
-    }
-    frame = max(extra, key=lambda one: extra[one], default=None)
-    return (own[frame].stack, extra[frame]) if frame and extra[frame] > cost / 4 else ((), 0.0)
-
-
-def _longest_collection(run: Run, spans: Rows) -> Stack:
-    return run.stacks[spans["stack"][np.argmax(spans["end"] - spans["start"])]]
-
-
-def _advice(by_collector: bool, stack: Stack) -> str:
-    if by_collector:
-        return (
-            "Call gc.freeze() after start-up, or gc.disable() and collect on all ranks at the "
-            "same step."
-        )
-    if is_loading_data(stack):
-        return (
-            "It waits for its DataLoader: check its share of the data, its storage and its workers."
-        )
-    if stack:
-        return "Even out that work between the ranks, or move it off the training loop."
-    return "No single line stands out: compare its host, its device and the size of its batches."

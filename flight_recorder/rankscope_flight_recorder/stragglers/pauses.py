@@ -2,103 +2,125 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from rankscope.core.model.collectives import POINT_TO_POINT, State
+from rankscope.core.capture.settings import DEFAULT_HANG_AFTER
+from rankscope.core.model.collectives import CollectiveFlag
 from rankscope.core.model.finding import Finding, Focus, Kind, known_step, locate, ranks_of
-from rankscope.core.model.frames import user_frame
+from rankscope.core.model.frames import Stack, user_frame
+from rankscope.core.model.phase import Phase
 from rankscope.core.model.run import Rank, Run
-from rankscope.core.model.tables import Rows
+from rankscope.core.model.span_kind import SpanKind
+from rankscope.core.model.tables import STEPS, UNKNOWN
 from rankscope.core.text import capitalized, counted, duration, name_ranks
-from rankscope.core.timing.matching import line_up
-from rankscope_flight_recorder.stragglers.lines import time_by_line
+from rankscope.core.timing.arrivals import arrivals, reached_times
+from rankscope.core.timing.intervals import Intervals, between
+from rankscope.core.timing.phases import phase_at
+from rankscope.core.timing.sampled_lines import Window, costliest_lines
+from rankscope_flight_recorder.stragglers.costly_phases import costly_phases
 from rankscope_flight_recorder.verdict import wording
-from rankscope_flight_recorder.verdict.waiting.blocking import warming_up
-from rankscope_flight_recorder.verdict.waiting.situation import hang_after_ns, situation_of
 
 _MOST_PAUSES_EXAMINED = 20
 
 
+class _Wait(NamedTuple):
+    length: int
+    rank: Rank
+    row: int
+    until: int
+
+
 def analyze(run: Run) -> Iterator[Finding]:
-    waiters: dict[tuple[int, ...], dict[int, Rows]] = {}
-    for rank in run:
-        for row in _long_waits(run, rank):
-            pair = (rank.number, int(row["peer"])) if row["op"] in POINT_TO_POINT else ()
-            waiters.setdefault((int(row["group"]), int(row["seq"]), *pair), {})[rank.number] = row
-    longest = sorted(waiters.values(), key=lambda rows: -max(map(_length, rows.values())))
+    waits = {rank.number: _long_waits(run, rank) for rank in run}
+    by_latecomer: dict[tuple[int, int], list[_Wait]] = {}
+    for number, rank_waits in waits.items():
+        for wait in rank_waits:
+            arrival = arrivals(run)[number][wait.row]
+            by_latecomer.setdefault((arrival["last"], arrival["last_row"]), []).append(wait)
+    longest_first = sorted(by_latecomer.items(), key=lambda item: -_longest(item[1]).length)
     by_cause: dict[object, list[Finding]] = {}
-    waited = {(number, int(row["step"])) for rows in longest for number, row in rows.items()}
-    for rows in longest[:_MOST_PAUSES_EXAMINED]:
-        late = _latecomer(run, rows)
-        # One that was itself waiting in that step only passed the pause on.
-        if late and (late[0].number, late[2]) not in waited:
-            finding = _pause(run, rows, *late)
-            by_cause.setdefault((late[0].number, finding.locations[:1]), []).append(finding)
+    awaited_phases = set()
+    for (number, row), waiters in longest_first[:_MOST_PAUSES_EXAMINED]:
+        late, length = run.ranks[number], _longest(waiters).length
+        arrived = int(reached_times(late.collectives[row : row + 1])[0])
+        absence = between(arrived - length, arrived)
+        # A rank that was itself waiting then only passed the pause on.
+        if any(2 * _overlap(wait, absence) > length for wait in waits[number]):
+            continue
+        phase = phase_at(run, late, arrived - length // 2)
+        if phase in (Phase.EVALUATION, Phase.CHECKPOINT):
+            awaited_phases.add(phase)
+        else:
+            finding = _pause(run, waiters, late, row, absence)
+            by_cause.setdefault((number, finding.locations[:1]), []).append(finding)
     for first, *again in by_cause.values():
         more = (f"It happened {counted(len(again), 'more time')}.",) if again else ()
         yield replace(first, evidence=first.evidence + more)
+    yield from costly_phases(run, awaited_phases)
 
 
-def _length(row: Rows) -> int:
-    return int(row["end"] - row["issued"])
+def _longest(waits: list[_Wait]) -> _Wait:
+    return max(waits, key=lambda wait: wait.length)
 
 
-def _long_waits(run: Run, rank: Rank) -> Rows:
-    rows = rank.collectives
-    long = (
-        (rows["state"] == State.DONE)
-        & (rows["issued"] > 0)
-        & (rows["end"] - rows["issued"] >= hang_after_ns(run))
-    )
-    for wait in situation_of(run).waits.get(rank.number, ()):
-        if wait.row is not None:  # it ended by failing
-            long[wait.row :] = False
-    # An async call that stays open over several steps held nobody up.
-    ended_in = np.searchsorted(rows["issued"], rows["end"][long]) - 1
-    found: Rows = rows[long][rows["step"][ended_in] == rows["step"][long]]
-    return found
+def _overlap(wait: _Wait, times: Intervals) -> int:
+    return (between(wait.until - wait.length, wait.until) & times).total
 
 
-def _latecomer(run: Run, rows: dict[int, Rows]) -> tuple[Rank, int, int] | None:
-    """The rank, the time on its own clock at which it arrived, and its step."""
-    row = next(iter(rows.values()))
-    if row["op"] in POINT_TO_POINT:
-        peer = run.ranks.get(int(row["peer"]))
-        if peer is None:
-            return None
-        theirs = peer.collectives
-        answer = (theirs["op"] == sum(POINT_TO_POINT) - row["op"]) & (
-            theirs["peer"] == next(iter(rows))
-        )
-        answers = theirs[answer & (theirs["group"] == row["group"]) & (theirs["seq"] == row["seq"])]
-        prompt = {peer.number: answers[-1]} if len(answers) else {}
+def _long_waits(run: Run, rank: Rank) -> list[_Wait]:
+    shortest = run.hang_after_ns or int(DEFAULT_HANG_AFTER * 1e9)
+    rows, reached = rank.collectives, reached_times(rank.collectives)
+    long = np.flatnonzero((reached > 0) & (rows["end"] - reached >= shortest))
+    if not len(long):
+        return []
+    table, calls = arrivals(run)[rank.number][long], rows[long]
+    arrival = np.maximum(calls["start"], reached[long]) + table["waiting"]
+    on_host = calls["flags"] & CollectiveFlag.ON_DEVICE.value == 0
+    # gloo also marks the end of a call that timed out before the last rank came.
+    has_met = (table["last"] != UNKNOWN) & ~(on_host & (arrival >= calls["end"]))
+    # A call that stayed open while the rank went on held nobody up until then.
+    step_ends = rank.table(STEPS, keep=False)["end"] if on_host.all() else reached[:0]
+    events = np.sort(np.concatenate([reached, step_ends]))
+    since = events[np.searchsorted(events, arrival) - 1]
+    waits = {}
+    for at in np.flatnonzero(has_met & (arrival - since >= shortest)).tolist():
+        waits[since[at]] = _Wait(int(arrival[at] - since[at]), rank, long[at], int(arrival[at]))
+    return list(waits.values())
+
+
+def _pause(run: Run, waiters: list[_Wait], late: Rank, row: int, absence: Intervals) -> Finding:
+    wait, call = _longest(waiters), late.collectives[row]
+    victims = ranks_of(waiter.rank.number for waiter in waiters)
+    arrived = int(absence.ends[0])
+    if call["issued"] > 0 and 2 * (arrived - call["issued"]) > wait.length:
+        stack = run.stacks[call["stack"]]
+        doing = f"the device of rank {late.number} ran work queued before {user_frame(stack)}"
     else:
-        lined = line_up(run).get(int(row["group"]))
-        position = lined.position_of(int(row["seq"])) if lined else None
-        everyone = lined.at(position) if lined and position is not None else {}
-        prompt = {
-            number: own for number, own in everyone.items() if number not in rows and own["end"] > 0
-        }
-    if not prompt:
-        return None
-    number = min(prompt, key=lambda one: _length(prompt[one]))
-    return run.ranks[number], int(prompt[number]["issued"]), int(prompt[number]["step"])
-
-
-def _pause(run: Run, rows: dict[int, Rows], late: Rank, arrived: int, step: int) -> Finding:
-    row = max(rows.values(), key=_length)
-    lines = time_by_line(run, late, arrived - _length(row), arrived)
-    stack = max(lines.values(), key=lambda one: one.time).stack if lines else ()
-    doing = f"was {warming_up(stack) or 'busy'} at {user_frame(stack)}" if stack else "was late"
+        lines = costliest_lines(run, Window(late, absence))
+        stack = lines[0].stack if lines else ()
+        doing = f"rank {late.number} was late"
+        if stack:
+            doing = (
+                f"rank {late.number} was {_activity(late, absence, stack)} at {user_frame(stack)}"
+            )
+    operation = wording.operation(wait.rank.collectives[wait.row])
     return Finding(
         Kind.PAUSE,
         capitalized(
-            f"{name_ranks(rows)} waited {duration(_length(row))} in {wording.operation(row)} "
-            f"while rank {late.number} {doing}"
+            f"{name_ranks(victims)} waited {duration(wait.length)} in {operation} while {doing}"
         ),
-        known_step(step),
-        victims=ranks_of(rows),
+        known_step(call["step"]),
+        victims=victims,
         locations=locate({late.number: stack}),
-        _focus=Focus(arrived, late.number, int(row["group"]), int(row["seq"])),
+        _focus=Focus(arrived, late.number, int(call["group"]), int(call["seq"])),
     )
+
+
+def _activity(rank: Rank, absence: Intervals, stack: Stack) -> str:
+    compiles = Intervals.of(rank.spans, rank.spans["kind"] == SpanKind.COMPILE)
+    if 2 * (compiles & absence).total > absence.total:
+        return "compiling"
+    is_importing = any(frame.file.startswith("<frozen importlib") for frame in stack)
+    return "importing" if is_importing else "busy"

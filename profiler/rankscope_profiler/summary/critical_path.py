@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rankscope.core.model.kernel_names import readable
 from rankscope.core.model.run import Run
 from rankscope.core.model.tables import UNKNOWN, DeviceKind
+from rankscope.core.timing.arrivals import arrivals
 from rankscope.core.timing.intervals import Intervals, between
 from rankscope_profiler.summary.activity import LAUNCH_LATENCY_NS, Activity
-from rankscope_profiler.summary.arrivals import arrivals
 from rankscope_profiler.summary.collectives import op_name
 from rankscope_profiler.summary.dependencies import Dependencies
-from rankscope_profiler.summary.kernel_names import readable
 
 _HOST = "host"
 _RANKS_KEPT = 16

@@ -7,9 +7,9 @@ import numpy as np
 from rankscope.core.model.collectives import CollectiveFlag
 from rankscope.core.model.columns import median
 from rankscope.core.model.tables import UNKNOWN
+from rankscope.core.timing.arrivals import arrivals
 from rankscope.core.timing.intervals import Intervals
 from rankscope_profiler.summary.activity import Activity
-from rankscope_profiler.summary.arrivals import arrivals
 
 _WORTH_NAMING = 0.05
 _LEAD_OVER_THE_NEXT = 2

@@ -10,6 +10,7 @@ from rankscope.core.capture.import_hook import when_imported
 from rankscope.core.capture.rings import RecordRing
 from rankscope.core.capture.source import Source
 from rankscope.core.capture.wrappers import wrap
+from rankscope.core.cgroups import read_kernel_file
 from rankscope.core.model.phase import Phase
 
 if TYPE_CHECKING:
@@ -116,8 +117,5 @@ def _ring(session: "Session") -> RecordRing:
 
 def _bytes_written() -> int:
     """By this thread. 0 where the kernel does not count them."""
-    try:
-        with open("/proc/thread-self/io", "rb") as counters:
-            return int(counters.read().split()[3])
-    except (OSError, IndexError, ValueError):
-        return 0
+    counters = read_kernel_file("/proc/thread-self/io").split()
+    return int(counters[3]) if counters[2:3] == [b"wchar:"] else 0

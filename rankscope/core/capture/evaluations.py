@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from rankscope.core.capture.import_hook import hide_this_frame
 from rankscope.core.capture.source import Source
 from rankscope.core.capture.wrappers import never_compile
 
@@ -43,9 +44,14 @@ def _observed(original: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(original)
     def switch(*args: Any, **kwargs: Any) -> None:
+        if is_dynamo_compiling():
+            return original(*args, **kwargs)
         was_enabled = is_grad_enabled()
-        original(*args, **kwargs)
-        if not is_dynamo_compiling():
-            grad_mode_switched(was_enabled, is_grad_enabled())
+        try:
+            original(*args, **kwargs)
+        except BaseException as error:
+            hide_this_frame(error)
+            raise
+        return grad_mode_switched(was_enabled, is_grad_enabled())
 
     return switch

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from rankscope.core.capture.import_hook import when_imported
+from rankscope.core.capture.import_hook import hide_this_frame, when_imported
 from rankscope.core.capture.source import Source
 
 
@@ -37,6 +37,9 @@ def wrap(
         state = before(*args, **kwargs)
         try:
             return original(*args, **kwargs)
+        except BaseException as error:
+            hide_this_frame(error)
+            raise
         finally:
             if after:
                 after(state)

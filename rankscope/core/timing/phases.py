@@ -117,12 +117,12 @@ def _phases_of(rank: Rank) -> Rows:
 
 
 def _recorded(rank: Rank) -> Rows:
-    rows: Rows = rank.table(PHASES, keep=False)
+    rows = rank.table(PHASES, keep=False)
     is_known = np.isin(rows["kind"], (Phase.EVALUATION, Phase.CHECKPOINT)) & (rows["start"] > 0)
-    rows = rows[is_known & (rows["end"] != rows["start"])]
-    is_open = rows["end"] < rows["start"]
-    rows["end"][is_open] = np.maximum(rows["start"][is_open] + 1, rank.process.last_seen)
-    return rows
+    kept: Rows = rows[is_known & (rows["end"] != rows["start"])]
+    is_open = kept["end"] < kept["start"]
+    kept["end"][is_open] = np.maximum(kept["start"][is_open] + 1, rank.process.last_seen)
+    return kept
 
 
 def _without_routine(rows: Rows) -> Rows:

@@ -5,9 +5,9 @@ import numpy as np
 from rankscope.core.model.collectives import Op
 from rankscope.core.model.columns import lengths, sums
 from rankscope.core.model.tables import UNKNOWN, Rows
+from rankscope.core.timing.arrivals import arrivals
 from rankscope.core.timing.intervals import Intervals
 from rankscope_profiler.summary.activity import Activity
-from rankscope_profiler.summary.arrivals import arrivals
 from rankscope_profiler.summary.collectives import message_bytes, op_name
 from rankscope_profiler.summary.hints.loss import Loss, costliest_stack, sampled_steps
 

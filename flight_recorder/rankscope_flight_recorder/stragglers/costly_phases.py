@@ -1,0 +1,77 @@
+"""Evaluations and checkpoints are no fault, but the reader should know when they cost much."""
+
+from collections.abc import Collection, Iterator
+
+from rankscope.core.model.columns import lengths
+from rankscope.core.model.finding import Finding, Focus, Kind, known_step, locate, ranks_of
+from rankscope.core.model.frames import user_frame
+from rankscope.core.model.phase import Phase
+from rankscope.core.model.run import Rank, Run
+from rankscope.core.model.tables import STEPS, Rows
+from rankscope.core.quoting import quote_stack
+from rankscope.core.text import capitalized, columns, counted, duration, name_ranks
+from rankscope.core.timing.intervals import Intervals
+from rankscope.core.timing.phases import phases
+from rankscope.core.timing.sampled_lines import Window, costliest_lines
+
+_LEAST_SHARE = 0.1
+_LEAST_COST_NS = 2 * 10**9
+_ADVICE = {
+    Phase.EVALUATION: "Evaluate less often, or on fewer samples.",
+    Phase.CHECKPOINT: "Save less often, or in the background, as with "
+    "torch.distributed.checkpoint.async_save.",
+}
+_ADVICE_FOR_SOME_RANKS = "Split the evaluation between all ranks, or evaluate less often."
+
+
+def costly_phases(run: Run, awaited: Collection[Phase]) -> Iterator[Finding]:
+    """The `awaited` ones made a rank wait as long as a hang, so they are always reported."""
+    for phase in _ADVICE:
+        rows_of = {rank.number: rows for rank in run if len(rows := _ended(run, rank, phase))}
+        if not rows_of:
+            continue
+        rank = run.ranks[max(rows_of, key=lambda number: lengths(rows_of[number]).sum())]
+        rows, steps = rows_of[rank.number], rank.table(STEPS, keep=False)
+        cost = int(lengths(rows).sum())
+        bounds = [*rows["start"][:1], *rows["end"][-1:], *steps["start"][:1], *steps["end"][-1:]]
+        share = cost / (max(bounds) - min(bounds))
+        is_costly = len(steps) and cost >= _LEAST_COST_NS and share >= _LEAST_SHARE
+        if is_costly or phase in awaited:
+            yield _finding(run, phase, rank, rows, ranks_of(rows_of), share)
+
+
+def _ended(run: Run, rank: Rank, phase: Phase) -> Rows:
+    """One in which the rank hung or died is the verdict's to explain."""
+    rows = phases(run)[rank.number]
+    ended: Rows = rows[(rows["kind"] == phase) & (rows["end"] != rank.process.last_seen)]
+    return ended
+
+
+def _finding(
+    run: Run, phase: Phase, rank: Rank, rows: Rows, doers: tuple[int, ...], share: float
+) -> Finding:
+    longest, cost = rows[lengths(rows).argmax()], int(lengths(rows).sum())
+    stack = run.stacks[longest["stack"]]
+    idle = ranks_of(run.ranks.keys() - set(doers))
+    summary = f"{counted(len(rows), phase.label)} took {duration(cost)}, {share:.0%} of the time"
+    if idle:
+        summary += f", while only {name_ranks(doers)} worked"
+    stacks, evidence = [stack], []
+    if stack:
+        evidence.append(("begins at", *quote_stack(stack, rank)))
+    for line in costliest_lines(run, Window(rank, Intervals.of(rows)))[:1]:
+        if user_frame(line.stack) != user_frame(stack):
+            stacks.insert(0, line.stack)
+            evidence.append(
+                (f"{duration(min(line.time, cost))} at", *quote_stack(line.stack, rank))
+            )
+    return Finding(
+        Kind.PAUSE,
+        capitalized(summary),
+        known_step(longest["step"]),
+        victims=idle,
+        locations=locate(*({rank.number: each} for each in stacks)),
+        evidence=tuple(columns(evidence)),
+        advice=_ADVICE_FOR_SOME_RANKS if idle and phase is Phase.EVALUATION else _ADVICE[phase],
+        _focus=Focus(int(longest["start"]), rank.number),
+    )

@@ -1,0 +1,97 @@
+"""Tells a slow device from a slow host, and finds the lines that queued the device's slow work."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rankscope.core.model.columns import lengths, named
+from rankscope.core.model.frames import Stack, user_frame
+from rankscope.core.model.run import Rank, Run
+from rankscope.core.model.tables import OPERATORS, UNKNOWN, Rows
+from rankscope.core.timing.replay import peers_work_by_place, work_by_place
+from rankscope.core.timing.sampled_lines import LineTime
+from rankscope.core.timing.step_times import StepTimes, step_marks
+from rankscope.core.timing.timeline import Timeline
+from rankscope_flight_recorder.stragglers.episodes import Episode
+
+_WAITS_FOR_THE_DEVICE = frozenset(
+    f"aten::{name}"
+    for name in ("_local_scalar_dense", "copy_", "nonzero", "masked_select", "equal")
+)
+_LONGEST_LAUNCH_NS = 10**6
+
+
+class Stretch(NamedTuple):
+    """The device's work between two events, each known by the call that queued it."""
+
+    after: Stack
+    until: Stack
+    excess: float
+    """In a slow step."""
+
+
+def without_syncs(run: Run, rank: Rank, lines: list[LineTime]) -> list[LineTime]:
+    """A host's time on a line that waits for the device is the device's time."""
+    operators = rank.table(OPERATORS, keep=False)
+    operators = operators[lengths(operators) > _LONGEST_LAUNCH_NS]
+    syncs = operators[named(run, operators["name"], _WAITS_FOR_THE_DEVICE.__contains__)]
+    frames = {user_frame(run.stacks[stack]) for stack in np.unique(syncs["stack"]).tolist()}
+
+    def is_sync(stack: Stack) -> bool:
+        in_torchs_sync = any(
+            frame.is_framework and frame.function == "synchronize" for frame in stack
+        )
+        return in_torchs_sync or user_frame(stack) in frames
+
+    return [line for line in lines if not is_sync(line.stack)]
+
+
+def is_device_slow(
+    run: Run, times: StepTimes, episode: Episode, has_host_line: bool, has_sync_line: bool
+) -> bool:
+    """What the device did after the host had queued the next event is surely the device's work.
+
+    Before that it may have worked or stood idle, and only the host's lines can tell which.
+    """
+    events = times.timeline(run, episode.row)
+    issued, _ = _origins(times.ranks[episode.row], events)
+    is_slow = np.isin(events.column, episode.slow_columns)
+    queued_work = np.minimum(events.work, events.time - issued).clip(0)[is_slow].sum()
+    usual_work = events.work[is_slow].sum() - episode.delay
+    if 2 * (queued_work - usual_work) >= episode.delay:
+        return True
+    return not has_host_line and (has_sync_line or 2 * queued_work >= episode.delay)
+
+
+def slowest_stretch(run: Run, times: StepTimes, episode: Episode) -> Stretch | None:
+    """None if the delay is spread over many."""
+    events, slow = times.timeline(run, episode.row), episode.slow_columns
+    work = work_by_place(events, slow)
+    if episode.has_replicas:
+        usual = peers_work_by_place(run, times, episode.peers, slow)
+    else:
+        usual = work_by_place(events, episode.quick_columns(times))
+    excess = work - np.pad(usual, (0, len(work)))[: len(work)]
+    place = int(excess.argmax())
+    if 2 * excess[place] * len(slow) < episode.delay:
+        return None
+    _, stacks = _origins(times.ranks[episode.row], events)
+    event = np.flatnonzero(np.isin(events.column, slow) & (events.place == place))[-1]
+    earlier = stacks[:event][stacks[:event] != 0]
+    if not len(earlier) or not stacks[event]:
+        return None
+    return Stretch(run.stacks[earlier[-1]], run.stacks[stacks[event]], float(excess[place]))
+
+
+def _origins(rank: Rank, events: Timeline) -> tuple[Rows, Rows]:
+    """When the host queued each event, and from which stack."""
+    rows, is_call = rank.collectives[events.row], events.row != UNKNOWN
+    queued = np.where(is_call, rows["issued"], events.time)
+    stacks = np.where(is_call, rows["stack"], 0)
+    marks, bounds = step_marks(rank), np.flatnonzero(~is_call)
+    _, marked, indexes = np.intersect1d(events.time[bounds], marks["reached"], return_indices=True)
+    queued[bounds[marked]], stacks[bounds[marked]] = (
+        marks["queued"][indexes],
+        marks["stack"][indexes],
+    )
+    return queued, stacks

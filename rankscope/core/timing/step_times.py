@@ -1,0 +1,139 @@
+"""How each rank's steps divide into its own work and waiting for the others."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rankscope.core.model.device_marks import MarkKind
+from rankscope.core.model.run import Rank, Run
+from rankscope.core.model.tables import DEVICE_MARKS, STEPS, UNKNOWN, Rows
+from rankscope.core.timing.arrivals import reached_times
+from rankscope.core.timing.matching import ABSENT, line_up
+from rankscope.core.timing.phases import ordinary_steps
+from rankscope.core.timing.timeline import Timeline, runs_on_device, timeline
+
+_STRETCHES_WITHOUT_STEPS = 64
+_MOST_STEPS = 4096
+
+
+@dataclass(frozen=True)
+class StepTimes:
+    """Nanoseconds, with a row for each rank and a column for each step that all of them have.
+
+    Where a rank's collectives run on a device, the times are the device's.
+    """
+
+    ranks: list[Rank]
+    steps: Rows
+    """UNKNOWN in a job without steps, whose columns are equal stretches of collectives."""
+    is_ordinary: Rows
+    """For each column: no rank started up, evaluated or saved a checkpoint in it."""
+    start: Rows
+    end: Rows
+    waiting: Rows
+    """Held up in collectives."""
+    descheduled: Rows
+    """Ready to run, with no core free."""
+
+    @property
+    def lengths(self) -> Rows:
+        lengths: Rows = self.end - self.start
+        return lengths
+
+    @property
+    def work(self) -> Rows:
+        work: Rows = self.lengths - self.waiting
+        return work
+
+    def timeline(self, run: Run, row: int) -> Timeline:
+        return timeline(run, self.ranks[row], self.start[row], self.end[row])
+
+
+def step_times(run: Run) -> StepTimes | None:
+    """None unless two ranks have timed collectives."""
+    return run.once(_step_times)
+
+
+def _step_times(run: Run) -> StepTimes | None:
+    ranks = [rank for rank in run if (reached_times(rank.collectives) > 0).any()]
+    if len(ranks) < 2:
+        return None
+    tables = _common_steps(run, ranks) or _stretches(run, ranks)
+    if tables is None:
+        return None
+    steps, is_ordinary = tables
+    start, end = steps["start"], steps["end"]
+    waiting = [
+        timeline(run, rank, *bounds).held.within(*bounds)
+        for rank, *bounds in zip(ranks, start, end, strict=True)
+    ]
+    numbers = steps["step"][0].astype(np.int64)
+    return StepTimes(
+        ranks, numbers, is_ordinary, start, end, np.array(waiting), steps["descheduled"]
+    )
+
+
+def _common_steps(run: Run, ranks: list[Rank]) -> tuple[Rows, Rows] | None:
+    tables, left_out = [], []
+    for rank in ranks:
+        steps = rank.table(STEPS, keep=False)
+        left_out.append(steps["step"][~ordinary_steps(run, steps)])
+        steps = _in_order(steps)[-_MOST_STEPS:]
+        steps = _on_device(rank, steps) if runs_on_device(rank) else steps
+        # Only steps that the ring of collectives still covers.
+        reached = reached_times(rank.collectives)
+        is_covered = steps["start"] >= reached[(reached > 0).argmax()]
+        tables.append(steps[is_covered & (steps["end"] > steps["start"])])
+    common = tables[0]["step"]
+    for steps in tables[1:]:
+        common = common[np.isin(common, steps["step"])]
+    if not len(common):
+        return None
+    chosen = np.array([steps[np.searchsorted(steps["step"], common)] for steps in tables])
+    return chosen, ~np.isin(common, np.concatenate(left_out))
+
+
+def _in_order(steps: Rows) -> Rows:
+    """A job that sets its count back, as after a rollback, keeps the later steps of each number."""
+    lowest_later = np.minimum.accumulate(steps["step"][::-1])[::-1]
+    ordered: Rows = steps[steps["step"] < np.append(lowest_later[1:], np.iinfo(np.int32).max)]
+    return ordered
+
+
+def step_marks(rank: Rank) -> Rows:
+    """The DEVICE_MARKS at the ends of steps that the device has reached."""
+    marks = rank.table(DEVICE_MARKS, keep=False)
+    reached: Rows = marks[(marks["kind"] == MarkKind.STEP) & (marks["reached"] > 0)]
+    return reached
+
+
+def _on_device(rank: Rank, steps: Rows) -> Rows:
+    """The host may be many steps ahead. Without a mark, a step ends with its last collective."""
+    moved, rows, marks = steps.copy(), rank.collectives, step_marks(rank)
+    ends = np.full(len(steps) + 1, UNKNOWN)  # the last takes what belongs to no step
+
+    def positions(numbers: Rows) -> Rows:
+        nearest = np.searchsorted(steps["step"], numbers)
+        return np.where(np.append(steps["step"], UNKNOWN)[nearest] == numbers, nearest, len(steps))
+
+    np.maximum.at(ends, positions(rows["step"]), rows["end"])
+    ends[positions(marks["step"] - 1)] = marks["reached"]
+    ends[positions(rows["step"][reached_times(rows) <= 0])] = UNKNOWN
+    moved["start"], moved["end"] = np.append(UNKNOWN, ends)[: len(steps)], ends[:-1]
+    return moved
+
+
+def _stretches(run: Run, ranks: list[Rank]) -> tuple[Rows, Rows] | None:
+    groups = [lined for lined in line_up(run).values() if lined.ranks == ranks]
+    if not groups:
+        return None
+    lined = max(groups, key=lambda group: len(group.seqs))
+    positions = np.flatnonzero((lined.rows != ABSENT).all(0))
+    positions = positions[:: max(1, len(positions) // _STRETCHES_WITHOUT_STEPS)]
+    ends = lined.column("end", positions)
+    ends = np.maximum.accumulate(ends[:, (ends > 0).all(0)], axis=1)
+    if ends.shape[1] < 2:
+        return None
+    stretches = STEPS.rows(ends[:, 1:].size).reshape(len(ranks), -1)
+    stretches["start"], stretches["end"], stretches["step"] = ends[:, :-1], ends[:, 1:], UNKNOWN
+    return stretches, np.ones(ends.shape[1] - 1, bool)
