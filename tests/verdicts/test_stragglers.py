@@ -242,7 +242,7 @@ def test_the_cpu_limit_is_read_from_either_kind_of_control_group(tmp_path, group
     for name, text in {"self/cgroup": groups, "job/rank/cpu.max": "max 100000", **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert cpu_quota(tmp_path, tmp_path) == (0.5, 7000)
+    assert cpu_quota(str(tmp_path), str(tmp_path)) == (0.5, 7000)
     assert cpu_quota(tmp_path / "missing", tmp_path) is None
 
 
