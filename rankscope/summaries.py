@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from rankscope.core.model.frames import line_of
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import HOST_DEVICE
 from rankscope_profiler.summary.memory import Holders, MemoryLine
@@ -21,7 +22,7 @@ def memory_holders(run: Run, rank: Rank) -> Holders | None:
     overview = memory_overview(run, rank)
     lines = [
         MemoryLine(
-            name=str(line.frame or "(no stack was recorded)"),
+            name=str(line_of(line.stack) or "(no line)"),
             device=None if line.device == HOST_DEVICE else line.device,
             bytes=line.bytes,
             blocks=line.blocks,

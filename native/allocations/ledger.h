@@ -1,4 +1,7 @@
-// The live bytes of host tensors for each allocating stack, kept in place in one dump.
+// The live bytes of host tensors for each allocating stack, and their peak, in place in one dump.
+//
+// Walking the stack is most of an allocation's cost. So a small block gets its stack only in a
+// detailed step, while `want_lines` holds, or if it makes a new peak.
 #pragma once
 
 #include <utility>
@@ -17,16 +20,23 @@ class Ledger {
   // Most allocations are scalars, which weigh far less than the tensor objects around them.
   bool wants(size_t bytes) const { return bytes > kScalarBytes || load_relaxed(wants_scalars_); }
   void want_scalars(bool wanted) { store_relaxed(wants_scalars_, wanted); }
+  void want_lines(bool wanted) { store_relaxed(wants_lines_, wanted); }
 
   // These three neither block nor allocate, on any thread.
-  void add(const void* block, size_t bytes);
+  void add(const void* pointer, size_t bytes);
   // Whether the block was one of ours.
-  bool remove(const void* block);
+  bool remove(const void* pointer);
   void note_failure(size_t requested);
 
   int64_t live_bytes() const { return load_relaxed(live_bytes_); }
-  // 0 for an unknown block.
-  StackId stack_of(const void* block) const;
+  // All bytes that were ever allocated. Threads that allocate at once may lose a few.
+  int64_t turnover() const { return load_relaxed(turnover_); }
+  // It changes with each new peak.
+  uint32_t peak_number() const { return load_relaxed(peak_number_); }
+  // As of the last `sample`.
+  int64_t sampled_blocks() const { return sampled_blocks_; }
+  // A live block's stack, and whether it was already live at the peak.
+  std::optional<std::pair<StackId, bool>> look_up(const void* pointer) const;
   // Adds a row to the table "memory".
   void log_level();
   // Copies the live figures to the sampled ones, and returns by how much stacks have changed.
@@ -41,18 +51,29 @@ class Ledger {
   // Its id in `sites_`.
   RecordId site_of(StackId stack);
   RecordId current_site();
+  void change(Site& site, int64_t bytes, int32_t blocks);
+  void note_peak(int64_t live, StackId stack);
   template <class Visit>
   void each_site(Visit&& visit);
 
+  // Every allocation touches these, so they lie together.
+  int64_t live_bytes_ = 0;
+  int64_t turnover_ = 0;
+  int64_t high_since_level_ = 0;
+  int64_t next_peak_ = 0;  // more than this makes a new peak
+  uint32_t peak_number_ = 0;
+  bool wants_scalars_ = false;
+  bool wants_lines_ = true;
+  BlockTable blocks_;
   Ring& sites_;
+
   Ring& levels_;
+  Ring& peak_;
   Ring& failures_;
   IdCache site_ids_;
+  int64_t sampled_blocks_ = 0;
   // By the addresses in the frames alone, which freed code can pass on. So each sample clears it.
   uint64_t recent_sites_[1024] = {};
-  BlockTable blocks_;
-  int64_t live_bytes_ = 0;
-  bool wants_scalars_ = false;
 };
 
 }  // namespace rankscope

@@ -1,6 +1,7 @@
 """Tells steady growth from warm-up, caches that level off, sawteeth, noise and single jumps."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,6 +36,12 @@ class Growth:
 def floor_of(levels: Floats) -> Floats:
     """At each sample, what was never given back afterwards."""
     return np.minimum.accumulate(levels[::-1])[::-1]
+
+
+def kept_gain(turns: NDArray[Any], levels: NDArray[Any], during: Growth) -> float:
+    """How much of what another series gained in that time it kept."""
+    floor = floor_of(levels.astype(float))
+    return float(floor[-1] - np.interp(during.first_turn, turns, floor))
 
 
 def steady_growth(turns: Floats, levels: Floats, least: float = 1) -> Growth | None:

@@ -6,8 +6,8 @@ import numpy as np
 
 from rankscope.core.model.run import Rank
 from rankscope.core.model.tables import Rows, Table
-from rankscope_sanitizer.memory.growth import Floats, Growth, floor_of, steady_growth
-from rankscope_sanitizer.memory.tables import USAGE
+from rankscope_sanitizer.memory.growth import Floats, Growth, kept_gain, steady_growth
+from rankscope_sanitizer.memory.tables import USAGE, WORKER_USAGE
 
 
 class History:
@@ -26,22 +26,24 @@ class History:
         return steady_growth(rows["turn"].astype(float), rows[column].astype(float), least)
 
     def gain(self, column: str, during: Growth) -> float:
-        """How much of what the column gained in that time it kept."""
-        floor = floor_of(self.rows[column].astype(float))
-        return float(floor[-1] - np.interp(during.first_turn, self.rows["turn"], floor))
+        return kept_gain(self.rows["turn"], self.rows[column], during)
+
+    def knows(self, column: str) -> bool:
+        return bool((self.rows[column] >= 0).any())
 
     def tracks(self, table: Table, key: str) -> Iterator[tuple[int, Floats, Floats]]:
         """Each track's key, turns and amounts."""
-        rows = self.rank.table(table, keep=False)
-        rows = rows[np.argsort(rows[key], kind="stable")]
-        for track in np.split(rows, np.flatnonzero(np.diff(rows[key])) + 1):
-            if len(track := self._in_order(track)):
-                yield int(track[key][0]), track["turn"].astype(float), track["amount"].astype(float)
+        for track in self._series(table, key):
+            yield int(track[key][0]), track["turn"].astype(float), track["amount"].astype(float)
+
+    def loaders(self) -> list[Rows]:
+        """The WORKER_USAGE of each DataLoader."""
+        return list(self._series(WORKER_USAGE, "stack"))
 
     def growing(self, table: Table, key: str, least: float = 1) -> dict[int, Growth]:
         tracks = self.tracks(table, key) if len(self.rows) > 1 else ()
-        found = {key: steady_growth(turns, amounts, least) for key, turns, amounts in tracks}
-        return {key: growth for key, growth in found.items() if growth}
+        growths = {key: steady_growth(turns, amounts, least) for key, turns, amounts in tracks}
+        return {key: growth for key, growth in growths.items() if growth}
 
     def drain_per_turn(self, table: Table) -> float:
         """By how much the stacks that shrink steadily shrink together."""
@@ -68,6 +70,13 @@ class History:
 
     def latest(self, column: str) -> int:
         return int(self.rows[column][-1])
+
+    def _series(self, table: Table, key: str) -> Iterator[Rows]:
+        rows = self.rank.table(table, keep=False)
+        rows = rows[np.argsort(rows[key], kind="stable")]
+        for series in np.split(rows, np.flatnonzero(np.diff(rows[key])) + 1):
+            if len(series := self._in_order(series)):
+                yield series
 
     def _in_order(self, rows: Rows) -> Rows:
         rows = rows[rows["turn"] > 0 if self.has_steps else rows["turn"] < 0]

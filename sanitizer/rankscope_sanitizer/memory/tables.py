@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from rankscope.core.model.memory_tables import HOLDERS as HOLDERS
 from rankscope.core.model.tables import Table
 
 USAGE = Table(
@@ -22,10 +23,37 @@ USAGE = Table(
             ("descriptors_limit", "<i8"),
             ("threads_limit", "<i8"),
             ("own_shared", "<i8"),  # the most that the dump itself can add to `shared`
+            ("private", "<i8"),  # `anonymous`, with the holes in malloc's heap
+            ("free_heap", "<i8"),  # those holes, resident or not
+            ("writable", "<i8"),  # private mappings, whether or not their pages are in use
+            ("mapped", "<i8"),  # all mappings
+            ("device_blocks", "<i8"),  # live allocations on all devices
+            # What the latest measured step allocated, on the host and on devices together:
+            ("step_turnover", "<i8"),
+            ("backward_turnover", "<i8"),
         ]
+    ),
+    (
+        *("private", "free_heap", "writable", "mapped"),
+        *("device_blocks", "step_turnover", "backward_turnover"),
     ),
 )
 """The process over the whole run, thinned out and in no order."""
+
+WORKER_USAGE = Table(
+    "worker_usage",
+    np.dtype(
+        [
+            ("resident", "<i8"),  # private and shared, without files
+            ("mapped", "<i8"),
+            ("turn", "<i8"),
+            ("stack", "<i4"),  # that started the workers
+            ("workers", "<i4"),
+            ("batches_ahead", "<i4"),  # the most that they make before the rank takes one
+        ]
+    ),
+)
+"""The workers of each DataLoader together, at the samples at which they were running."""
 
 _TRACK = np.dtype([("amount", "<i8"), ("turn", "<i8"), ("stack", "<i4"), ("key", "<i4")])
 
@@ -37,23 +65,6 @@ DEVICE_TRACKS = Table("device_tracks", _TRACK)
 
 DEVICE_STACK_TRACKS = Table("device_stack_tracks", _TRACK)
 """Allocated bytes on all devices for each stack, from when allocator history was turned on."""
-
-HOLDERS = Table(
-    "holders",
-    np.dtype(
-        [
-            ("bytes", "<i8"),
-            ("blocks", "<i8"),
-            ("sampled_bytes", "<i8"),  # at the last sample, which follows a step
-            ("sampled_blocks", "<i8"),
-            ("failure_bytes", "<i8"),  # when an allocation last failed
-            ("failure_blocks", "<i8"),
-            ("stack", "<i4"),
-            ("device", "<i4"),
-        ]
-    ),
-    ("device",),
-)
 
 OUT_OF_MEMORY = Table(
     "out_of_memory",

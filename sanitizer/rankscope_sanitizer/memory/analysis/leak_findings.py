@@ -6,20 +6,32 @@ from rankscope.core.model.finding import Finding, Focus, Kind, Location, locate,
 from rankscope.core.model.frames import user_frame
 from rankscope.core.model.run import Run
 from rankscope.core.model.tables import HOST_DEVICE
+from rankscope.core.quoting import quote_stack
 from rankscope.core.text import byte_size, capitalized, columns, counted
 from rankscope_sanitizer.memory.analysis import wording
-from rankscope_sanitizer.memory.analysis.leaks import Leak, Place, leaks_of
-from rankscope_sanitizer.memory.keeper_notes import Keeper, Keeping, keepers_of
+from rankscope_sanitizer.memory.analysis.leak import Leak, Place
+from rankscope_sanitizer.memory.analysis.leaks import leaks_of
+from rankscope_sanitizer.memory.holders import HoldingLine
+from rankscope_sanitizer.memory.notes import Keeper, Keeping
 from rankscope_sanitizer.resources.analysis.leftovers import LEAST_GROWTH, leftovers_of
 from rankscope_sanitizer.resources.kinds import ResourceKind
 
 _MOST_BYTES_OF_A_THREAD = 1 << 20
 _ADVICE = {
-    Place.TENSORS: "Bound what keeps them, or keep less: `.item()`, `.detach()` or a `.clone()`.",
+    Place.TENSORS: "Stop storing these tensors, or cap the list. Of a loss, keep only `.item()`.",
     Place.OUTSIDE: "Look for objects or arrays that pile up, or a graph, as by `total += loss`.",
     Place.RESIDENT: "Look for tensors, arrays or other objects that are kept for each step.",
     Place.SHARED: "Batches from DataLoader workers live there: keep a `.clone()`, not the batch.",
+    Place.WORKERS: "Look for a list or a cache that the dataset or collate_fn fills, and cap it.",
+    Place.HOLES: (
+        "Keep fewer small blocks from step to step, or write them into one buffer.\n"
+        "MALLOC_MMAP_THRESHOLD_=131072 in the job's environment keeps large blocks off the heap."
+    ),
 }
+_SMALL_TENSORS = "Small tensors pile up too, and each may keep its autograd graph alive:"
+_BETWEEN_HOLES = "What these lines allocate stays alive, and keeps the holes from merging:"
+_HOLES = "The job has freed that memory, but malloc can neither reuse it nor give it back."
+_UNTRACEABLE = "No Python object or array grows with it, so native code allocates it."
 _HOW_KEPT = {
     Keeping.DIRECT: "{path} keeps {size} of them alive, in {count}.",
     Keeping.GRAPH: "{path} keeps {size} of them alive through the autograd graph of {count}.",
@@ -36,11 +48,15 @@ def analyze(run: Run) -> Iterator[Finding]:
         for leak in leaks_of(run, rank):
             if _comes_with_resources(run, leak):
                 continue
-            frame = leak.lines[0].frame if leak.lines else None
+            frame = user_frame(leak.stack)
             line = frame and (frame.file_name, frame.line)
             causes.setdefault((leak.place, leak.device == HOST_DEVICE, line), []).append(leak)
-    for leaks in sorted(causes.values(), key=lambda own: -max(one.bytes_per_ns for one in own)):
+    for leaks in sorted(causes.values(), key=_fastest_rate, reverse=True):
         yield _finding(leaks)
+
+
+def _fastest_rate(leaks: Sequence[Leak]) -> float:
+    return max(leak.bytes_per_ns for leak in leaks)
 
 
 def _comes_with_resources(run: Run, leak: Leak) -> bool:
@@ -48,8 +64,8 @@ def _comes_with_resources(run: Run, leak: Leak) -> bool:
     history = leak.history
     if leak.place is Place.SHARED:
         leftovers = leftovers_of(run, history)
-        return any(one.growth and one.kind is ResourceKind.SHARED_MEMORY for one in leftovers)
-    if leak.place is Place.TENSORS:
+        return any(left.growth and left.kind is ResourceKind.SHARED_MEMORY for left in leftovers)
+    if leak.place in (Place.TENSORS, Place.WORKERS):
         return False
     threads = history.growth("threads", LEAST_GROWTH["threads"])
     return bool(threads and leak.growth.per_turn <= threads.per_turn * _MOST_BYTES_OF_A_THREAD)
@@ -59,11 +75,10 @@ def _finding(leaks: Sequence[Leak]) -> Finding:
     worst = max(leaks, key=lambda leak: leak.growth.per_turn)
     history, growth = worst.history, worst.growth
     ranks = ranks_of(leak.rank.number for leak in leaks)
-    keepers = _keepers(worst)
     what = worst.place.value if worst.device == HOST_DEVICE else "GPU tensors"
     rate = byte_size(growth.per_turn)
     is_even = all(byte_size(leak.growth.per_turn) == rate for leak in leaks)
-    frame = worst.lines[0].frame if worst.lines and worst.place is Place.TENSORS else None
+    frame = worst.lines[0].frame if worst.lines else None
     return Finding(
         Kind.LEAK,
         capitalized(
@@ -76,67 +91,67 @@ def _finding(leaks: Sequence[Leak]) -> Finding:
         locations=_locations(leaks, worst),
         evidence=(
             wording.piled_up(byte_size(growth.amount), history, growth),
-            *_growing_lines(worst),
-            *_growing_sums(worst),
-            *map(_keeper_sentence, keepers),
+            *_evidence(worst),
             *_outlook(leaks, worst),
         ),
-        advice=_advice(worst, keepers),
+        advice=_advice(worst),
         _focus=Focus(history.time_at(growth.first_turn), worst.rank.number),
     )
 
 
 def _locations(leaks: Sequence[Leak], worst: Leak) -> tuple[Location, ...]:
-    first = {leak.rank.number: leak.lines[0].stack for leak in leaks if leak.lines}
+    first = {leak.rank.number: leak.stack for leak in leaks}
     callers = {rank: wording.calling_stack(stack) for rank, stack in first.items()}
-    others = [{worst.rank.number: line.stack} for line in worst.lines[1 : wording.MOST_LINES]]
     sums = [{worst.rank.number: stack} for stack in worst.sums[: wording.MOST_LINES]]
-    return tuple(dict.fromkeys(locate(first, *sums, callers, *others)))
+    lines = [*worst.lines, *worst.small_tensors][1 : wording.MOST_LINES]
+    others = [{worst.rank.number: line.stack} for line in lines]
+    loaders = {leak.rank.number: leak.loader for leak in leaks}
+    return tuple(dict.fromkeys(locate(first, *sums, callers, *others, loaders)))
 
 
-def _growing_sums(leak: Leak) -> list[str]:
-    if not leak.sums:
-        return []
-    shown = leak.sums[: wording.MOST_LINES]
-    rows = columns(wording.place_cells(user_frame(stack), leak.rank) for stack in shown)
-    return [
-        "No backward pass runs these sums. If one is kept, so is the graph of all its terms:",
-        *(f"  {row}" for row in rows),
-    ]
+def _evidence(leak: Leak) -> Iterator[str]:
+    if leak.place is Place.HOLES:
+        yield _HOLES
+    yield from _line_table(leak, leak.lines)
+    if leak.loader:
+        yield "The workers are those of this loop:"
+        yield "  " + "  ".join(quote_stack(leak.loader, leak.rank)).rstrip()
+    if leak.small_tensors:
+        yield _BETWEEN_HOLES if leak.place is Place.HOLES else _SMALL_TENSORS
+        yield from _line_table(leak, leak.small_tensors)
+    if leak.sums:
+        yield "No backward pass runs these sums. If one is kept, so is the graph of all its terms:"
+        shown = leak.sums[: wording.MOST_LINES]
+        yield from (f"  {row}" for row in columns(quote_stack(stack, leak.rank) for stack in shown))
+    yield from (_keeper_sentence(keeper, leak.searched_at_step) for keeper in leak.keepers)
+    if leak.is_untraceable and not (leak.keepers or leak.sums or leak.small_tensors):
+        yield _UNTRACEABLE
 
 
-def _growing_lines(leak: Leak) -> list[str]:
-    if not any(line.frame for line in leak.lines):
+def _line_table(leak: Leak, lines: Sequence[HoldingLine]) -> list[str]:
+    if not any(line.stack for line in lines):
         return []
     unit = leak.history.unit
     rows = columns(
-        [f"+{byte_size(line.bytes_per_step)} a {unit}", *wording.place_cells(line.frame, leak.rank)]
-        for line in leak.lines[: wording.MOST_LINES]
+        [
+            f"+{byte_size(line.bytes_per_step)} a {unit}",
+            *wording.holder_cells(line.stack, leak.rank),
+        ]
+        for line in lines[: wording.MOST_LINES]
     )
-    rows[1:1] = [f"  {text}" for text in wording.called_from(leak.lines[0].stack)]
-    if rest := leak.lines[wording.MOST_LINES :]:
+    rows[1:1] = [f"  {text}" for text in wording.called_from(lines[0].stack)]
+    if rest := lines[wording.MOST_LINES :]:
         rate = byte_size(sum(line.bytes_per_step for line in rest))
         rows.append(f"+{rate} a {unit} on {counted(len(rest), 'other line')}")
-    small = ["Small tensors pile up too, and each may keep its autograd graph alive:"]
-    return [*(small if leak.place is not Place.TENSORS else []), *(f"  {row}" for row in rows)]
+    return [f"  {row}" for row in rows]
 
 
-def _keepers(leak: Leak) -> list[Keeper]:
-    of_tensors = leak.place is Place.TENSORS
-    return [
-        keeper
-        for keeper in keepers_of(leak.rank)
-        if leak.place is not Place.SHARED
-        and of_tensors == (keeper.how not in (Keeping.NODES, Keeping.DATA))
-    ]
-
-
-def _keeper_sentence(keeper: Keeper) -> str:
+def _keeper_sentence(keeper: Keeper, step: int) -> str:
     noun = {Keeping.NODES: "node", Keeping.DATA: "object"}.get(keeper.how, "tensor")
     sentence = _HOW_KEPT[keeper.how].format(
         path=keeper.path, size=byte_size(keeper.bytes), count=counted(keeper.objects, noun)
     )
-    return f"At step {keeper.step}, {sentence}"
+    return f"At step {step}, {sentence}"
 
 
 def _outlook(leaks: Sequence[Leak], worst: Leak) -> list[str]:
@@ -153,12 +168,14 @@ def _outlook(leaks: Sequence[Leak], worst: Leak) -> list[str]:
     return [f"At this rate the remaining {byte_size(worst.room)} of {limit} will last {left}."]
 
 
-def _advice(leak: Leak, keepers: Sequence[Keeper]) -> str:
-    ways = {keeper.how for keeper in keepers}
+def _advice(leak: Leak) -> str:
+    ways = {keeper.how for keeper in leak.keepers}
     if Keeping.CYCLE in ways:
         return "Break the cycle, for example with a weakref, or call `gc.collect()` now and then."
     if ways & {Keeping.GRAPH, Keeping.NODES}:
         return "Keep `.detach()` or `.item()` of the tensor, which lets its graph go."
-    can_tell = not keepers and leak.place is not Place.SHARED
-    more = "\nTo see what keeps it alive, run with `--sanitize leaks`." if can_tell else ""
-    return _ADVICE[leak.place] + more
+    was_searched = leak.keepers or leak.searched_at_step >= 0 or leak.is_untraceable
+    if was_searched or leak.place in (Place.SHARED, Place.HOLES):
+        return _ADVICE[leak.place]
+    wanted = "what keeps it alive" if leak.lines else "the line, and what keeps it alive"
+    return f"{_ADVICE[leak.place]}\nTo see {wanted}, run with `--sanitize leaks`."

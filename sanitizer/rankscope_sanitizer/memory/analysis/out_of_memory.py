@@ -10,15 +10,16 @@ from rankscope.core.model.process import Fate
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import HOST_DEVICE, UNKNOWN
 from rankscope.core.text import byte_size, capitalized, name_ranks
-from rankscope_sanitizer.memory.analysis.wording import holder_table
+from rankscope_sanitizer.memory.analysis.wording import device_name, holder_table
 from rankscope_sanitizer.memory.history import History
-from rankscope_sanitizer.memory.overview import by_line, device_name, recorded_holders
+from rankscope_sanitizer.memory.holders import by_line, recorded_holders
 from rankscope_sanitizer.memory.states import DeviceSnapshot, Holder, MemoryState, OutOfMemory
 from rankscope_sanitizer.memory.tables import OUT_OF_MEMORY
 
 _SAYS_SO = re.compile(r"OutOfMemory|MemoryError|out of memory|allocate memory|bad_alloc", re.I)
 _ENDED_BADLY = (Fate.EXCEPTION, Fate.SIGNAL, Fate.VANISHED)
 _NEARLY_FULL = 0.9
+_MANY_HOLES = 0.25
 _TO_SEE_LINES = (
     "To see the lines, call `torch.cuda.memory._record_memory_history(max_entries=100_000)` "
     "before the model is built."
@@ -40,7 +41,7 @@ def analyze(run: Run) -> Iterator[Finding]:
     if survived:
         yield _close_call(survived)
     if peaks:
-        yield _peak(*max(peaks, key=lambda one: one[1].allocated))
+        yield _peak(*max(peaks, key=lambda pair: pair[1].allocated))
 
 
 def explain(run: Run, finding: Finding) -> Iterator[str]:
@@ -50,7 +51,32 @@ def explain(run: Run, finding: Finding) -> Iterator[str]:
         failure = _last_failure(run, rank) if _died_of_it(rank) else None
         if lines := _at_death(run, rank) or (failure and _account(rank, failure)):
             yield from lines
+            yield from _holes_in_heap(History(rank))
             return
+
+
+def ran_out_on_host(history: History) -> bool:
+    """Whether the rank died for lack of host memory."""
+    rank = history.rank
+    if rank.ending.error_type == "MemoryError" or rank.ending.out_of_memory_kill:
+        return True
+    if _died_of_it(rank):
+        return HOST_DEVICE in rank.table(OUT_OF_MEMORY)["device"][-1:]
+    if rank.ending.fate is not Fate.VANISHED or not len(history.rows):
+        return False
+    return 0 < history.latest("resident_limit") * _NEARLY_FULL <= history.latest("resident")
+
+
+def _holes_in_heap(history: History) -> Iterator[str]:
+    if not history.knows("private") or not ran_out_on_host(history):
+        return
+    resident = history.latest("resident")
+    holes = history.latest("private") - history.latest("anonymous")
+    if holes > max(resident * _MANY_HOLES, history.latest("tensors")):
+        yield (
+            f"Its heap was fragmented: {byte_size(holes)} of the {byte_size(resident)} "
+            "that it used were free holes."
+        )
 
 
 def _died_of_it(rank: Rank) -> bool:
@@ -59,7 +85,7 @@ def _died_of_it(rank: Rank) -> bool:
 
 
 def _last_failure(run: Run, rank: Rank) -> OutOfMemory | None:
-    failures = [one.failure for one in rank.facts.of(DeviceSnapshot) if one.failure]
+    failures = [device.failure for device in rank.facts.of(DeviceSnapshot) if device.failure]
     for row in rank.table(OUT_OF_MEMORY)[-1:] if rank.has(OUT_OF_MEMORY) else ():
         device = int(row["device"])
         holders = recorded_holders(run, rank, device, "failure_")
@@ -69,7 +95,7 @@ def _last_failure(run: Run, rank: Rank) -> OutOfMemory | None:
         stack, step = run.stacks[row["stack"]], int(row["step"])
         free = int(row["device_free"])
         failures.append(OutOfMemory(state, int(row["requested"]), stack, free, step, survived=True))
-    failure = max(failures, key=lambda one: one.state.time, default=None)
+    failure = max(failures, key=lambda failure: failure.state.time, default=None)
     if failure and rank.ending.fate is not Fate.UNKNOWN:
         return dataclasses.replace(failure, survived=True)
     return failure
@@ -82,12 +108,11 @@ def _at_death(run: Run, rank: Rank) -> list[str]:
     resident = limit = UNKNOWN
     if len(history.rows):
         resident, limit = history.latest("resident"), history.latest("resident_limit")
-    was_full = is_killed and 0 < limit * _NEARLY_FULL <= resident
     holders = recorded_holders(run, rank, HOST_DEVICE, "" if is_killed else "sampled_")
-    is_of_host = rank.ending.error_type == "MemoryError" or rank.ending.out_of_memory_kill
-    if not holders or not (is_of_host or was_full):
+    failed_in_torch = _died_of_it(rank) and rank.ending.error_type != "MemoryError"
+    if not holders or failed_in_torch or not ran_out_on_host(history):
         return []
-    state = MemoryState(HOST_DEVICE, sum(one.bytes for one in holders), tuple(holders))
+    state = MemoryState(HOST_DEVICE, sum(holder.bytes for holder in holders), tuple(holders))
     of_limit = f" of the {byte_size(limit)} open to it" if limit > 0 else ""
     size = [f"Rank {rank.number} was last seen using {byte_size(resident)}{of_limit}."]
     return [
@@ -98,7 +123,7 @@ def _at_death(run: Run, rank: Rank) -> list[str]:
 
 
 def _crash(failures: Sequence[tuple[Rank, OutOfMemory]]) -> Finding:
-    rank, failure = min(failures, key=lambda one: one[1].state.time)
+    rank, failure = min(failures, key=lambda pair: pair[1].state.time)
     ranks = ranks_of(rank.number for rank, _ in failures)
     largest = by_line(failure.state.holders, failure.state.device)[:2]
     return Finding(
@@ -106,7 +131,7 @@ def _crash(failures: Sequence[tuple[Rank, OutOfMemory]]) -> Finding:
         capitalized(f"{name_ranks(ranks)} ran out of GPU memory{_where(failure)}"),
         culprits=ranks,
         locations=locate(
-            {rank.number: one.stack for rank, one in failures},
+            {rank.number: failure.stack for rank, failure in failures},
             *({rank.number: line.stack} for line in largest),
         ),
         evidence=tuple(_account(rank, failure)),
@@ -122,7 +147,7 @@ def _close_call(failures: Sequence[tuple[Rank, OutOfMemory]]) -> Finding:
         Kind.HINT,
         capitalized(f"{ranks} ran out of memory{_where(failure)}, and went on"),
         step=known_step(failure.step),
-        locations=locate({rank.number: one.stack for rank, one in failures}),
+        locations=locate({rank.number: failure.stack for rank, failure in failures}),
         evidence=tuple(_account(rank, failure)),
         _focus=Focus(failure.state.time, rank.number),
     )

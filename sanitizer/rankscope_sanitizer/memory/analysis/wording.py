@@ -2,30 +2,35 @@
 
 from collections.abc import Sequence
 
-from rankscope.core.model.frames import Frame, Stack, user_frame
+from rankscope.core.model.frames import Stack, line_of, user_frame
 from rankscope.core.model.run import Rank
-from rankscope.core.source_lines import source_line
+from rankscope.core.model.tables import HOST_DEVICE
+from rankscope.core.quoting import quote_stack
 from rankscope.core.text import byte_size, columns, counted, duration, name_ranks
 from rankscope_sanitizer.memory.growth import Growth
 from rankscope_sanitizer.memory.history import History
-from rankscope_sanitizer.memory.overview import by_line
+from rankscope_sanitizer.memory.holders import by_line
 from rankscope_sanitizer.memory.states import MemoryState
 
 MOST_LINES = 5
 _MODULE_METHODS = ("forward", "__call__")
 
 
-def place_cells(frame: Frame | None, rank: Rank) -> list[str]:
+def holder_cells(stack: Stack, rank: Rank) -> Sequence[str]:
     """Where it is, and its source text."""
-    if frame is None:
-        return ["no line", "(before the recording, or on a native thread)"]
-    return [str(frame), source_line(frame, rank.process.started)]
+    if not stack:
+        return "no line", "(small, made before the recording, or on a native thread)"
+    return str(line_of(stack)), quote_stack(stack, rank).source
+
+
+def device_name(device: int) -> str:
+    return "the host" if device == HOST_DEVICE else f"GPU {device}"
 
 
 def calling_stack(stack: Stack) -> Stack:
     """From the user's line that led to the innermost one, past the lines of modules."""
-    own = [index for index, frame in enumerate(stack) if frame.is_user_code]
-    callers = [index for index in own[1:] if stack[index].function not in _MODULE_METHODS]
+    users = [index for index, frame in enumerate(stack) if frame.is_user_code]
+    callers = [index for index in users[1:] if stack[index].function not in _MODULE_METHODS]
     return stack[callers[0] :] if callers else ()
 
 
@@ -58,7 +63,7 @@ def time_left(history: History, turns: float) -> str:
 def holder_table(state: MemoryState, rank: Rank) -> list[str]:
     lines = by_line(state.holders, state.device)
     rows: list[Sequence[str]] = [
-        [byte_size(line.bytes), counted(line.blocks, "block"), *place_cells(line.frame, rank)]
+        [byte_size(line.bytes), counted(line.blocks, "block"), *holder_cells(line.stack, rank)]
         for line in lines[:MOST_LINES]
     ]
     if rest := lines[MOST_LINES:]:

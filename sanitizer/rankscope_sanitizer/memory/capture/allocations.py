@@ -1,6 +1,7 @@
 from typing import TYPE_CHECKING
 
 from rankscope.core.capture.source import Source, Unavailable
+from rankscope_sanitizer.memory.capture.rising import BlockCount
 from rankscope_sanitizer.memory.capture.tracks import Tracks
 from rankscope_sanitizer.memory.capture.usage_log import UsageLog
 
@@ -18,6 +19,7 @@ class HostTensors:
 
         self.ledger = allocations.Ledger.create(session.recorder)
         self.tracks = Tracks(session.recorder, "host_tracks", "stack:stack", most=512)
+        self.block_count = BlockCount()
 
 
 class Allocations(Source):
@@ -46,7 +48,12 @@ class Allocations(Source):
         ledger = self.tensors.ledger
         self.tensors.tracks.record_changes(turn, ledger.sample())
         self._log.tensor_bytes = ledger.live_bytes
-        # A scalar that is kept, such as a loss, can hold a whole graph outside tensors.
-        ledger.want_scalars(self._log.outside.rises >= _RISES_TO_WANT_SCALARS)
+        # A scalar that is kept, such as a loss, can hold a whole graph, or pin a hole in the heap.
+        wants_scalars = (
+            max(self._log.outside.rises, self._log.holes.rises) >= _RISES_TO_WANT_SCALARS
+        )
+        ledger.want_scalars(wants_scalars)
+        piles_up = self.tensors.block_count.piles_up(ledger.sampled_blocks)
+        ledger.want_lines(piles_up or wants_scalars or turn < 0)
         if turn < 0:
             ledger.log_level()

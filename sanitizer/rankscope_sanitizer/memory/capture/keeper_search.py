@@ -3,12 +3,13 @@
 import contextlib
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from rankscope_sanitizer.memory.capture.cycles import Unnamed
 from rankscope_sanitizer.memory.capture.references import References
-from rankscope_sanitizer.memory.keeper_notes import Keeper, Keeping
+from rankscope_sanitizer.memory.capture.storages import GraphWalk, is_plain_tensor, node_of
+from rankscope_sanitizer.memory.notes import Keeper, Keeping
 
 _MOST_KEEPERS = 3
 _LEAST_SHARE = 0.2
@@ -24,11 +25,10 @@ class KeeperSearch:
         self._is_growing = is_growing
         self._references = References()
         self._blocks: set[int] = set()
-        self._nodes: dict[int, object] = {}
+        self._graph = GraphWalk()
         self._graph_paths: dict[int, str] = {}
         """By the id of a node, the variable whose graph it is in."""
-        self._saved_names: dict[type, list[str]] = {}
-        self._found: dict[tuple[Keeping, str], tuple[int, int]] = {}
+        self._amounts: dict[tuple[Keeping, str], tuple[int, int]] = {}
         self._explained = 0
 
     def run(self, tensor_bytes: int, outside_bytes: int, turns: int) -> list[Keeper]:
@@ -41,43 +41,45 @@ class KeeperSearch:
                 self._visit_unnamed()
         if self._explained < tensor_bytes / 2:
             self._add(Keeping.NATIVE, "", tensor_bytes - self._explained)
-        keepers = [Keeper(*key, *amounts) for key, amounts in self._found.items()]
+        keepers = [Keeper(*key, *amounts) for key, amounts in self._amounts.items()]
         notable = [
             keeper
-            for keeper in sorted(keepers, key=lambda one: (-one.bytes, -one.objects))
+            for keeper in sorted(keepers, key=lambda keeper: (-keeper.bytes, -keeper.objects))
             if _is_notable(keeper, tensor_bytes, outside_bytes, turns)
         ]
         return [
             keeper
             for how in Keeping
-            for keeper in [one for one in notable if one.how is how][:_MOST_KEEPERS]
+            for keeper in [keeper for keeper in notable if keeper.how is how][:_MOST_KEEPERS]
         ]
 
     def _visit(self, objects: Iterable[object], *, with_data: bool) -> None:
-        for one in objects:
-            if self._is_plain_tensor(one):
-                own, saved, nodes = self._weigh(one)
-                path = self._references.path(one) if own or nodes else ""
-                self._add(Keeping.DIRECT, path, own)
+        for value in objects:
+            if is_plain_tensor(value):
+                direct, saved, nodes = self._weigh(value)
+                path = self._references.path(value) if direct or nodes else ""
+                self._add(Keeping.DIRECT, path, direct)
                 self._add(Keeping.GRAPH, path, saved)
                 self._add(Keeping.NODES, path, 0, nodes)
-                new_nodes = itertools.islice(reversed(self._nodes), nodes)
+                new_nodes = itertools.islice(reversed(self._graph.nodes), nodes)
                 self._graph_paths.update(dict.fromkeys(new_nodes, path))
-            if with_data and (size := self._bytes_outside_tensors(one)) >= _LEAST_DATA_BYTES:
-                self._add(Keeping.DATA, self._references.path(one), size)
+            if with_data and (size := self._bytes_outside_tensors(value)) >= _LEAST_DATA_BYTES:
+                self._add(Keeping.DATA, self._references.path(value), size)
 
-    def _bytes_outside_tensors(self, one: Any) -> int:
-        if self._is_plain_tensor(one):
+    def _bytes_outside_tensors(self, value: Any) -> int:
+        if is_plain_tensor(value):
             with contextlib.suppress(RuntimeError):
-                storage = one.untyped_storage()
-                is_borrowed = one.is_cpu and not storage.resizable()  # as by `from_numpy`
+                storage = value.untyped_storage()
+                is_borrowed = value.is_cpu and not storage.resizable()  # as by `from_numpy`
                 return self._once(storage.data_ptr(), storage.nbytes()) if is_borrowed else 0
-        if type(one) is self._array:
-            whole = one.base if type(one.base) is self._array else one
+        if type(value) is self._array:
+            whole = value.base if type(value.base) is self._array else value
             return self._once(id(whole), sys.getsizeof(whole))
-        if type(one) is list and one and type(one[0]) in (int, float):
-            return sys.getsizeof(one) + len(one) * sys.getsizeof(one[0])
-        return sys.getsizeof(one) if type(one) in (bytes, bytearray, str, list, dict, set) else 0
+        if type(value) is list and value and type(value[0]) in (int, float):
+            return sys.getsizeof(value) + len(value) * sys.getsizeof(value[0])
+        return (
+            sys.getsizeof(value) if type(value) in (bytes, bytearray, str, list, dict, set) else 0
+        )
 
     def _once(self, address: int, size: int) -> int:
         is_new = address not in self._blocks
@@ -87,53 +89,32 @@ class KeeperSearch:
     def _visit_unnamed(self) -> None:
         unnamed = Unnamed(self._references.seen)
         cycle, searches = None, 0
-        for one in filter(self._is_plain_tensor, unnamed.objects.values()):
+        for value in filter(is_plain_tensor, unnamed.objects.values()):
             # An older torch does not show what a node has saved, but a result leads to its node.
-            if path := self._graph_paths.get(id(_node_of(one))):
-                self._add(Keeping.GRAPH, path, self._claim(one))
+            if path := self._graph_paths.get(id(node_of(value))):
+                self._add(Keeping.GRAPH, path, self._claim(value))
                 continue
             explained = self._explained
-            own, saved, _ = self._weigh(one)
-            if own + saved and (searches := searches + 1) <= _MOST_CYCLE_SEARCHES:
-                cycle = unnamed.cycle_above(one)
+            direct, saved, _ = self._weigh(value)
+            if direct + saved and (searches := searches + 1) <= _MOST_CYCLE_SEARCHES:
+                cycle = unnamed.cycle_above(value)
             if cycle:
-                self._add(Keeping.CYCLE, cycle, own + saved)
+                self._add(Keeping.CYCLE, cycle, direct + saved)
             else:
                 self._explained = explained
 
     def _add(self, how: Keeping, path: str, size: int, objects: int | None = None) -> None:
         if size or objects:
-            total, count = self._found.get((how, path), (0, 0))
-            self._found[how, path] = total + size, count + (objects or 1)
-
-    def _is_plain_tensor(self, one: object) -> bool:
-        """Wrappers such as DTensor have no storage; the search goes on to the tensors in them."""
-        kind: Any = type(one)
-        tensor = self._torch.Tensor
-        return issubclass(kind, tensor) and kind.__torch_dispatch__ is tensor.__torch_dispatch__
+            total, count = self._amounts.get((how, path), (0, 0))
+            self._amounts[how, path] = total + size, count + (objects or 1)
 
     def _weigh(self, tensor: Any) -> tuple[int, int, int]:
         """Its growing bytes, those of its graph, and the graph's nodes. Each counts only once."""
-        own, saved, known = self._claim(tensor), 0, len(self._nodes)
-        waiting = [_node_of(tensor)]
-        while waiting:
-            node = waiting.pop()
-            if node is not None and id(node) not in self._nodes:
-                self._nodes[id(node)] = node
-                saved += sum(map(self._claim, filter(self._is_plain_tensor, self._saved_by(node))))
-                with contextlib.suppress(RuntimeError):
-                    waiting += [following for following, _ in node.next_functions]
-        return own, saved, len(self._nodes) - known
-
-    def _saved_by(self, node: object) -> Iterator[object]:
-        # `_saved_*` would unpack them, which under checkpointing runs the model again.
-        if type(node) not in self._saved_names:
-            names = [name for name in dir(type(node)) if name.startswith("_raw_saved_")]
-            self._saved_names[type(node)] = names
-        for name in self._saved_names[type(node)]:
-            with contextlib.suppress(AttributeError, RuntimeError):
-                saved = getattr(node, name)
-                yield from [one.data for one in (saved if type(saved) is tuple else [saved])]
+        direct, saved, nodes = self._claim(tensor), 0, 0
+        for node in self._graph.new_nodes([tensor]):
+            saved += sum(map(self._claim, filter(is_plain_tensor, self._graph.saved_by(node))))
+            nodes += 1
+        return direct, saved, nodes
 
     def _claim(self, tensor: Any) -> int:
         try:
@@ -147,13 +128,6 @@ class KeeperSearch:
         size: int = storage.nbytes()
         self._explained += size
         return size
-
-
-def _node_of(tensor: Any) -> Any:
-    try:
-        return tensor.grad_fn
-    except RuntimeError:
-        return None
 
 
 def _is_notable(keeper: Keeper, tensor_bytes: int, outside_bytes: int, turns: int) -> bool:

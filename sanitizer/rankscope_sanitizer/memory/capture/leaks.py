@@ -1,32 +1,83 @@
-"""Once memory has risen several times, searches the heap for what keeps it alive."""
+"""Once memory has risen several times, finds the lines that grow and what keeps them alive."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
 from rankscope.core.capture.source import Source
-from rankscope_sanitizer.memory import keeper_notes
 from rankscope_sanitizer.memory.capture.allocations import Allocations
 from rankscope_sanitizer.memory.capture.cuda_memory import CudaMemory
 from rankscope_sanitizer.memory.capture.tracks import Amount
 from rankscope_sanitizer.memory.capture.usage_log import UsageLog
+from rankscope_sanitizer.memory.capture.workers import Workers
+from rankscope_sanitizer.memory.notes import (
+    GrowingLine,
+    Keeper,
+    Keepers,
+    TracedGrowth,
+    WorkerGrowth,
+)
+
+if TYPE_CHECKING:
+    from rankscope_sanitizer.memory.capture.traced_lines import Gains
 
 _FIRST_SEARCH_AT_RISES = 4
 _RISES_BETWEEN_SEARCHES = 4
 """A factor: a search can take a second, so a run has only a few."""
 _LEAST_TENSOR_BYTES = 256 << 10
+_GROWTH_FOR_ANOTHER_NOTE = 1.5
+"""Notes are kept for ever, and each epoch's workers would report the same again."""
 
 
 class Leaks(Source):
     name = "leaks"
-    description = "what keeps leaked tensors alive"
+    description = "what keeps leaked tensors alive, and the lines of growth outside tensors"
     is_sanitizer = True
 
     def start(self) -> None:
+        from rankscope_sanitizer.memory.capture.traced_lines import GrowthTracer
+        from rankscope_sanitizer.memory.capture.worker_leaks import WorkerReports
+
         self._log = self.session.kept(UsageLog)
         self._search_at: dict[tuple[bool, int], int] = {}
         self._outside_searched_at = 0
+        self._noted_bytes: dict[int, int] = {}
+        self._tracer, self._reports = GrowthTracer(), WorkerReports()
+        self.on_stop(self._tracer.stop)
+        self.on_stop(self._reports.close)
+        worker = sys.modules["torch.utils.data._utils.worker"]
+        self.patch(worker, "_worker_loop", self._reports.watched(worker._worker_loop))
         self.subscribe(self._log.sampled, self._after_sample)
 
     def _after_sample(self, _: None) -> None:
+        self._tracer.see(self._log.outside, self._note_gains)
+        for report in self._reports.received():
+            self._note_worker(report)
+        self._search_if_due()
+
+    def _note_gains(self, gains: "Gains") -> None:
+        lines = self._lines(gains.lines())
+        self.session.record(TracedGrowth(lines=lines, process_bytes=gains.process_bytes))
+
+    def _note_worker(self, report: dict[str, Any]) -> None:
+        workers = self.session.sources.get(Workers.name)
+        for loader in list(workers.loaders.values()) if isinstance(workers, Workers) else ():
+            gain = report["process_bytes"]
+            is_news = gain > self._noted_bytes.get(loader.stack, 0) * _GROWTH_FOR_ANOTHER_NOTE
+            if report["pid"] in loader.pids and is_news:
+                self._noted_bytes[loader.stack] = gain
+                note = WorkerGrowth(
+                    loader_stack=loader.stack,
+                    lines=self._lines(report["lines"]),
+                    process_bytes=gain,
+                    keepers=[Keeper(*keeper) for keeper in report["keepers"]],
+                )
+                self.session.record(note)
+
+    def _lines(self, stacks: Iterable[tuple[Any, int]]) -> list[GrowingLine]:
+        return [GrowingLine(self.session.intern_frames(frames), size) for frames, size in stacks]
+
+    def _search_if_due(self) -> None:
         host, cuda = (self.session.sources.get(kind.name) for kind in (Allocations, CudaMemory))
         tensors = host.tensors if isinstance(host, Allocations) else None
         device = cuda.memory if isinstance(cuda, CudaMemory) else None
@@ -44,21 +95,20 @@ class Leaks(Source):
         def is_growing(address: int) -> bool:
             if device and address in device.stack_at:
                 return device.stack_at[address] in on_device
-            return bool(
-                tensors and (stack := tensors.ledger.stack_of(address)) and stack in on_host
-            )
+            block = tensors.ledger.look_up(address) if tensors else None
+            return block is not None and block[0] in on_host
 
         for key, amount in rising.items():
             self._search_at[key] = amount.rises * _RISES_BETWEEN_SEARCHES
         from rankscope_sanitizer.memory.capture.keeper_search import KeeperSearch
 
         outside = self._log.outside
-        found = KeeperSearch(is_growing).run(
+        keepers = KeeperSearch(is_growing).run(
             tensor_bytes if tensor_bytes >= _LEAST_TENSOR_BYTES else 0,
             outside.gain if outside.rises >= _FIRST_SEARCH_AT_RISES else 0,
             self._log.steps,
         )
-        self.session.note(keeper_notes.NOTE, keep=True, found=[one[:4] for one in found])
+        self.session.record(Keepers(found=keepers))
 
     def _outside_is_due(self) -> bool:
         rises = self._log.outside.rises

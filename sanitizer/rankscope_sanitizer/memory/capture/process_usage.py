@@ -9,7 +9,7 @@ from os import open as open_descriptor  # the resources sanitizer replaces `os.o
 from typing import NamedTuple
 
 _STATUS = re.compile(rb"VmRSS:\s*(\d+).*\n(?:RssAnon:\s*(\d+).*\n.*\nRssShmem:\s*(\d+))?")
-_THREADS = re.compile(rb"Threads:\s*(\d+)")
+_MAPPINGS = re.compile(rb"VmSize:\s*(\d+)(?s:.*)VmData:\s*(\d+)")
 _CGROUP_FILES = {
     b"": ("/sys/fs/cgroup", "memory.max", "memory.current", b""),
     b"memory": (
@@ -21,12 +21,14 @@ _CGROUP_FILES = {
 }
 
 
-class Usage(NamedTuple):
+class Sizes(NamedTuple):
     resident: int
-    anonymous: int
-    """The part of `resident` that is neither a file, nor shared, nor free in malloc's heap."""
+    private: int
+    """The part of `resident` that is neither a file nor shared."""
     shared: int
-    descriptors: int
+    mapped: int
+    writable: int
+    """The private part of `mapped`. A buffer counts in full before its pages are touched."""
     threads: int
 
 
@@ -37,28 +39,23 @@ class Limits(NamedTuple):
     threads: int
 
 
-def read_usage(free_heap: int) -> Usage:
-    status = _read("/proc/self/status")
-    sizes, threads = _STATUS.search(status), _THREADS.search(status)
-    resident, anonymous, shared = (
-        int(kib) << 10 if kib else -1 for kib in (sizes.groups() if sizes else (None,) * 3)
-    )
-    anonymous = resident if anonymous < 0 else anonymous
-    return Usage(
-        resident,
-        anonymous if anonymous < 0 else max(anonymous - free_heap, 0),
-        shared,
-        _count_descriptors(),
-        int(threads[1]) if threads else -1,
-    )
+def read_sizes(pid: int | str = "self") -> Sizes:
+    status = _read(f"/proc/{pid}/status")
+    resident, private, shared = _kibibytes(_STATUS, status)
+    mapped, writable = _kibibytes(_MAPPINGS, status)
+    threads = _field(status, b"Threads:")
+    return Sizes(resident, resident if private < 0 else private, shared, mapped, writable, threads)
 
 
-def read_limits(usage: Usage) -> Limits:
+def read_limits(usage: Sizes) -> Limits:
     """What the process would reach if everything else on its host stayed as it is."""
     import resource
 
     host = _field(_read("/proc/meminfo"), b"MemAvailable:") << 10
     free = [room for room in (host, *_room_in_cgroups()) if room >= 0]
+    for kind, used in ((resource.RLIMIT_AS, usage.mapped), (resource.RLIMIT_DATA, usage.writable)):
+        if (limit := resource.getrlimit(kind)[0]) >= 0 and used >= 0:
+            free.append(max(limit - used, 0))
     try:
         shm = os.statvfs("/dev/shm")
         shared = max(usage.shared, 0) + shm.f_bavail * shm.f_frsize
@@ -91,7 +88,7 @@ def commonest_descriptors() -> tuple[int, str]:
     return len(names), names[-1][:200]
 
 
-def _count_descriptors() -> int:
+def count_descriptors() -> int:
     try:
         # Linux 6.2 and later give the count as the size.
         return os.stat("/proc/self/fd").st_size or len(os.listdir("/proc/self/fd")) - 1
@@ -112,9 +109,16 @@ def _room_in_cgroups() -> Iterator[int]:
                 yield max(0, limit - _field(_read(f"{folder}/{usage_file}")) + sum(cache))
 
 
+def _kibibytes(pattern: re.Pattern[bytes], status: bytes) -> list[int]:
+    """The pattern's groups, in bytes."""
+    match = pattern.search(status)
+    groups = match.groups() if match else [None] * pattern.groups
+    return [int(size) << 10 if size else -1 for size in groups]
+
+
 def _field(text: bytes, name: bytes = b"") -> int:
-    found = re.search(rb"(?m)^%b\s*(\d+)" % name, text)
-    return int(found[1]) if found else -1
+    match = re.search(rb"(?m)^%b\s*(\d+)" % name, text)
+    return int(match[1]) if match else -1
 
 
 def _read(path: str) -> bytes:

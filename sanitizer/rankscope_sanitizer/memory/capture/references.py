@@ -36,8 +36,8 @@ class References:
         self._user_modules = {name for name, module in _modules() if _is_users(module)}
         self._put_off: list[object] = []
 
-    def from_user_code(self) -> Iterator[object]:
-        return self._walk(self._roots(of_user=True), everywhere=False)
+    def from_user_code(self, *first: Root) -> Iterator[object]:
+        return self._walk([*first, *self._roots(of_user=True)], everywhere=False)
 
     def from_libraries(self) -> Iterator[object]:
         return self._walk(self._roots(of_user=False), everywhere=True)

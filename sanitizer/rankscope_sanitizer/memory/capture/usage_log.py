@@ -11,6 +11,7 @@ from rankscope_sanitizer.memory.capture.free_heap import FreeHeap
 from rankscope_sanitizer.memory.capture.pace import Pace
 from rankscope_sanitizer.memory.capture.rising import Rising
 from rankscope_sanitizer.memory.capture.thinning import Thinning
+from rankscope_sanitizer.memory.notes import Descriptors
 
 if TYPE_CHECKING:
     from rankscope.core.capture.session import Session
@@ -25,7 +26,8 @@ _FIRST_DESCRIPTORS_TO_NOTE = 32
 _COLUMNS = (
     "time:tick,turn:i4,step:i4,tensors:i8,resident:i8,anonymous:i8,shared:i8,descriptors:i8,"
     "threads:i8,resident_limit:i8,shared_limit:i8,descriptors_limit:i8,threads_limit:i8,"
-    "own_shared:i8"
+    "own_shared:i8,private:i8,free_heap:i8,writable:i8,mapped:i8,device_blocks:i8,"
+    "step_turnover:i8,backward_turnover:i8"
 )
 
 
@@ -38,9 +40,12 @@ class UsageLog:
         self.sampling: Signal[int] = Signal()
         """With the turn, for those who add to a sample."""
         self.sampled: Signal[None] = Signal()
-        self.tensor_bytes = -1
+        self.tensor_bytes = self.device_blocks = self.step_turnover = self.backward_turnover = -1
+        """Columns that other sources fill."""
         self.outside = Rising(_OUTSIDE_RISE_BYTES)
         """Of memory outside tensors."""
+        self.holes = Rising(_OUTSIDE_RISE_BYTES)
+        """Of what malloc holds free."""
         self.steps = 0
         self._now = capture.now
         self._session, self._recorder = session, session.recorder
@@ -60,7 +65,8 @@ class UsageLog:
             return
         self._last_step = finished
         if not self.steps:
-            self.outside = Rising(_OUTSIDE_RISE_BYTES)  # building the model is no growth
+            # Building the model is no growth.
+            self.outside, self.holes = Rising(_OUTSIDE_RISE_BYTES), Rising(_OUTSIDE_RISE_BYTES)
             self._thinning, self._pace = Thinning(self._ring.capacity), Pace(_SHARE_OF_TIME)
         self.steps += 1
         if self._pace.is_due(self.steps):
@@ -79,27 +85,38 @@ class UsageLog:
             return
         try:
             self.sampling.emit(turn)
-            usage = process_usage.read_usage(self._free_heap.bytes())
-            if time.monotonic() >= self._limits_expire:
-                self._limits = process_usage.read_limits(usage)
-                self._limits_expire = time.monotonic() + _LIMITS_HOLD_FOR_S
-            when = self._now(), turn, self._recorder.step
-            row = (*when, self.tensor_bytes, *usage, *self._limits, self._own_shared)
-            slot = self._thinning.place(turn)
-            if slot < self._rows:
-                self._ring.replace(slot + 1, *row)
-            else:
-                self._rows = self._ring.push(*row)
+            self._write(turn)
             self._pace.taken(count)
-            self.outside.see(usage.anonymous - max(self.tensor_bytes, 0))
-            self._note_descriptors(usage.descriptors)
             self.sampled.emit(None)
         finally:
             self._lock.release()
+
+    def _write(self, turn: int) -> None:
+        sizes, free_heap = process_usage.read_sizes(), self._free_heap.bytes()
+        descriptors = process_usage.count_descriptors()
+        in_use = max(sizes.private - free_heap, 0) if sizes.private >= 0 else -1
+        if time.monotonic() >= self._limits_expire:
+            self._limits = process_usage.read_limits(sizes)
+            self._limits_expire = time.monotonic() + _LIMITS_HOLD_FOR_S
+        row = (
+            *(self._now(), turn, self._recorder.step, self.tensor_bytes),
+            *(sizes.resident, in_use, sizes.shared, descriptors, sizes.threads),
+            *(*self._limits, self._own_shared),
+            *(sizes.private, free_heap, sizes.writable, sizes.mapped),
+            *(self.device_blocks, self.step_turnover, self.backward_turnover),
+        )
+        slot = self._thinning.place(turn)
+        if slot < self._rows:
+            self._ring.replace(slot + 1, *row)
+        else:
+            self._rows = self._ring.push(*row)
+        self.outside.see(in_use - max(self.tensor_bytes, 0))
+        self.holes.see(free_heap)
+        self._note_descriptors(descriptors)
 
     def _note_descriptors(self, count: int) -> None:
         """What they lead to, each time that there are half as many again."""
         if count >= self._descriptors_to_note:
             self._descriptors_to_note = count + count // 2
             alike, example = process_usage.commonest_descriptors()
-            self._session.note("descriptors", keep=True, alike=alike, example=example)
+            self._session.record(Descriptors(alike=alike, example=example))

@@ -8,6 +8,7 @@ from rankscope.core.model.run import Rank, Run
 from rankscope.core.text import byte_size, capitalized, columns, name_ranks
 from rankscope_sanitizer.memory.analysis import wording
 from rankscope_sanitizer.memory.history import History
+from rankscope_sanitizer.memory.notes import Descriptors
 from rankscope_sanitizer.memory.tables import USAGE
 from rankscope_sanitizer.resources.analysis.leftovers import (
     LEAST_GROWTH,
@@ -111,7 +112,7 @@ def _finding(leftovers: Sequence[Leftover]) -> Finding:
 
 
 def _evidence(leftover: Leftover) -> Iterator[str]:
-    yield "  ".join(wording.place_cells(leftover.frame, leftover.rank)).rstrip()
+    yield "  ".join(wording.holder_cells(leftover.stack, leftover.rank)).rstrip()
     yield from (f"  {line}" for line in wording.called_from(leftover.stack))
     if chain := import_chain(leftover.stack):
         yield "  during the imports " + " -> ".join(f"{one.file_name}:{one.line}" for one in chain)
@@ -160,11 +161,12 @@ def _unexplained_growth(
 
 
 def _commonest(rank: Rank) -> Iterator[str]:
-    notes = [note for note in rank.notes if note.kind == "descriptors"]
-    for note in notes[-1:]:
-        alike, example = note.data.get("alike"), note.data.get("example")
-        if type(alike) is int and alike >= LEAST_GROWTH["descriptors"] and type(example) is str:
-            yield f"At step {note.step}, {alike:,} of its descriptors led to the like of {example}."
+    for note in rank.notes_of(Descriptors)[-1:]:
+        if note.alike >= LEAST_GROWTH["descriptors"]:
+            yield (
+                f"At step {note.step}, {note.alike:,} of its descriptors "
+                f"led to the like of {note.example}."
+            )
 
 
 def _hint(leftovers: Sequence[Leftover]) -> Finding:
@@ -183,7 +185,7 @@ def _table(leftovers: Sequence[Leftover], count: Callable[[Leftover], int]) -> l
         for own in _by_line(leftovers)
     ]
     rows = [
-        [count_of(total, one.kind), *wording.place_cells(one.frame, one.rank)]
+        [count_of(total, one.kind), *wording.holder_cells(one.stack, one.rank)]
         for total, one in sorted(totals, key=lambda pair: -pair[0])[: wording.MOST_LINES]
     ]
     return [f"  {row}" for row in columns(rows)]
