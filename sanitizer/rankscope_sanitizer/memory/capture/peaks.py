@@ -37,7 +37,7 @@ class PeakMemory(Source):
         self._reading_pace = Pace(_READING_SHARE_OF_TIME)
         self._steps = self._walked_at_bytes = 0
         self._counted_peaks: object = None
-        self._has_counted = self._has_passes = False
+        self._has_counted = self._has_passes = self._was_sampled = False
         self._is_measured = True
         """In other steps, the hooks on the passes return at once."""
         self._turnover_at_start, self._backward_turnover = self._turnover(), 0
@@ -105,15 +105,15 @@ class PeakMemory(Source):
         if self._devices.latest and self._reading_pace.is_due(self._steps):
             self._measure_next_step()
             self._reading_pace.taken(self._steps)
-        elif self._is_detailed():
+        elif self._was_sampled or self._is_detailed():
             self._measure_next_step()
 
     def _at_sample(self, turn: int) -> None:
         if turn < 0:  # a job without steps
             self._steps += 1
             self._count_new_peak()
-        if turn < 0 or not self._is_measured:
-            self._measure_next_step()
+        self._was_sampled = True
+        self._read(StepPart.UNKNOWN)
         readings = self._devices.latest
         blocks = [reading.blocks for reading in readings.values()]
         self._log.device_blocks = sum(blocks) if blocks and min(blocks) >= 0 else -1
@@ -122,7 +122,7 @@ class PeakMemory(Source):
 
     def _measure_next_step(self) -> None:
         self._read(StepPart.UNKNOWN)
-        self._is_measured, self._has_passes = True, False
+        self._is_measured, self._has_passes, self._was_sampled = True, False, False
         self._turnover_at_start, self._backward_turnover = self._turnover(), 0
 
     def _count_new_peak(self) -> None:

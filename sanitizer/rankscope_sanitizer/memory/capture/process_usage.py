@@ -5,20 +5,14 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator
-from os import open as open_descriptor  # the resources sanitizer replaces `os.open`
 from typing import NamedTuple
+
+from rankscope.core.cgroups import cgroups_of, read_kernel_file
 
 _STATUS = re.compile(rb"VmRSS:\s*(\d+).*\n(?:RssAnon:\s*(\d+).*\n.*\nRssShmem:\s*(\d+))?")
 _MAPPINGS = re.compile(rb"VmSize:\s*(\d+)(?s:.*)VmData:\s*(\d+)")
-_CGROUP_FILES = {
-    b"": ("/sys/fs/cgroup", "memory.max", "memory.current", b""),
-    b"memory": (
-        "/sys/fs/cgroup/memory",
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        b"total_",
-    ),
-}
+_CGROUP_V2_FILES = ("memory.max", "memory.current", b"")
+_CGROUP_V1_FILES = ("memory.limit_in_bytes", "memory.usage_in_bytes", b"total_")
 
 
 class Sizes(NamedTuple):
@@ -40,7 +34,7 @@ class Limits(NamedTuple):
 
 
 def read_sizes(pid: int | str = "self") -> Sizes:
-    status = _read(f"/proc/{pid}/status")
+    status = read_kernel_file(f"/proc/{pid}/status")
     resident, private, shared = _kibibytes(_STATUS, status)
     mapped, writable = _kibibytes(_MAPPINGS, status)
     threads = _field(status, b"Threads:")
@@ -51,7 +45,7 @@ def read_limits(usage: Sizes) -> Limits:
     """What the process would reach if everything else on its host stayed as it is."""
     import resource
 
-    host = _field(_read("/proc/meminfo"), b"MemAvailable:") << 10
+    host = _field(read_kernel_file("/proc/meminfo"), b"MemAvailable:") << 10
     free = [room for room in (host, *_room_in_cgroups()) if room >= 0]
     for kind, used in ((resource.RLIMIT_AS, usage.mapped), (resource.RLIMIT_DATA, usage.writable)):
         if (limit := resource.getrlimit(kind)[0]) >= 0 and used >= 0:
@@ -72,7 +66,7 @@ def shared_bytes_of(path: str) -> int:
     """How much of a file counts as shared memory once it is mapped and written."""
     status = os.stat(path)
     device = f"{os.major(status.st_dev)}:{os.minor(status.st_dev)}".encode()
-    mounts = _read("/proc/self/mountinfo")
+    mounts = read_kernel_file("/proc/self/mountinfo")
     return status.st_size if re.search(rb"(?m)^\d+ \d+ %b .* - tmpfs " % device, mounts) else 0
 
 
@@ -97,16 +91,13 @@ def count_descriptors() -> int:
 
 
 def _room_in_cgroups() -> Iterator[int]:
-    for controller, path in re.findall(rb"(?m)^\d+:(memory|):(.*)$", _read("/proc/self/cgroup")):
-        root, limit_file, usage_file, prefix = _CGROUP_FILES[controller]
-        names = os.fsdecode(path).rstrip("/").split("/")
-        for depth in range(len(names)):
-            folder = root + "/".join(names[: depth + 1])
-            limit = _field(_read(f"{folder}/{limit_file}"))
-            if 0 <= limit < 1 << 60:
-                stat = _read(f"{folder}/memory.stat")
-                cache = [_field(stat, prefix + one) for one in (b"active_file", b"inactive_file")]
-                yield max(0, limit - _field(_read(f"{folder}/{usage_file}")) + sum(cache))
+    for folder, is_v2 in cgroups_of("self", "memory"):
+        limit_file, usage_file, prefix = _CGROUP_V2_FILES if is_v2 else _CGROUP_V1_FILES
+        limit = _field(read_kernel_file(f"{folder}/{limit_file}"))
+        if 0 <= limit < 1 << 60:
+            stat = read_kernel_file(f"{folder}/memory.stat")
+            cache = [_field(stat, prefix + name) for name in (b"active_file", b"inactive_file")]
+            yield max(0, limit - _field(read_kernel_file(f"{folder}/{usage_file}")) + sum(cache))
 
 
 def _kibibytes(pattern: re.Pattern[bytes], status: bytes) -> list[int]:
@@ -119,19 +110,3 @@ def _kibibytes(pattern: re.Pattern[bytes], status: bytes) -> list[int]:
 def _field(text: bytes, name: bytes = b"") -> int:
     match = re.search(rb"(?m)^%b\s*(\d+)" % name, text)
     return int(match[1]) if match else -1
-
-
-def _read(path: str) -> bytes:
-    try:
-        descriptor = open_descriptor(path, os.O_RDONLY)
-    except OSError:
-        return b""
-    try:
-        text = b""
-        while more := os.read(descriptor, 8192):
-            text += more
-        return text
-    except OSError:
-        return b""
-    finally:
-        os.close(descriptor)

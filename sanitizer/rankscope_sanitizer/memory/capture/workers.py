@@ -3,11 +3,11 @@
 import os
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rankscope.core.capture.rings import RecordRing
 from rankscope.core.capture.source import Source, forwarding
+from rankscope.core.cgroups import read_kernel_file
 from rankscope_sanitizer.memory.capture.process_usage import read_sizes
 from rankscope_sanitizer.memory.capture.thinning import Thinning
 from rankscope_sanitizer.memory.capture.usage_log import UsageLog
@@ -19,7 +19,7 @@ _COLUMNS = "resident:i8,mapped:i8,turn:i4,stack:stack,workers:i4,batches_ahead:i
 _ROWS_OF_A_LOADER = 128
 _MOST_LOADERS = 16
 _USUAL_PREFETCH = 2
-_WORKER_NAME = "pt_data_worker"
+_WORKER_NAME = b"pt_data_worker"
 
 
 @dataclass(frozen=True)
@@ -116,11 +116,8 @@ def _running_workers() -> tuple[int, ...]:
     return tuple(child.pid for child in list(children) if _name_of(child.pid) == _WORKER_NAME)
 
 
-def _name_of(pid: int) -> str:
-    try:
-        return Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
-    except OSError:
-        return ""
+def _name_of(pid: int) -> bytes:
+    return read_kernel_file(f"/proc/{pid}/comm").strip()
 
 
 def _may_read(pid: int) -> bool:
