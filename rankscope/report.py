@@ -9,18 +9,26 @@ from rich.text import Text
 
 from rankscope.core.model.finding import Finding, title_of, whereabouts
 from rankscope.core.model.run import Run
-from rankscope.core.text import counted, printable
+from rankscope.core.text import printable
+from rankscope.headline import headline
 from rankscope.verdict import has_error
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold cyan"}
 
 
-def print_verdict(run: Run, findings: Sequence[Finding], stream: TextIO, explore: str = "") -> None:
+def print_verdict(
+    run: Run,
+    findings: Sequence[Finding],
+    stream: TextIO,
+    explore: str = "",
+    *,
+    had_findings: bool = False,
+) -> None:
     lines = []
     if not has_error(findings):
-        found = "No error" if any(one.severity != "info" for one in findings) else "No problem"
-        scope = f" in {counted(len(run.ranks), 'rank')}" if run.ranks else ""
-        lines += [Text(f"{found} found{scope}.", "bold green"), Text()]
+        text, is_good, details = headline(run, findings, had_findings=had_findings)
+        lines.append(Text(text, "bold green" if is_good else "bold yellow"))
+        lines += [*(Text(f"  {printable(detail)}") for detail in details), Text()]
     for finding in findings:
         lines += [*_finding_lines(finding), Text()]
     lines += [Text(printable(f"  Explore: {explore}"), "dim")] if explore else []

@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 from support.command_line import rankscope_cli
-from support.torch_dumps import START_NS, as_json, dump, save, stalled_job
+from support.torch_dumps import START_NS, as_json, dump, entry, save, stalled_job
 
 import rankscope
 from rankscope.core.errors import UsageError
@@ -95,12 +95,12 @@ def test_of_several_runs_the_newest_is_read(tmp_path):
     assert row_counts(run) == STALLED
     assert gap_texts(run) == [f"left out the dumps of another run: {tmp_path}/b/rank_* (ranks 0-3)"]
     assert row_counts(rankscope.load(tmp_path, attempt=1))[0] == 5
-    with pytest.raises(UsageError, match="2 runs"):
+    with pytest.raises(UsageError, match="attempts 1 to 2"):
         rankscope.load(tmp_path, attempt=3)
 
 
 @pytest.mark.parametrize(
-    ("first_id", "minutes_earlier", "missing"), [(0, 5, [2]), (900, 10, []), (900, 600, [2])]
+    ("first_id", "minutes_earlier", "missing"), [(0, 5, [2]), (900, 10, [2]), (900, 600, [2])]
 )
 def test_a_stale_dump_among_new_ones_is_left_out(tmp_path, first_id, minutes_earlier, missing):
     earlier = stalled_job(first_id=first_id, start=START_NS - minutes_earlier * MINUTE_NS)
@@ -120,3 +120,25 @@ def test_a_clock_that_was_set_back_makes_no_second_run(tmp_path):
     for content in dumps.values():
         content["entries"][0]["time_created_ns"] += 10 * MINUTE_NS
     assert row_counts(rankscope.load(save(tmp_path, dumps))) == STALLED
+
+
+def wrapped_ring(last, start, *, waits=True, group="0"):
+    entries = [
+        entry("all_reduce", seq, group=group, pg_id=int(group)) for seq in range(last - 20, last)
+    ]
+    entries += [entry("all_reduce", last, state="scheduled")] * waits
+    return dump(entries, {"0": range(3)}, first_id=last, start=start)
+
+
+@pytest.mark.parametrize("last", [100, 500, 9000], ids=["behind", "level", "ahead"])
+def test_an_earlier_jobs_dump_does_not_stand_in_for_a_missing_one(tmp_path, last):
+    earlier = START_NS - (5 * MINUTE_NS if last == 500 else MINUTE_NS // 4)
+    dumps = {rank: wrapped_ring(500, START_NS) for rank in (0, 1)}
+    run = rankscope.load(save(tmp_path, {**dumps, 2: wrapped_ring(last, earlier)}))
+    assert run.missing_ranks == [2]
+
+
+def test_a_rank_that_waits_while_the_others_fill_their_rings_is_of_their_run(tmp_path):
+    dumps = {rank: wrapped_ring(500, START_NS, waits=False, group="1") for rank in (0, 1)}
+    run = rankscope.load(save(tmp_path, {**dumps, 2: wrapped_ring(90, START_NS - 9 * MINUTE_NS)}))
+    assert run.missing_ranks == []

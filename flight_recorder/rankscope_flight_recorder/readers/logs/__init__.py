@@ -25,31 +25,63 @@ _SIGNS = (
 )
 
 
+# Any program's log has such lines, so they count only in a file that the user names.
+_WEAK_SIGNS = (
+    r"(?m)^.{0,80}(?:\d:\d\d\S{0,12}\W{1,6}(?:[\w.]+\W{1,4}){0,3}|^\[?)"
+    r"(?:INFO|WARNING|ERROR|DEBUG)\b[]: ]"
+    r"|\.py:\d+: \w*Warning: |^wandb: |^\S{1,200}: line \d+: |^\[\d{4}-\d\d-\d\d.[\d:.,]{8,15}\] "
+    r"|: command not found$|^usage: \S+\.py |^\S*python[\d.]*: "
+    r"|(?i:^[^<\n]{0,80}\b(?:step|epoch|iter\w{0,5})[ :=\[]{1,8}\d+\b[^\n]{0,200}[ :=]\d+\.\d)"
+    r"|(?i:loss[ :=']{1,4}(?:\d+\.\d|nan))"
+)
+_MARKUP = re.compile(r"\s*<(?:!doctype|html|\?xml|svg)", re.IGNORECASE)
+
+
 def _recognizes(file: InputFile, head: bytes) -> bool:
     text = decoded(head)
     # A crash can leave a run of NULs in a log, but no other control codes.
     if len(re.findall("[\x01-\x06\x0e-\x1a]", text)) * 100 > len(text):
         return False
+    is_whole = len(head) < HEAD_BYTES
     if json_lines.starts_with_record(text):
         # Metrics and data sets are kept in this form too, so only a sign of a job will do.
         tail = "" if file.gzipped else _tail(file, head)
-        return bool(re.search(_SIGNS, json_lines.unwrapped(f"{text}\n{_whole_lines(tail)}")))
+        return _has_a_sign(json_lines.unwrapped(f"{text}\n{_whole_lines(tail)}"))
     if _is_json(text):
         return False
+    if _MARKUP.match(text):
+        return file.named_by_user and _holds_a_failure(file)
+    if _has_a_sign(text) or (file.named_by_user and re.search(_WEAK_SIGNS, text)):
+        return True
+    if "\0" in text.strip("\0"):
+        return False
+    if not is_whole and not file.gzipped and _has_a_sign(_tail(file, head)):
+        return True
+    return (file.named_by_user or (file.gzipped and not is_whole)) and _holds_evidence(file)
+
+
+def _has_a_sign(text: str) -> bool:
     if re.search(_SIGNS, text):
         return True
-    if "\0" in text:
-        return False
-    if len(head) < HEAD_BYTES:
-        return file.named_by_user and _holds_evidence(file)
-    return file.named_by_user or file.gzipped or bool(re.search(_SIGNS, _tail(file, head)))
+    from rankscope_flight_recorder.readers.logs.launchers import holds_a_launchers_line
+
+    return holds_a_launchers_line(text)
 
 
 def _holds_evidence(file: InputFile) -> bool:
     """A few pasted lines may lack every sign of a job, and still tell how it ended."""
     from rankscope_flight_recorder.readers.logs.scanning import scan
 
-    return not scan(file).is_empty
+    log = scan(file)
+    return not log.is_empty or log.is_understood or log.nan is not None
+
+
+def _holds_a_failure(file: InputFile) -> bool:
+    """A saved web page may show one, but its other words say nothing of a job."""
+    from rankscope_flight_recorder.readers.logs.scanning import scan
+
+    log = scan(file)
+    return bool(log.failures or log.works)
 
 
 def _is_json(text: str) -> bool:

@@ -3,42 +3,49 @@
 import dataclasses
 from collections.abc import Sequence
 
-from rankscope.core.errors import InputError, UsageError
+from rankscope.core.errors import InputError
+from rankscope.core.inputs.attempt_choice import choose_attempt
 from rankscope.core.inputs.each_file import in_processes
-from rankscope.core.inputs.error_messages import with_cause
 from rankscope.core.inputs.reading import InputFile, ReadOptions
 from rankscope.core.model.collectives import Op
+from rankscope.core.model.outcome import EarlierFailure
 from rankscope.core.model.process import Capability, Ending, Fate
 from rankscope.core.model.run import Gap, Rank, Run
 from rankscope.core.model.tables import UNKNOWN
 from rankscope.core.text import counted
-from rankscope_flight_recorder.readers.logs.attempts import restarts, split_runs
+from rankscope_flight_recorder.readers.logs.attempts import LoggedPart, scan_parts, split_runs
 from rankscope_flight_recorder.readers.logs.collectives import add_collectives
+from rankscope_flight_recorder.readers.logs.consequences import without_consequences
 from rankscope_flight_recorder.readers.logs.endings import Endings
 from rankscope_flight_recorder.readers.logs.evidence import Counters, Evidence, Work
 from rankscope_flight_recorder.readers.logs.facts import LogReport
 from rankscope_flight_recorder.readers.logs.groups import Sighting, find_groups
 from rankscope_flight_recorder.readers.logs.identities import Identities
-from rankscope_flight_recorder.readers.logs.scanning import scan
+from rankscope_flight_recorder.readers.logs.lines import WHOLE_FILE
+from rankscope_flight_recorder.readers.logs.outcomes import add_outcome
 from rankscope_flight_recorder.readers.logs.threads import add_threads
+
+_MOST_RUNS_NAMED = 5
 
 
 def read_logs(files: Sequence[InputFile], run: Run, options: ReadOptions) -> None:
     oldest_first = sorted(files, key=lambda file: (file.path.stat().st_mtime, file.name))
-    logs, problems = in_processes(scan, oldest_first, "Reading logs", options)
-    problems += [
-        InputError(log.file, "it is of another run than the dumps")
-        for log in logs
-        if _contradicts(log, run)
-    ]
-    logs = [log for log in logs if not _contradicts(log, run)]
-    if not logs:
+    scanned, problems = in_processes(scan_parts, oldest_first, "Reading logs", options)
+    usable = []
+    for parts in scanned:
+        if _contradicts(parts[-1].read(), run):
+            problems.append(InputError(parts[-1].file.name, "it is of another run than the dumps"))
+        else:
+            usable.append(parts)
+    if not usable:
         raise problems[0]
+    attempts = [[part] for parts in usable for part in parts[:-1]]
+    attempts += split_runs([parts[-1] for parts in usable])
     # Beside other files, `--attempt` is about those.
-    chosen = _choose(logs, None if run.formats else options.attempt, run)
+    chosen = _choose(attempts, None if run.formats else options.attempt, run)
     for problem in problems:
         run.leave_out(problem.name, problem.cause)
-    _add(chosen, run)
+    _add([part.read() for part in chosen], run)
 
 
 def _contradicts(log: Evidence, run: Run) -> bool:
@@ -51,37 +58,36 @@ def _contradicts(log: Evidence, run: Run) -> bool:
     return bool(agreements) and not any(agreements)
 
 
-def _choose(logs: list[Evidence], wanted: str | None, run: Run) -> list[Evidence]:
-    parts = [restarts(log) for log in logs]
-    attempts = [[part] for earlier in parts for part in earlier[:-1]]
-    attempts += split_runs([parts_of_log[-1] for parts_of_log in parts])
-    numbers = [str(number) for number in range(1, len(attempts) + 1)]
-    if wanted not in (None, *numbers):
-        raise UsageError(f"no attempt {wanted}: the logs are of {counted(len(attempts), 'run')}")
-    for number, attempt in zip(numbers, attempts, strict=True):
-        if number != (wanted or numbers[-1]):
-            advice = "" if run.formats else f"Read it with --attempt {number}."
-            run.gaps.append(Gap(f"left out another run: {_extent(attempt)}", advice=advice))
-    return attempts[int(wanted or numbers[-1]) - 1]
+def _choose(attempts: list[list[LoggedPart]], wanted: str | None, run: Run) -> list[LoggedPart]:
+    chosen, others = choose_attempt(attempts, wanted)
+    if unnamed := max(len(others) - _MOST_RUNS_NAMED, 0):
+        run.gaps.append(Gap(f"left out {counted(unnamed, 'older run')}; --attempt selects one"))
+    for number, attempt in list(others.items())[unnamed:]:
+        advice = "" if run.formats else f"Read it with --attempt {number}."
+        run.gaps.append(Gap(f"left out another run: {_extent(attempt)}", advice=advice))
+    if wanted is None and any(part.error for attempt in others.values() for part in attempt):
+        run.facts.add(EarlierFailure())
+    return chosen
 
 
-def _extent(attempt: list[Evidence]) -> str:
-    log = attempt[0]
+def _extent(attempt: list[LoggedPart]) -> str:
+    file, part, *_ = attempt[0]
     more = f" and {counted(len(attempt) - 1, 'more file')}" if len(attempt) > 1 else ""
-    ends = f" up to line {log.restart_line}" if log.restart_line else ""
-    return f"{log.file}{more}{ends}"
+    ends = f" up to line {part.last}" if part.last < WHOLE_FILE.last else ""
+    errors = [logged.error.text for logged in attempt if logged.error]
+    return f"{file.name}{more}{ends}" + (f", which failed: {errors[0]}" if errors else "")
 
 
 def _add(logs: list[Evidence], run: Run) -> None:
     identities = Identities(logs, run)
+    logs, end = without_consequences(logs)
     sightings = _sightings(logs, identities)
     timeouts: dict[int, Work] = {}
     for number, seen in sightings:
         if isinstance(seen, Work) and seen.op is not Op.MONITORED_BARRIER:
             timeouts.setdefault(number, seen)
     endings = Endings(logs, identities, timeouts)
-    of_ranks = {number: with_cause(ending) for number, ending in endings.of_ranks().items()}
-    unplaced = [with_cause(ending) for ending in endings.unplaced()]
+    of_ranks, unplaced = endings.of_ranks(), endings.unplaced()
     if not any(rank.ending.fate in (Fate.EXCEPTION, Fate.SIGNAL) for rank in run):
         run.unplaced_endings += unplaced
     for number, ending in of_ranks.items():
@@ -101,9 +107,15 @@ def _add(logs: list[Evidence], run: Run) -> None:
         run.world_size = world_size
         for waiting in run:
             waiting.capabilities |= Capability.AFTER_FAILURE
-    for one in (report for log in logs for report in log.reports):
-        rank, stack, quote = identities.rank_of(one.line), tuple(one.frames), one.line.quote()
-        run.facts.add(LogReport(one.kind, one.subject, rank, stack, one.size, one.repeats, quote))
+    for report in (report for log in logs for report in log.reports):
+        writer, stack = identities.rank_of(report.line), tuple(report.frames)
+        quote = report.line.quote()
+        run.facts.add(
+            LogReport(
+                report.kind, report.subject, writer, stack, report.size, report.repeats, quote
+            )
+        )
+    add_outcome(logs, end, [*of_ranks.values(), *unplaced], identities, run)
 
 
 def _sightings(logs: list[Evidence], identities: Identities) -> list[Sighting]:

@@ -1,70 +1,99 @@
-"""Tells apart the runs in a set of logs: a launcher's restarts, and the files of other jobs."""
+"""Tells apart the runs in a set of logs: those appended to one file, and other jobs' files."""
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
+from rankscope.core.inputs.reading import Advance, InputFile
+from rankscope.core.model.process import Quote
+from rankscope_flight_recorder.readers.logs.dialects.rules import Trait
 from rankscope_flight_recorder.readers.logs.evidence import Evidence
+from rankscope_flight_recorder.readers.logs.lines import WHOLE_FILE, Part
+from rankscope_flight_recorder.readers.logs.outcomes import first_error
+from rankscope_flight_recorder.readers.logs.restarts import SECONDS_APART, last_lines_of_runs
+from rankscope_flight_recorder.readers.logs.scanning import scan
 
-_MINUTES_APART = 120
 _RUN_IN_NAME = {"job": r"slurm-(\d+)", "attempt": r"attempt_(\d+)/"}
+_MOST_RUNS_TRIED = 32
 
 
-def restarts(log: Evidence) -> list[Evidence]:
-    """The parts of one log, oldest first. A part ends with its launchers' last word on it."""
-    ends, last_exit = [0], 0
-    marks: set[object] = set()
-    summed_up = False
-    for exit in log.exits:
-        in_summary = isinstance(exit.attempt_mark, int)
-        # A launcher ends with its summary. What follows is another node's or another run's,
-        # and only the ranks in the next summary tell which.
-        if exit.attempt_mark is None or (summed_up and not in_summary):
-            continue
-        if exit.attempt_mark in marks:
-            ends.append(last_exit)
-            marks.clear()
-        marks.add(exit.attempt_mark)
-        last_exit, summed_up = exit.line.number, in_summary
-    return [log.between(*span) for span in zip(ends, [*ends[1:], None], strict=True)]
+class LoggedPart(NamedTuple):
+    """The lines of one run in one file."""
+
+    file: InputFile
+    part: Part
+    error: Quote | None
+    evidence: Evidence | None = None
+    """Only the last run of a file is read before it is asked for."""
+
+    def read(self) -> Evidence:
+        return self.evidence or scan(self.file, part=self.part)
 
 
-def split_runs(logs: Sequence[Evidence]) -> list[list[Evidence]]:
+def scan_parts(file: InputFile, advance: Advance) -> list[LoggedPart]:
+    """The oldest first. The last is read again by itself, so that it inherits nothing."""
+    whole = scan(file, advance)
+    parts, first = [], 1
+    for last in last_lines_of_runs(whole):
+        parts.append(Part(first, last))
+        first = last + 1
+    parts.append(WHOLE_FILE._replace(first=first))
+    *earlier, newest = (
+        LoggedPart(file, *pair) for pair in zip(parts, first_error(whole, parts), strict=True)
+    )
+    return [*earlier, newest._replace(evidence=scan(file, part=newest.part) if earlier else whole)]
+
+
+@dataclass
+class _Job:
+    parts: list[LoggedPart]
+    claims: dict[object, object]
+    clock: int | None
+
+    def admits(self, claims: dict[object, object], clock: int | None) -> bool:
+        if (
+            clock is not None
+            and self.clock is not None
+            and abs(clock - self.clock) * 60 >= SECONDS_APART
+        ):
+            return False
+        return all(self.claims.get(key, value) == value for key, value in claims.items())
+
+
+def split_runs(parts: Sequence[LoggedPart]) -> list[list[LoggedPart]]:
     """Takes and gives the oldest first. Logs are of one run unless they contradict each other."""
-    runs: list[tuple[list[Evidence], dict[object, object]]] = []
-    for log in reversed(logs):
+    jobs: list[_Job] = []
+    for part in reversed(parts):
+        log = part.read()
         claims = _claims(log)
-        for members, known in runs:
-            agrees = all(known.get(key, value) == value for key, value in claims.items())
-            timed = next((one for one in members if one.clock is not None), log)
-            if agrees and _is_near_in_time(log, timed):
-                members.append(log)
-                known.update(claims)
-                break
+        # The newest run is the one that is read. Of the rest, a file's own is among the last few.
+        tried = jobs[:1] + jobs[max(len(jobs) - _MOST_RUNS_TRIED, 1) :]
+        if job := next((job for job in tried if job.admits(claims, log.clock)), None):
+            job.parts.append(part)
+            job.claims.update(claims)
+            job.clock = log.clock if job.clock is None else job.clock
         else:
-            runs.append(([log], claims))
-    return [members[::-1] for members, _ in reversed(runs)]
+            jobs.append(_Job([part], claims, log.clock))
+    return [job.parts[::-1] for job in reversed(jobs)]
 
 
 def _claims(log: Evidence) -> dict[object, object]:
     """What can be so only once in a run. Of each, a file's first is its claim."""
     claims: dict[object, object] = {}
     for key, pattern in _RUN_IN_NAME.items():
-        if found := re.search(pattern, log.file):
-            claims[key] = found[1]
+        if named := re.search(pattern, log.file):
+            claims[key] = named[1]
     for exit in log.exits:
-        if isinstance(exit.attempt_mark, int):
+        if Trait.ONCE_PER_RANK in exit.traits:
             claims.setdefault(("pid", exit.line.origin.rank), exit.line.origin.pid)
     for work in log.works:
         claims.setdefault(("timeout", work.line.origin.rank), work.seq)
     for failure in log.failures:
-        if failure.line.from_hook:
+        if failure.line.from_hook and not failure.relays:
             claims.setdefault(("exception", failure.line.origin.rank), failure.error_type)
     return {
         key: value
         for key, value in claims.items()
         if not isinstance(key, tuple) or key[1] is not None
     }
-
-
-def _is_near_in_time(one: Evidence, other: Evidence) -> bool:
-    return one.clock is None or other.clock is None or abs(one.clock - other.clock) < _MINUTES_APART

@@ -1,6 +1,7 @@
 """Keeps the failures that can be causes: not what was caught, repeated or only a follow-up."""
 
 import bisect
+import re
 from collections.abc import Sequence
 
 from rankscope_flight_recorder.readers.logs.evidence import Doubt, Evidence, Failure
@@ -15,18 +16,25 @@ _GPU_ERRORS = (
     "Triton Error",
     "Cuda failure",
 )
+_WHILE_STOPPING = re.compile(
+    r"SignalException|SIGTERM|KeyboardInterrupt|SystemExit|DataLoader worker \(pid"
+    r"|Pin memory thread|^(?:Connection\w+|BrokenPipe|EOF)Error|driver shutting down"
+    r"|No such file or directory$"
+)
 
 
 def job_went_on(log: Evidence, line: Line, doubt: Doubt) -> bool:
     if doubt is Doubt.NONE:
         return False
     later = log.progress_lines.get(line.origin.stream, [])
-    return len(later) - bisect.bisect_right(later, line.number) >= doubt
+    of_the_writer = len(later) - bisect.bisect_right(later, line.number)
+    # Another process may be the one that prints the steps.
+    return of_the_writer >= doubt or log.steps_after(line) > doubt
 
 
 def fatal_failures(log: Evidence) -> list[Failure]:
     """One that the job survived still counts if it looks fatal and is the last before an exit."""
-    last = next((one for one in reversed(log.failures) if not one.vague), None)
+    last = next((failure for failure in reversed(log.failures) if not failure.vague), None)
     exited = any(exit.code == 1 for exit in log.exits)
     return [
         failure
@@ -34,6 +42,13 @@ def fatal_failures(log: Evidence) -> list[Failure]:
         if not job_went_on(log, failure.line, failure.doubt)
         or (failure is last and exited and failure.doubt is Doubt.LOOKS_FATAL)
     ]
+
+
+def follows_a_stop(failure: Failure) -> bool:
+    """Whether it is what happens to a process whose peers and workers are being killed."""
+    text = f"{failure.error_type}: {failure.message}"
+    has_no_error = failure.signal is not None or failure.vague
+    return has_no_error or failure.is_of_a_victim or _WHILE_STOPPING.search(text) is not None
 
 
 def merge_kernel_errors(failures: Sequence[Failure], identities: Identities) -> list[Failure]:
@@ -50,7 +65,7 @@ def merge_kernel_errors(failures: Sequence[Failure], identities: Identities) -> 
                 explained.add(cause)
                 _explain(failure, cause)
     unexplained = set(first_of_writer.values()) - explained
-    return [one for one in failures if not one.in_kernel or one in unexplained]
+    return [failure for failure in failures if not failure.in_kernel or failure in unexplained]
 
 
 def _explain(failure: Failure, cause: Failure) -> None:

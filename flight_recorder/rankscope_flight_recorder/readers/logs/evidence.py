@@ -1,8 +1,7 @@
 """What the lines of one log say, before anything is known of who wrote them."""
 
-import dataclasses
+import bisect
 import enum
-import math
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -10,11 +9,14 @@ from rankscope.core.inputs.error_messages import with_cause
 from rankscope.core.model.collectives import Call, Op, State
 from rankscope.core.model.frames import Frame
 from rankscope.core.model.process import Ending, Fate, Quote
+from rankscope_flight_recorder.readers.logs.dialects.rules import Rule, Says, Trait
 from rankscope_flight_recorder.readers.logs.lines import Line
+from rankscope_flight_recorder.readers.logs.nan_streaks import NanStreak
 from rankscope_flight_recorder.readers.logs.prefixes import Origin
+from rankscope_flight_recorder.readers.logs.progress import Pace
 
 DEEPEST_STACK = 500
-_KINDS = ("works", "counters", "failures", "exits", "stack_dumps", "reports")
+_KINDS = ("works", "counters", "failures", "exits", "stack_dumps", "reports", "events")
 
 
 class GroupLabel(NamedTuple):
@@ -40,6 +42,8 @@ class Work:
     group: GroupLabel | None = None
     frames: list[Frame] = field(default_factory=list)
     state: State = State.FAILED
+    has_error: bool = False
+    """NCCL reported an error in it, and it did not time out."""
     counts_sends: bool = False
     """Its number, and so its group's counters, may count sends and not collectives."""
 
@@ -80,7 +84,11 @@ class Failure:
     folded: Quote | None = None
     """The line that stands for all of the `native_frames`."""
     vague: bool = False
-    """It is the launcher's own, so it counts only where nothing else failed."""
+    """It is a launcher's or an engine's own, so it counts only where nothing else failed."""
+    is_wrapper: bool = False
+    """It says no more than that some other process failed."""
+    relays: bool = False
+    """Another rank's error was sent to this one, which raised it too."""
     repeats: int = 1
 
     @property
@@ -89,7 +97,7 @@ class Failure:
         ending = Ending(
             Fate.EXCEPTION, stack=stack, error_type=self.error_type, message=self.message
         )
-        return with_cause(ending).cause.is_cut_off
+        return self.relays or with_cause(ending).cause.is_cut_off
 
     def all_quotes(self) -> list[Quote]:
         first, *others = self.quotes or [self.line.quote()]
@@ -107,10 +115,27 @@ class Exit:
     """Negative for a signal."""
     host: str | None = None
     out_of_memory: bool = False
-    vague: bool = False
-    """It may be about the launcher itself, so it counts only where nothing else failed."""
+    traits: Trait = Trait.NONE
     attempt_mark: object = None
     """Within one attempt, no two exits have the same mark."""
+
+    @property
+    def vague(self) -> bool:
+        return Trait.VAGUE in self.traits
+
+    @property
+    def signal(self) -> int | None:
+        return -self.code if self.code is not None and -64 <= self.code < 0 else None
+
+
+@dataclass(eq=False)
+class Event:
+    """A turn in the life of the whole job, such as its launch or its time limit."""
+
+    line: Line
+    rule: Rule
+    host: str | None = None
+    pid: int | None = None
 
 
 @dataclass(eq=False)
@@ -149,6 +174,7 @@ class Evidence:
     exits: list[Exit] = field(default_factory=list)
     stack_dumps: list[StackDump] = field(default_factory=list)
     reports: list[Report] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
 
     origins: set[Origin] = field(default_factory=set)
     launcher_nodes: set[str] = field(default_factory=set)
@@ -156,12 +182,20 @@ class Evidence:
     stopped: set[tuple[str, int]] = field(default_factory=set)
     """Nodes and ids of the processes that were alive when their launcher stopped the job."""
     progress_lines: dict[Origin, list[int]] = field(default_factory=dict)
+    steps: list[Line] = field(default_factory=list)
+    """The first few different steps after each piece of evidence, whoever printed them."""
+    last_step: Line | None = None
+    pace: Pace | None = None
+    """Up to its time limit, or else to its end."""
+    nan: NanStreak | None = None
+    lines_before_exit: list[Line] = field(default_factory=list)
+    last_lines: list[Line] = field(default_factory=list)
+    """Both hold only what the job itself printed."""
+    is_understood: bool = False
+    """A dialect knew one of its lines."""
     world_size: int = 0
     clock: int | None = None
     """The minute of the year at which torch last logged an error. A warning may be days older."""
-
-    restart_line: int | None = None
-    """Set if the file goes on with another run after that line."""
 
     @property
     def is_empty(self) -> bool:
@@ -171,13 +205,13 @@ class Evidence:
         """Their origins are those of the processes that they tell of."""
         return [dump.line for dump in self.stack_dumps] + [exit.line for exit in self.exits]
 
-    def between(self, after: int, until: int | None) -> "Evidence":
-        last = math.inf if until is None else until
-        kept = {
-            kind: [one for one in getattr(self, kind) if after < one.line.number <= last]
-            for kind in _KINDS
-        }
-        return dataclasses.replace(self, restart_line=until, **kept)  # type: ignore[arg-type]
+    def events_that_say(self, *wanted: Says) -> list[Event]:
+        return [event for event in self.events if event.rule.says in wanted]
+
+    def steps_after(self, line: Line) -> int:
+        return len(self.steps) - bisect.bisect(
+            self.steps, line.number, key=lambda step: step.number
+        )
 
 
 class Scanner(Protocol):

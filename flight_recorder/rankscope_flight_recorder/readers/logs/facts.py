@@ -6,8 +6,6 @@ from rankscope.core.model.frames import Stack
 from rankscope.core.model.process import Quote, ThreadState
 
 GROUP_LEFT_OPEN = "destroy_process_group() was not called"
-STOPPED_FROM_OUTSIDE = "The scheduler stopped the job"
-LAUNCHER_STOPPED = "A signal from outside told torchrun to stop the job"
 
 
 class LogReport(NamedTuple):
@@ -19,6 +17,49 @@ class LogReport(NamedTuple):
     size: int
     repeats: int
     quote: Quote
+
+
+class NodeFailure(NamedTuple):
+    host: str | None
+    ranks: tuple[int, ...]
+    """Those that are known to have run there."""
+    quote: Quote
+
+
+class Stop(NamedTuple):
+    """The job was stopped from outside."""
+
+    reason: str
+    advice: str
+    quote: Quote
+
+
+class Silence(NamedTuple):
+    """Far longer than any pause between the steps before it, and ended by the time limit."""
+
+    seconds: float
+    longest_gap_s: float
+    step: int | None
+    quotes: tuple[Quote, Quote]
+
+
+class TeardownErrors(NamedTuple):
+    """They came after the job had said that it was done."""
+
+    finish: Quote
+    quotes: tuple[Quote, ...]
+    ranks: tuple[int, ...]
+    is_fatal: bool
+    """A launcher reported a failure."""
+
+
+class UnexplainedFailure(NamedTuple):
+    """It counts only where the verdict finds no cause."""
+
+    status: int | None
+    error: Quote | None
+    """The last line that reads as an error."""
+    quotes: tuple[Quote, ...]
 
 
 class UnrankedProcess(NamedTuple):

@@ -1,6 +1,7 @@
 """Streams a log as clean messages: decoded, without colour or prefixes, and one at a time."""
 
 import re
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from rankscope.core.model.process import Quote
 from rankscope.core.text import shortened
 from rankscope_flight_recorder.readers.logs import json_lines
 from rankscope_flight_recorder.readers.logs.prefixes import Origin, strip_prefixes
+from rankscope_flight_recorder.readers.logs.stamps import STAMP_WITHIN
 
 LONGEST_MESSAGE = 4000
 _BLOCK = 256 << 10
@@ -31,6 +33,16 @@ _GLUED = re.compile(
 _LEADING_HEADER = re.compile(rf"{CPP_HEADER}|[IWEF]\d{{4}} [\d:.]+ \d+ \S+:\d+\] ")
 
 
+class Part(NamedTuple):
+    """The numbers of a first and a last line."""
+
+    first: int
+    last: int
+
+
+WHOLE_FILE = Part(1, sys.maxsize)
+
+
 class Line(NamedTuple):
     file: str
     number: int
@@ -39,6 +51,8 @@ class Line(NamedTuple):
     origin: Origin
     from_hook: bool = False
     """torch's hook for uncaught exceptions wrote it."""
+    start: str = ""
+    """With its prefixes, since they may hold the time."""
 
     def quote(self, note: str = "") -> Quote:
         header = _LEADING_HEADER.match(self.text)
@@ -62,16 +76,36 @@ def _pieces(text: str) -> list[str]:
 
 def messages(file: str, number: int, raw: str) -> Iterator[Line]:
     """A line may hold several messages. They all have its outer prefixes."""
-    text, origin, from_hook = strip_prefixes(_plain(raw.rstrip()).rstrip(), Origin())
+    plain = _plain(raw.rstrip()).rstrip()
+    text, origin, from_hook = strip_prefixes(plain, Origin())
     first, *others = _pieces(text)
     if first or not others:
-        yield Line(file, number, first[:LONGEST_MESSAGE], origin, from_hook)
+        yield Line(file, number, first[:LONGEST_MESSAGE], origin, from_hook, plain[:STAMP_WITHIN])
     for index, piece in enumerate(filter(None, others)):
         outer = origin.stream if first or index else origin
-        yield Line(file, number, *strip_prefixes(piece[:LONGEST_MESSAGE], outer))
+        yield Line(
+            file, number, *strip_prefixes(piece[:LONGEST_MESSAGE], outer), piece[:STAMP_WITHIN]
+        )
 
 
-def text_blocks(file: InputFile, advance: Advance) -> Iterator[str]:
+def text_blocks(file: InputFile, advance: Advance, part: Part) -> Iterator[tuple[int, str]]:
+    """Each block of that part, after the number of its first line."""
+    number = 1
+    for block in _blocks(file, advance):
+        first, number = number, number + block.count("\n")
+        if number > part.last:
+            block = block[: _start_of_line(block, part.last + 1 - first)]
+        if number >= part.first and block:
+            yield max(first, part.first), block[_start_of_line(block, part.first - first) :]
+        if number > part.last:
+            return
+
+
+def _start_of_line(block: str, index: int) -> int:
+    return len(block) - len(block.split("\n", index)[-1]) if index > 0 else 0
+
+
+def _blocks(file: InputFile, advance: Advance) -> Iterator[str]:
     """Blocks of whole lines, which end with `\\n` whatever the file ends them with."""
     head = decoded(file.head())
     newline = "\r" if "\n" not in head and "\r" in head and "%|" not in head else "\n"

@@ -1,8 +1,11 @@
 """The words that every line of interest, or the first line of its report, holds."""
 
-import heapq
+from rankscope._native.words import WordFinder
+from rankscope_flight_recorder.readers.logs.dialects import DIALECTS
+from rankscope_flight_recorder.readers.logs.dialects.rules import Says
+from rankscope_flight_recorder.readers.logs.launchers import RULES
 
-MARKS = (
+_OF_SCANNERS = (
     "Traceback (",
     "Error: ",
     "ProcessGroupNCCL",
@@ -22,16 +25,7 @@ MARKS = (
     "recent call first",
     "Process ",
     "Attaching to",
-    "forcefully",
-    "exitcode",
-    "return code",
-    "srun: ",
-    "slurmstepd",
-    "illed",
     " signal",
-    "core dumped",
-    "Segmentation fault",
-    "Bus error",
     "#0  ",
     "db -p",
     "Exception i",
@@ -42,18 +36,11 @@ MARKS = (
     "MEMBER: ",
 )
 
-
-class Marks:
-    """A search for each word is several times faster than one expression for them all."""
-
-    def __init__(self, text: str) -> None:
-        self._text = text
-        self._next = [(-1, mark) for mark in sorted(MARKS)]
-
-    def next_from(self, position: int) -> int:
-        """The length of the text if there is none. Positions must not decrease."""
-        while self._next[0][0] < position:
-            mark = self._next[0][1]
-            found = self._text.find(mark, position)
-            heapq.heapreplace(self._next, (found if found >= 0 else len(self._text), mark))
-        return self._next[0][0]
+MARKS = WordFinder(
+    [
+        *_OF_SCANNERS,
+        # Progress matters only near a failure, where every line is read.
+        *(rule.mark for rule in RULES if rule.says is not Says.PROGRESS),
+        *(title for dialect in DIALECTS for title in dialect.fatal_titles),
+    ]
+)

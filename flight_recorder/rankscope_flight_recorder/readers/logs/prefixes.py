@@ -1,7 +1,17 @@
-"""Takes off the prefixes of launchers and log viewers, and keeps what they say of the writer."""
+"""Takes off the prefixes of launchers and log viewers, and keeps what they say of the writer.
+
+The named groups of a dialect's prefix are `rank`, `local`, `task`, `pid`, `ip`, `node` and:
+
+    torch_rank   the global rank, unless torchrun's role is called `rank` too
+    hook         torch's hook for uncaught exceptions wrote the line
+    actor        the writer is one of many actors, each of which may hold an engine
+    engine_rank  counts within an inference engine
+"""
 
 import re
 from typing import NamedTuple
+
+from rankscope_flight_recorder.readers.logs.dialects import DIALECTS
 
 
 class Origin(NamedTuple):
@@ -15,36 +25,31 @@ class Origin(NamedTuple):
     pid: int | None = None
     doubled: bool = False
     """It had two `[rankN]:`, because torchrun's role is called `rank` too. The outer is local."""
+    in_actor: bool = False
+    """An engine's ranks are then not the job's."""
 
     @property
     def stream(self) -> "Origin":
-        """torch names the rank only on the first line of a C++ message. This is the same on all."""
-        return self if self.rank is None else Origin(*self[:3], None, self.pid)
+        """Some writers name the rank only on a message's first line. This is the same on all."""
+        return self if self.rank is None else self._replace(rank=None, doubled=False)
 
 
-_DATE = r"\d{4}[-/]\d\d[-/]\d\d[T _]"
-_TIME = r"\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?"
-_PREFIX = re.compile(
-    "|".join(
-        (
-            r"\[rank(?P<torch>\d{1,6})\[?\]:(?P<traceback> |$)?",
-            r"\[rank(?:: |=)(?P<rank>\d{1,6})\] (?!Child process)(?:\|\| )?",  # Lightning
-            r"\[(?:\d+,(?:mpirank:)?)?(?P<mpi>\d{1,6})(?:,[\w-]+)?\]<std(?:out|err)>:",
-            r"\[[A-Za-z_]+(?P<local>\d{1,3})\]:",  # torchrun --tee
-            r" *(?P<task>\d{1,6}):(?: |$)",  # srun -l
-            r"\([^()]{0,80}?pid=(?P<pid>\d{1,9})(?:, ip=(?P<ip>[\w.:]+))?\) ?",  # Ray, vLLM
-            r"\[(?P<pod>pod/[^\] ]+)\] ?",
-            r"(?P<job>[A-Za-z][\w.-]*/\d+)(?: |$)",  # TorchX, NeMo
-            r"(?P<host>(?=[a-z.-]*\d)[a-z0-9.-]+)(?:: | +\| )",  # pdsh, docker compose
-            rf"\[(?:{_DATE})?{_TIME}\](?: [0-9a-f]{{8}}(?= (?:\[rank=|\|\|)))? ?(?:\|\| )?",
-            rf"(?:{_DATE}|[A-Z][a-z]{{2}} [ \d]\d )?{_TIME}(?: std(?:out|err) [FP])?(?: |$)",
-            rf"ERROR \d\d-\d\d {_TIME} \[?[\w.]+:\d+\] ?",  # vLLM's logger
-            r"\[\d+\] |> ",
-        )
-    ),
-    re.ASCII,
-)
 _MOST_PREFIXES = 8
+_GROUP = re.compile(r"\(\?P<(\w+)>")
+_PATTERNS = {
+    f"prefix{index}": pattern
+    for index, pattern in enumerate(prefix for dialect in DIALECTS for prefix in dialect.prefixes)
+}
+_FIELDS = {name: _GROUP.findall(pattern) for name, pattern in _PATTERNS.items()}
+
+
+def _alternative(name: str) -> str:
+    """One expression for all prefixes is fastest, and in it no two groups may have one name."""
+    renamed = _GROUP.sub(rf"(?P<{name}\1>", _PATTERNS[name])
+    return f"{renamed}(?P<{name}>)" if _FIELDS[name] else renamed
+
+
+_PREFIX = re.compile("|".join(map(_alternative, _PATTERNS)), re.ASCII)
 
 
 def strip_prefixes(text: str, origin: Origin) -> tuple[str, Origin, bool]:
@@ -54,22 +59,31 @@ def strip_prefixes(text: str, origin: Origin) -> tuple[str, Origin, bool]:
         if not (match := _PREFIX.match(text, start)):
             break
         start = match.end()
-        from_hook = from_hook or match["traceback"] is not None
-        origin = _with_prefix(origin, match) if match.lastgroup else origin
+        if name := match.lastgroup:
+            fields = {field: match[name + field] for field in _FIELDS[name]}
+            from_hook = from_hook or fields.get("hook") is not None
+            origin = _with_prefix(origin, fields)
     return text[start:], origin, from_hook
 
 
-def _with_prefix(origin: Origin, match: re.Match[str]) -> Origin:
-    if rank := match["torch"] or match["rank"] or match["mpi"]:
-        if match["torch"] and origin.rank is not None and origin.local_rank is None:
+def _with_prefix(origin: Origin, fields: dict[str, str | None]) -> Origin:
+    if rank := fields.get("torch_rank"):
+        if origin.rank is not None and origin.local_rank is None and origin.pid is None:
             origin = origin._replace(local_rank=origin.rank, doubled=True)
         return origin._replace(rank=int(rank))
-    if match["local"]:
-        return origin._replace(local_rank=int(match["local"]))
-    if match["pid"]:
-        return origin._replace(node=match["ip"] or origin.node, pid=int(match["pid"]))
+    if rank := fields.get("rank"):
+        return origin._replace(rank=int(rank))
+    if local_rank := fields.get("local"):
+        return origin._replace(local_rank=int(local_rank))
+    if (rank := fields.get("engine_rank")) and not origin.in_actor:
+        origin = origin._replace(rank=int(rank))
+    if pid := fields.get("pid"):
+        in_actor = origin.in_actor or "actor" in fields
+        return origin._replace(
+            node=fields.get("ip") or origin.node, pid=int(pid), in_actor=in_actor
+        )
     if origin.rank is not None or origin.local_rank is not None:
         return origin  # inside a process's own output, this is part of what it printed
-    if match["task"]:
-        return origin._replace(node=f"{origin.node}task {match['task']}", task=int(match["task"]))
-    return origin._replace(node=origin.node + (match["pod"] or match["job"] or match["host"]))
+    if task := fields.get("task"):
+        return origin._replace(node=f"{origin.node}task {task}", task=int(task))
+    return origin._replace(node=origin.node + (fields.get("node") or ""))

@@ -7,7 +7,8 @@ from rankscope.core.model.finding import Finding, Kind, Location, ranks_of
 from rankscope.core.model.frames import Frame, Stack, user_frame
 from rankscope.core.model.run import Run
 from rankscope.core.text import byte_size, columns, counted, name_ranks
-from rankscope_flight_recorder.readers.logs.facts import GROUP_LEFT_OPEN, LogReport, UnrankedProcess
+from rankscope_flight_recorder.readers.logs import job_findings
+from rankscope_flight_recorder.readers.logs.facts import LogReport, UnrankedProcess
 
 _MOST_SHOWN = 5
 _NOT_THE_USERS = (
@@ -28,6 +29,7 @@ def analyze(run: Run) -> Iterator[Finding]:
     for kind, findings in _FINDINGS.items():
         if reports_of[kind]:
             yield from findings(reports_of[kind])
+    yield from job_findings.analyze(run)
     processes = run.facts.of(UnrankedProcess)
     if processes and not _shows_a_failure(run):
         yield _unranked_stacks(processes)
@@ -44,9 +46,11 @@ def explain(run: Run, finding: Finding) -> Iterator[str]:
 def _leaks(reports: list[LogReport]) -> Iterator[Finding]:
     """What a direct leak points to leaks indirectly, so only the direct ones name a line."""
     direct = [report for report in reports if report.subject != "indirect"] or reports
-    own = [report for report in direct if report.subject == "device" or _own_frame(report.stack)]
+    of_the_user = [
+        report for report in direct if report.subject == "device" or _own_frame(report.stack)
+    ]
     tool = "compute-sanitizer" if reports[0].subject == "device" else "LeakSanitizer"
-    if not own:
+    if not of_the_user:
         yield Finding(
             Kind.HINT,
             f"{tool} found leaks at exit{_where(reports)}, all of them inside libraries",
@@ -54,7 +58,7 @@ def _leaks(reports: list[LogReport]) -> Iterator[Finding]:
             advice="Importing torch alone reports such leaks.",
         )
         return
-    sites = _grouped(own, lambda report: _own_frame(report.stack))
+    sites = _grouped(of_the_user, lambda report: _own_frame(report.stack))
     sites.sort(key=_largest_size, reverse=True)
     frame = _own_frame(sites[0][0].stack)
     more = f", and at {counted(len(sites) - 1, 'other place')}" if len(sites) > 1 else ""
@@ -72,32 +76,23 @@ def _unclosed(reports: list[LogReport]) -> Iterator[Finding]:
     sites = _grouped(reports, lambda report: (report.subject, user_frame(report.stack)))
     kinds = sorted({report.subject for report in reports})
     frames = [user_frame(same[0].stack) for same in sites]
-    own = next((frame for frame in frames if frame and frame.is_user_code), None)
+    opened = next((frame for frame in frames if frame and frame.is_user_code), None)
     yield Finding(
         Kind.RESOURCE_LEAK,
         f"Python warned of an unclosed {' and '.join(kinds[:3])}{_where(reports)}"
-        + (f", at {own.file_name}:{own.line}" if own else ""),
+        + (f", at {opened.file_name}:{opened.line}" if opened else ""),
         locations=_locations(zip(sites, frames, strict=True)),
         evidence=tuple(_quoted(same) for same in sites[:_MOST_SHOWN]),
         advice="Open it in a `with` block. PYTHONTRACEMALLOC=5 shows the line that opened it.",
     )
 
 
-def _hints(reports: list[LogReport]) -> Iterator[Finding]:
-    for same in _grouped(reports, lambda report: report.subject):
-        if same[0].subject == GROUP_LEFT_OPEN:
-            yield Finding(
-                Kind.HINT,
-                f"The process group was still open at exit{_where(same)}",
-                advice="Call torch.distributed.destroy_process_group() at the end of the script.",
-            )
-        else:
-            quote = same[0].quote
-            hung_up = "SIGHUP" in quote.text or "Received 1 " in quote.text
-            advice = "Its terminal closed, and nohup does not protect torchrun. Use tmux or setsid."
-            yield Finding(
-                Kind.HINT, same[0].subject, evidence=(str(quote),), advice=advice * hung_up
-            )
+def _groups_left_open(reports: list[LogReport]) -> Iterator[Finding]:
+    yield Finding(
+        Kind.HINT,
+        f"The process group was still open at exit{_where(reports)}",
+        advice="Call torch.distributed.destroy_process_group() at the end of the script.",
+    )
 
 
 def _races(reports: list[LogReport]) -> Iterator[Finding]:
@@ -112,7 +107,7 @@ def _races(reports: list[LogReport]) -> Iterator[Finding]:
 _FINDINGS: dict[str, Callable[[list[LogReport]], Iterator[Finding]]] = {
     "leak": _leaks,
     "resource_leak": _unclosed,
-    "hint": _hints,
+    "hint": _groups_left_open,
     "race": _races,
 }
 
@@ -188,5 +183,5 @@ def _own_frame(stack: Stack) -> Frame | None:
 
 
 def _locations(sites: Iterable[tuple[list[LogReport], Frame | None]]) -> tuple[Location, ...]:
-    found = [Location(_ranks(same), *frame[:3]) for same, frame in sites if frame]
-    return tuple(found[:_MOST_SHOWN])
+    locations = [Location(_ranks(same), *frame[:3]) for same, frame in sites if frame]
+    return tuple(locations[:_MOST_SHOWN])

@@ -1,104 +1,183 @@
 """One pass over a log, which hands the lines near anything of interest to the scanners."""
 
+import itertools
 import re
+from collections.abc import Iterator
 
 from rankscope.core.inputs.reading import Advance, InputFile
+from rankscope_flight_recorder.readers.logs.dialects.rules import Says
 from rankscope_flight_recorder.readers.logs.evidence import Evidence, Scanner
-from rankscope_flight_recorder.readers.logs.launchers import LauncherScanner
-from rankscope_flight_recorder.readers.logs.lines import Line, messages, text_blocks
-from rankscope_flight_recorder.readers.logs.marks import Marks
+from rankscope_flight_recorder.readers.logs.last_lines import FINISH, telling_lines
+from rankscope_flight_recorder.readers.logs.launchers import LauncherScanner, begins_a_banner
+from rankscope_flight_recorder.readers.logs.lines import (
+    WHOLE_FILE,
+    Line,
+    Part,
+    messages,
+    text_blocks,
+)
+from rankscope_flight_recorder.readers.logs.marks import MARKS
+from rankscope_flight_recorder.readers.logs.nan_streaks import NanTracker
 from rankscope_flight_recorder.readers.logs.native_errors import NativeErrorScanner
 from rankscope_flight_recorder.readers.logs.prefixes import Origin
+from rankscope_flight_recorder.readers.logs.progress import BAR, PROGRESS, pace_of
 from rankscope_flight_recorder.readers.logs.sanitizers import (
     ComputeSanitizerScanner,
     HostSanitizerScanner,
     ResourceWarningScanner,
 )
 from rankscope_flight_recorder.readers.logs.stack_dumps import StackDumpScanner
+from rankscope_flight_recorder.readers.logs.stamps import stamp_of
 from rankscope_flight_recorder.readers.logs.tracebacks import TracebackScanner
 from rankscope_flight_recorder.readers.logs.watchdog import WatchdogScanner
 
 _READ_AFTER_EVIDENCE = 50_000  # characters
+_READ_AFTER_A_BANNER = 2000
+_LOOK_BACK = 64_000
 _WORLD_SIZE = re.compile(
     r"(?<![\w-])(?<!parallel )(?i:world.size)\W{1,60}(\d{1,6})\b|MEMBER: \d+/(\d{1,6})\b"
     r"| nranks (\d{1,6}) "
 )
 _CLOCK = re.compile(r"(?:\[?E| *time +: \d{4}-)(\d\d?)-?(\d\d)[ _](\d\d):(\d\d):")
-_FINISHED = re.compile(
-    r"(?i)\b(?:finished|completed?|done)\W*$|training (?:is )?(?:finished|complete)"
-)
-_FINISH_WEIGHT = 5
-_PROGRESS = re.compile(r"(?i)\b(?:step|epoch|iter(?:ation)?|batch|loss)s?\W{1,8}\d")
-_BAR = re.compile(r"\d%\|[^|]{0,200}\| *(\d+/\d+) \[")
+_FINISH_WEIGHT = 2  # scripts echo such a line after a crash too, so it clears only a mild doubt
+_STEPS_KEPT = 8
+_LINES_SEARCHED_FOR_A_STEP = 100
 
 
-def scan(file: InputFile, advance: Advance = lambda count: None) -> Evidence:
-    reader = _LineReader(Evidence(file.name))
-    number, left_to_read = 1, _READ_AFTER_EVIDENCE
-    for block in text_blocks(file, advance):
-        position, marks = 0, Marks(block)
-        while position < len(block):
-            if left_to_read <= 0:
-                # One line earlier, since a title there may name the rank of what follows.
-                mark = marks.next_from(position)
-                start = max(position, _previous_line(block, mark))
-                number += block.count("\n", position, start)
-                position, left_to_read = start, mark - start + 1
-                if position == len(block):
-                    left_to_read = 0
-                    break
-            end = block.find("\n", position) + 1 or len(block)
-            used = [reader.read(line) for line in messages(file.name, number, block[position:end])]
-            left_to_read = _READ_AFTER_EVIDENCE if any(used) else left_to_read - (end - position)
-            number += block[end - 1] == "\n"
-            position = end
+def scan(
+    file: InputFile, advance: Advance = lambda count: None, part: Part = WHOLE_FILE
+) -> Evidence:
+    reader, nans = _LineReader(Evidence(file.name)), NanTracker(file.name)
+    for first_line, block in text_blocks(file, advance, part):
+        reader.read_block(block, first_line)
+        nans.feed(block, first_line)
+    reader.finish()
+    reader.evidence.nan = nans.streak()
     return reader.evidence
-
-
-def _previous_line(block: str, position: int) -> int:
-    if position == len(block):
-        return position
-    return block.rfind("\n", 0, max(block.rfind("\n", 0, position), 0)) + 1
 
 
 class _LineReader:
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = evidence
+        self._earlier_text, self._block, self._position, self._number = "", "", 0, 1
+        self._left_to_read = _READ_AFTER_EVIDENCE
+        self._steps_wanted = 0
+        self._last_step = ""
+        self._events_seen = 0
         self._bars: dict[Origin, str] = {}
         self._scanners: list[Scanner] = [
             ComputeSanitizerScanner(evidence),
             WatchdogScanner(evidence),
             NativeErrorScanner(evidence),
             HostSanitizerScanner(evidence),
-            LauncherScanner(evidence),
+            LauncherScanner(evidence, self._served),
             ResourceWarningScanner(evidence),
             StackDumpScanner(evidence),
             TracebackScanner(evidence),
         ]
 
-    def read(self, line: Line) -> bool:
+    def read_block(self, block: str, first_line: int) -> None:
+        self._earlier_text = (self._earlier_text + self._block[-_LOOK_BACK:])[-_LOOK_BACK:]
+        self._block, self._position, self._number = block, 0, first_line
+        while self._position < len(block):
+            if self._left_to_read <= 0 and not self._skip_to_a_mark():
+                break
+            end = block.find("\n", self._position) + 1 or len(block)
+            self._left_to_read -= end - self._position
+            for line in messages(self.evidence.file, self._number, block[self._position : end]):
+                if self._read(line):
+                    self._left_to_read, self._steps_wanted = _READ_AFTER_EVIDENCE, _STEPS_KEPT
+                elif begins_a_banner(line.text):
+                    self._left_to_read = max(self._left_to_read, _READ_AFTER_A_BANNER)
+            self._number += block[end - 1] == "\n"
+            self._position = end
+
+    def _skip_to_a_mark(self) -> bool:
+        block = self._block
+        mark = start = MARKS.first_from(block, self._position)
+        if mark < len(block):
+            # One line earlier, since a title there may name the rank of what follows.
+            previous_line = block.rfind("\n", 0, max(block.rfind("\n", 0, mark), 0)) + 1
+            start = max(self._position, previous_line)
+            self._left_to_read = mark - start + 1
+        self._number += block.count("\n", self._position, start)
+        self._position = start
+        return mark < len(block)
+
+    def finish(self) -> None:
+        evidence = self.evidence
+        evidence.last_lines = telling_lines(self._lines_before())
+        recent = itertools.islice(self._lines_before(), _LINES_SEARCHED_FOR_A_STEP)
+        evidence.last_step = next((line for line in recent if PROGRESS.search(line.text)), None)
+        if evidence.last_step and not evidence.events_that_say(Says.TIME_LIMIT):
+            evidence.pace = pace_of(self._lines_before())  # the limit may be in another file
+
+    def _lines_before(self) -> Iterator[Line]:
+        """The lines before the present one, the newest first, whether or not they were read."""
+        text = self._block[max(self._position - _LOOK_BACK, 0) : self._position]
+        text = (self._earlier_text + text)[-_LOOK_BACK:]
+        number, end = self._number, len(text)
+        while end > 0:
+            start = text.rfind("\n", 0, end) + 1
+            if start < end:
+                yield from reversed(list(messages(self.evidence.file, number, text[start:end])))
+            number, end = number - 1, start - 1
+
+    def _read(self, line: Line) -> bool:
+        """Whether the lines that follow are worth reading."""
         evidence, text = self.evidence, line.text
         evidence.origins.add(line.origin)
         if clock := _CLOCK.match(text):
             month, day, hour, minute = map(int, clock.groups())
             evidence.clock = ((month * 31 + day) * 24 + hour) * 60 + minute
-        for scanner in self._scanners:
-            if scanner.feed(line):
-                return True
+        had_exits = bool(evidence.exits)
+        is_taken = any(scanner.feed(line) for scanner in self._scanners)
+        if evidence.exits and not had_exits:
+            first = evidence.exits[0].line.number
+            earlier = (before for before in self._lines_before() if before.number < first)
+            evidence.lines_before_exit = telling_lines(earlier)
+        if len(evidence.events) > self._events_seen:
+            return self._new_event(line) or is_taken
+        if is_taken:
+            return True
         if world := _WORLD_SIZE.search(text):
             evidence.world_size = max(evidence.world_size, int(world[1] or world[2] or world[3]))
-        elif evidence.failures or evidence.stack_dumps:
-            lines = evidence.progress_lines.setdefault(line.origin.stream, [])
-            lines += [line.number] * self._progress(line)
+        elif self._steps_wanted or evidence.failures or evidence.stack_dumps:
+            self._note_progress(line)
         return "ProcessGroupNCCL" in text or "WorkNCCL" in text
 
-    def _progress(self, line: Line) -> int:
-        """How strongly the line shows that the job goes on."""
-        if bar := _BAR.search(line.text):
+    def _new_event(self, line: Line) -> bool:
+        self._events_seen = len(self.evidence.events)
+        says = self.evidence.events[-1].rule.says
+        if says is Says.TIME_LIMIT and not self.evidence.pace:
+            self.evidence.pace = pace_of(self._lines_before(), stamp_of(line.start))
+        if says is Says.FINISHED:
+            self._add_progress(line, _FINISH_WEIGHT)
+        return says is Says.FINISHED
+
+    def _note_progress(self, line: Line) -> None:
+        if bar := BAR.search(line.text):
             # tqdm draws its last state again as the process dies.
             before = self._bars.get(line.origin.stream, bar[1])
             self._bars[line.origin.stream] = bar[1]
-            return before != bar[1]
-        if _FINISHED.search(line.text):
-            return _FINISH_WEIGHT
-        return _PROGRESS.search(line.text) is not None
+            if before != bar[1]:
+                self._add_progress(line, 1, step=bar[1])
+        elif FINISH.search(line.text):
+            self._add_progress(line, _FINISH_WEIGHT)
+        elif counters := PROGRESS.findall(line.text):
+            # Each rank may print its own loss for one step.
+            steps = [counter for counter in counters if not counter.lower().startswith("loss")]
+            self._add_progress(line, 1, step=" ".join(steps or counters))
+
+    def _served(self, line: Line) -> None:
+        if self._steps_wanted:
+            self._add_progress(line, 1, step=str(line.number))
+
+    def _add_progress(self, line: Line, weight: int, step: str = "") -> None:
+        self.evidence.progress_lines.setdefault(line.origin.stream, []).extend(
+            [line.number] * weight
+        )
+        if step and step != self._last_step and self._steps_wanted:
+            self._last_step = step
+            self._steps_wanted -= 1
+            self.evidence.steps.append(line)

@@ -3,7 +3,9 @@
 import re
 from dataclasses import dataclass, field
 
+from rankscope._native.words import WordFinder
 from rankscope.core.model.frames import Frame
+from rankscope_flight_recorder.readers.logs.dialects import DIALECTS
 from rankscope_flight_recorder.readers.logs.evidence import (
     DEEPEST_STACK,
     Doubt,
@@ -14,10 +16,11 @@ from rankscope_flight_recorder.readers.logs.evidence import (
 from rankscope_flight_recorder.readers.logs.exception_groups import ExceptionGroups
 from rankscope_flight_recorder.readers.logs.lines import LONGEST_MESSAGE, Line
 from rankscope_flight_recorder.readers.logs.prefixes import Origin
+from rankscope_flight_recorder.readers.logs.shuffling import unshuffled
 
 _HEADER = re.compile(
     r"(?P<summary> *traceback +: )?(?P<original>Original )?"
-    r"[╭─ ]*Traceback \(most recent call last\)"
+    r"[╭─ ]*Traceback \(most recent call last\)(?:: \(RANK (?P<raised_on>\d{1,6})\))?"
 )
 _FRAME = re.compile(
     r'\s*File "(?P<file>[^"]+)", line (?P<line>\d{1,9})(?:, in (?P<function>\S+))?'
@@ -46,7 +49,10 @@ _SPAWNED = re.compile(r"-- Process (\d{1,4}) terminated with the following error
 _LAUNCHER_FILES = re.compile(
     r"distributed/(?:run|launch|launcher/api)\.py|accelerate/commands/|/bin/(?:torchrun|deepspeed)$"
 )
-_LAUNCHER_ERRORS = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException")
+_WRAPPER = re.compile("|".join(wrapper for dialect in DIALECTS for wrapper in dialect.wrappers))
+_FATAL_TITLES = WordFinder([title for dialect in DIALECTS for title in dialect.fatal_titles])
+_RAY_TASK = re.compile(r"ray::\S+ \(pid=(\d{1,9})")
+_TITLE_WITHIN = 3  # lines
 _ENTRY_FUNCTIONS = ("<module>", "_run_module_as_main", "_wrap", "_bootstrap")
 _BY_CERTAINTY = (Doubt.NONE, Doubt.LOOKS_FATAL, Doubt.MAY_BE_CAUGHT)
 _MOST_FOREIGN_LINES = 100
@@ -63,6 +69,9 @@ class _Open:
     foreign_lines: int = 0
     harmless: bool = False
     indented: bool = False
+    titled_fatal: bool = False
+    raised_on: int | None = None
+    """The rank whose error `follows` passes on, as a CheckpointException does."""
     follows: Failure | None = None
     wraps: bool = False
     """It is the original of `follows`, as a DataLoader worker's is."""
@@ -78,11 +87,18 @@ class TracebackScanner:
         self._message_lines_left: dict[Origin, int] = {}
         self._prefixes: dict[Origin, str] = {}
         self._groups = ExceptionGroups()
+        self._fatal_titles: dict[Origin, int] = {}
+        self._continued: dict[Origin, Origin] = {}
+        """The writer of a stream's lines, where a logger named the rank only on the title."""
 
     def feed(self, line: Line) -> bool:
+        if _FATAL_TITLES.present(line.text):
+            self._fatal_titles[line.origin] = line.number
         line = self._without_unknown_prefix(self._groups.unboxed(line))
+        header = _HEADER.match(line.text)
+        line = self._with_its_writer(line, is_title=header is not None)
         text, origin = line.text, line.origin
-        if header := _HEADER.match(text):
+        if header:
             self._begin(line, header)
         elif frame := _FRAME.match(text):
             return self._frame(line, frame)
@@ -97,6 +113,15 @@ class TracebackScanner:
         else:
             return False
         return True
+
+    def _with_its_writer(self, line: Line, *, is_title: bool) -> Line:
+        writer = self._continued.get(line.origin)
+        if is_title and not (writer and writer in self._announced):
+            self._continued.pop(line.origin, None)
+            if line.origin.rank is not None and not line.from_hook:
+                self._continued[line.origin.stream] = line.origin
+            return line
+        return line._replace(origin=writer) if writer else line
 
     def _without_unknown_prefix(self, line: Line) -> Line:
         """What stands before a traceback's title may be any tool's prefix for all of its lines."""
@@ -118,13 +143,20 @@ class TracebackScanner:
         announced = self._announced.pop(line.origin, None)
         said = announced.text if announced else ""
         traceback.harmless = _HARMLESS_NEXT.match(said) is not None
-        if header["original"] or said.startswith(_CHAINS):
+        titled_at = self._fatal_titles.pop(line.origin, -_TITLE_WITHIN)
+        traceback.titled_fatal = line.number - titled_at <= _TITLE_WITHIN
+        if header["raised_on"]:
+            traceback.follows = self._latest.get(line.origin)
+            traceback.raised_on = int(header["raised_on"])
+        elif header["original"] or said.startswith(_CHAINS):
             traceback.follows = self._latest.get(line.origin)
             traceback.wraps = bool(header["original"])
         elif spawned := _SPAWNED.match(said):
             traceback.header = written_by(line, local_rank=int(spawned[1]))._replace(from_hook=True)
         elif header["summary"] and self._evidence.exits:
             traceback.header = self._evidence.exits[-1].line._replace(from_hook=True)
+        elif header["summary"]:
+            traceback.harmless = True  # the end of the summary of an earlier run
 
     def _frame(self, line: Line, match: re.Match[str]) -> bool:
         traceback = self._open.get(line.origin)
@@ -140,14 +172,19 @@ class TracebackScanner:
 
     def _inside(self, line: Line, traceback: _Open) -> bool:
         text = line.text[2:] if traceback.indented else line.text
+        copies = 1
+        if traceback.count > 1:
+            text, copies = unshuffled(text)
         if text.startswith((" ", "│", "╰")) or not text:
             return True
         expected = bool(traceback.frames) and not traceback.foreign_lines
         if match := _exception(text, expected):
-            traceback.count -= 1
+            copies = min(copies, traceback.count)
+            traceback.count -= copies
             if not traceback.count:
                 del self._open[line.origin]
-            self._finish(line, match, traceback)
+            for _ in range(copies):
+                self._finish(line._replace(text=text), match, traceback)
             return True
         traceback.foreign_lines += 1
         if traceback.foreign_lines > _MOST_FOREIGN_LINES:
@@ -164,21 +201,41 @@ class TracebackScanner:
         failure.frames, failure.quotes = frames[::-1], [line.quote()]
         if not header.from_hook:
             at_entry = bool(frames) and frames[0].function in _ENTRY_FUNCTIONS
-            failure.doubt = Doubt.LOOKS_FATAL if at_entry else Doubt.MAY_BE_CAUGHT
+            looks_fatal = at_entry or traceback.titled_fatal
+            failure.doubt = Doubt.LOOKS_FATAL if looks_fatal else Doubt.MAY_BE_CAUGHT
+        failure.is_wrapper = _WRAPPER.search(f"{failure.error_type}: {failure.message}") is not None
+        if traceback.raised_on is not None:
+            self._relayed(failure, traceback.follows, traceback.raised_on)
+            return
         if traceback.follows:
             _chain(traceback.follows, failure, traceback.wraps)
+            self._expect_a_task(line, traceback.follows, failure.message)
             return
         self._latest[line.origin] = failure
-        if failure.error_type.endswith("RayTaskError"):  # the task's frames follow with no title
-            self._open[line.origin] = _Open(line, follows=failure, wraps=True)
+        self._expect_a_task(line, failure, failure.message)
         from_launcher = any(_LAUNCHER_FILES.search(frame.file) for frame in frames[:4])
-        failure.vague = from_launcher or failure.error_type.endswith(_LAUNCHER_ERRORS)
+        failure.vague = from_launcher or failure.is_wrapper
         at_exit = bool(frames) and frames[0].function == "_run_finalizers"
         if not traceback.harmless and not at_exit:
             self._evidence.failures.append(failure)
             # NCCL says only further down whether the fault is this rank's or its peer's.
             goes_on = not failure.vague and ("NCCL error" in failure.message or match[0][-1] == ":")
             self._message_lines_left[line.origin] = _MOST_MESSAGE_LINES * goes_on
+
+    def _expect_a_task(self, line: Line, failure: Failure, message: str) -> None:
+        """Ray names the task that failed, and its frames follow with no title."""
+        if task := _RAY_TASK.search(message):
+            failure.line = written_by(failure.line, pid=int(task[1]))
+            self._open[line.origin] = _Open(line, follows=failure, wraps=True)
+
+    def _relayed(self, failure: Failure, outer: Failure | None, rank: int) -> None:
+        """Every rank raises the outer error, which holds the tracebacks of those that failed."""
+        failure.line = written_by(failure.line, rank=rank)
+        if outer:
+            outer.relays = True
+            failure.frames = (failure.frames + outer.frames)[:DEEPEST_STACK]
+            failure.doubt = outer.doubt
+        self._evidence.failures.append(failure)
 
     def _continue_message(self, line: Line) -> bool:
         self._message_lines_left[line.origin] -= 1
@@ -203,8 +260,15 @@ def _exception(text: str, expected: bool) -> re.Match[str] | None:
 def _chain(first: Failure, later: Failure, later_is_original: bool) -> None:
     """Makes one failure of both, in the place of the first."""
     first.doubt = min(first.doubt, later.doubt, key=_BY_CERTAINTY.index)
-    if first.is_of_a_victim:
+    if first.is_of_a_victim and not later_is_original:
         return  # whatever the handler then raised, this rank is a victim
-    first.error_type, first.message = later.error_type, later.message
     first.quotes = [first.quotes[0], *later.quotes]
+    # A pool of processes raises its worker's error again, with none of the worker's frames.
+    is_repeated = (first.error_type, first.message) == (later.error_type, later.message)
+    if (later.is_wrapper or is_repeated) and not later_is_original:
+        first.frames = (first.frames + later.frames)[:DEEPEST_STACK]
+        return
+    first.error_type, first.message = later.error_type, later.message
+    first.vague = first.vague and not (first.is_wrapper and later_is_original)
+    first.is_wrapper = later.is_wrapper
     first.frames = (later.frames + first.frames * later_is_original)[:DEEPEST_STACK]

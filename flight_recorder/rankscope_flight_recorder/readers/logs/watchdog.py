@@ -28,7 +28,7 @@ _LABEL = re.compile(
 _WORK = re.compile(
     rf"WorkNCCL\(SeqNum=(?P<seq>{_N}),OpType=(?P<op>\w+),"
     r"(?:NumelIn=(?P<inputs>\d{1,20}),NumelOut=(?P<outputs>\d{1,20}),)?.{0,200}?"
-    r"(?:ranfor|raisedthefollowing)"
+    r"(?:ranfor|(?P<error>raisedthefollowing))"
 )
 _COUNTERS = re.compile(
     rf"(?:(?:work:|sequenceid:)(?P<seq>{_N})(?:,|PGstatus:))?"
@@ -114,7 +114,7 @@ class WatchdogScanner:
         group_rank, seq, op = int(label["rank"]), int(match["seq"]), op_named(match["op"])
         work = self._latest.get((line.origin, group_rank))
         if not work or (work.seq, work.op) != (seq, op):
-            work = Work(line, group_rank, seq, op)
+            work = Work(line, group_rank, seq, op, has_error=bool(match["error"]))
             inputs, outputs = int(match["inputs"] or 0), int(match["outputs"] or 0)
             if inputs and op not in _UNEVEN_OPS:
                 work.call = Call((TensorSpec("", (inputs,)),), (TensorSpec("", (outputs,)),))

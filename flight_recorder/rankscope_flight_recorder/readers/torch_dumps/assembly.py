@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from rankscope.core.errors import InputError, UsageError
+from rankscope.core.errors import InputError
+from rankscope.core.inputs.attempt_choice import choose_attempt
 from rankscope.core.inputs.each_file import in_threads
 from rankscope.core.inputs.reading import InputFile, ReadOptions
 from rankscope.core.model.process import Capability
@@ -10,7 +11,7 @@ from rankscope.core.model.run import Gap, Run
 from rankscope.core.model.tables import COLLECTIVES, UNKNOWN
 from rankscope.core.text import counted, name_ranks
 from rankscope_flight_recorder.readers.torch_dumps.attempts import Attempt, split_attempts
-from rankscope_flight_recorder.readers.torch_dumps.dump import Dump, DumpParser, whole_number
+from rankscope_flight_recorder.readers.torch_dumps.dump import Dump, DumpParser
 from rankscope_flight_recorder.readers.torch_dumps.groups import Groups
 from rankscope_flight_recorder.readers.torch_dumps.naming import assign_ranks
 from rankscope_flight_recorder.readers.torch_dumps.progress import find_progress
@@ -43,15 +44,12 @@ def read_dumps(files: Sequence[InputFile], run: Run, options: ReadOptions) -> No
 
 
 def _choose(attempts: list[Attempt], wanted: str | None, run: Run) -> Attempt:
-    number = len(attempts) if wanted is None else whole_number(wanted)
-    if not 1 <= number <= len(attempts):
-        raise UsageError(f"no attempt {wanted}: the dumps are of {counted(len(attempts), 'run')}")
-    for other, attempt in enumerate(attempts, 1):
-        if other != number:
-            text = f"left out the dumps of another run: {attempt.newest.series}"
-            advice = f"Read them with --attempt {other}."
-            run.gaps.append(Gap(f"{text} ({name_ranks(attempt.dumps)})", advice=advice))
-    return attempts[number - 1]
+    chosen, others = choose_attempt(attempts, wanted)
+    for number, attempt in others.items():
+        text = f"left out the dumps of another run: {attempt.newest.series}"
+        advice = f"Read them with --attempt {number}."
+        run.gaps.append(Gap(f"{text} ({name_ranks(attempt.dumps)})", advice=advice))
+    return chosen
 
 
 def _add(dumps: list[Dump], run: Run) -> None:
