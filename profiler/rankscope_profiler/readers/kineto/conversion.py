@@ -62,8 +62,8 @@ class _Converter:
         self._note_unread(counts * (kinds == _NO_KIND))
         is_span, is_known = kinds < SpanKind.OPERATOR, kinds != _NO_KIND
         # Untouched pages cost nothing, so these fill up as the parser empties.
-        timeline.spans = np.empty(counts[is_span].sum(), tables.SPANS.dtype)
-        timeline.operators = np.empty(counts[is_known & ~is_span].sum(), tables.OPERATORS.dtype)
+        timeline.spans = np.zeros(counts[is_span].sum(), tables.SPANS.dtype)
+        timeline.operators = np.zeros(counts[is_known & ~is_span].sum(), tables.OPERATORS.dtype)
         unfilled = [timeline.spans, timeline.operators]
         stacks, modules = resolve_contexts(self._trace, self._run)
         pairs = [parsing.split_pair(pair) for pair in parser.threads()]
