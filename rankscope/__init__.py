@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from rankscope.recording import Recording, Span
 
 __version__ = "0.1.0"
-__all__ = ["analyze", "export", "load", "profile", "span", "summary"]
+__all__ = ["analyze", "diff", "export", "load", "profile", "span", "summary"]
 
 
 def profile(
@@ -32,6 +32,8 @@ def profile(
     """
     from rankscope.recording import Recording, settings_for_profile
 
+    if output is not None:
+        _check_path(output)
     return Recording(settings_for_profile(output, detail, sanitize, hang_after))
 
 
@@ -47,6 +49,8 @@ def load(*paths: str | os.PathLike[str], attempt: int | None = None) -> Run:
     from rankscope.core.inputs.reading import ReadOptions
     from rankscope.loading import load_run
 
+    for path in paths:
+        _check_path(path)
     return load_run(paths, ReadOptions(None if attempt is None else str(attempt)))
 
 
@@ -54,14 +58,22 @@ def analyze(run: Run) -> list[Finding]:
     """The findings, sorted by severity, with the root cause first."""
     from rankscope.verdict import find_all
 
-    return find_all(run)
+    return find_all(_checked(run))
 
 
-def summary(run: Run) -> dict[str, Any]:
+def summary(run: Run, *, steps: Iterable[int] | None = None) -> dict[str, Any]:
     """Where time and memory go: the same data as `rankscope summary --json`."""
-    from rankscope.summaries import summary_figures
+    from rankscope.profiles import summarize_run
+    from rankscope_profiler.summary.overview import as_json
 
-    return summary_figures(run)
+    return as_json(summarize_run(_checked(run), steps=steps))
+
+
+def diff(before: Run, after: Run, *, threshold: float | None = None) -> dict[str, Any]:
+    """What changed: the same data as `rankscope diff --json`. `threshold` is in percent."""
+    from rankscope.profiles import compare_runs
+
+    return compare_runs(_checked(before), _checked(after), threshold)
 
 
 def export(
@@ -74,4 +86,21 @@ def export(
     """Writes one trace of all ranks: `.pftrace` for Perfetto, `.json` or `.json.gz` for Chrome."""
     from rankscope_profiler.export import export as write_trace
 
+    _check_path(path)
     write_trace(run, path, ranks=ranks, steps=steps, findings=analyze(run))
+
+
+def _checked(run: Run) -> Run:
+    from rankscope.core.errors import UsageError
+    from rankscope.core.model.run import Run
+
+    if not isinstance(run, Run):
+        raise UsageError(f"expected what rankscope.load(path) returns, not {type(run).__name__}")
+    return run
+
+
+def _check_path(path: object) -> None:
+    from rankscope.core.errors import UsageError
+
+    if not isinstance(path, str | os.PathLike) or not isinstance(os.fspath(path), str):
+        raise UsageError(f"a path must be a str or a pathlib.Path, not {type(path).__name__}")

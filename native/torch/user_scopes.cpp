@@ -1,5 +1,6 @@
 #include "torch/user_scopes.h"
 
+#include "operators/span_marks.h"
 #include "python/stacks.h"
 #include "text/prefix.h"
 #include "torch/pooled_context.h"
@@ -53,6 +54,7 @@ std::unique_ptr<ObserverContext> on_start(const RecordFunction& function) {
     scope->recorder = recorder;
     scope->span = recorder->begin_span(kind_of(name), recorder->strings.intern(name),
                                        current_stack(*recorder));
+    if (kind_of(name) == SpanKind::kUser) mark_span_begin(*recorder, scope->span);
   }
   return scope;
 }
@@ -61,6 +63,7 @@ void on_end(const RecordFunction&, ObserverContext* context) {
   const auto* scope = static_cast<OpenScope*>(context);
   if (!scope) return;
   if (scope->recorder) {
+    mark_span_end(scope->span);
     scope->recorder->end_span(scope->span);
   } else if (--scope->ticket->parts_running == 0) {
     scope->ticket->log.mark(scope->ticket->id, CollectiveState::kDone);

@@ -3,8 +3,11 @@
 examples:
   rankscope diff dumps-main dumps-branch
   rankscope diff before.json.gz after.json.gz --threshold 5
+  rankscope diff dumps                  (its last two attempts)
+  rankscope diff dumps --attempts 1,3
 
-exit status: 0 compared, 1 past the threshold, 2 bad usage or unreadable input
+exit status: 0 compared, 1 past the threshold, 2 bad usage or unreadable input,
+3 too much noise to tell whether the threshold was passed
 """
 
 import argparse
@@ -13,12 +16,28 @@ import math
 import sys
 
 from rankscope.commands.summary import add_top_argument
+from rankscope.core.dump.reader import OtherAttempt
+from rankscope.core.errors import UsageError
+from rankscope.core.model.run import Run
 from rankscope.input_arguments import load_with_progress
+
+_FAILED, _UNDECIDED = 1, 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("before", metavar="BEFORE", help="a file, a folder or an archive")
-    parser.add_argument("after", metavar="AFTER", help="the run to compare with it")
+    parser.add_argument(
+        "after",
+        nargs="?",
+        metavar="AFTER",
+        help="the run to compare with it (default: the same folder)",
+    )
+    parser.add_argument(
+        "--attempts",
+        type=_two_attempts,
+        metavar="A,B",
+        help="the attempt of each side (default: the newest; in one folder, the last two)",
+    )
     parser.add_argument(
         "--threshold",
         type=_percentage,
@@ -31,19 +50,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     from rankscope_profiler.diff.comparison import compare
-    from rankscope_profiler.summary.overview import as_json
 
-    before, after = (load_with_progress([path]) for path in (arguments.before, arguments.after))
+    before, after = _load_both(arguments)
     threshold = arguments.threshold
     comparison = compare(before, after, strict=threshold is not None)
-    regressions = [] if threshold is None else comparison.regressions(threshold)
     if arguments.json:
-        print(json.dumps(as_json(comparison) | {"regressions": regressions}, indent=2))
+        print(json.dumps(comparison.as_json(threshold), indent=2))
     else:
         from rankscope_profiler.diff.text import print_comparison  # rich takes a while to import
 
         print_comparison(comparison, sys.stdout, arguments.top, threshold)
-    return int(bool(regressions))
+    if threshold is None:
+        return 0
+    if comparison.regressions(threshold):
+        return _FAILED
+    return _UNDECIDED if comparison.is_undecided(threshold) else 0
+
+
+def _load_both(arguments: argparse.Namespace) -> tuple[Run, Run]:
+    first, second = arguments.attempts or (None, None)
+    after = load_with_progress([arguments.after or arguments.before], second)
+    if arguments.after is None and first is None:
+        others = [other.number for other in after.facts.of(OtherAttempt) if other.number]
+        if not others:
+            raise UsageError(f"{arguments.before} holds one attempt; name a second run to compare")
+        first = str(max(others))
+    return load_with_progress([arguments.before], first), after
+
+
+def _two_attempts(text: str) -> tuple[str, str]:
+    first, _, second = text.partition(",")
+    if not first.isdecimal() or not second.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not two numbers such as 1,2")
+    return first, second
 
 
 def _percentage(text: str) -> float:

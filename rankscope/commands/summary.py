@@ -3,6 +3,8 @@
 examples:
   rankscope summary dumps
   rankscope summary dumps --rank 3 --top 20
+  rankscope summary dumps --steps 100-200
+  rankscope summary dumps --steps 73
   rankscope summary trace.json.gz --json
 """
 
@@ -12,7 +14,7 @@ import sys
 
 from rankscope.core.errors import UsageError
 from rankscope.core.text import name_ranks
-from rankscope.input_arguments import add_input_arguments, load_with_progress
+from rankscope.input_arguments import add_input_arguments, load_with_progress, number_list
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--json", action="store_true", help="print all figures of all ranks as JSON"
     )
     parser.add_argument("--rank", type=int, metavar="N", help="the rank whose details to show")
+    parser.add_argument(
+        "--steps",
+        type=number_list,
+        metavar="LIST",
+        help="only these steps, such as 100-200; a single step is shown beside a typical one",
+    )
     add_top_argument(parser)
 
 
@@ -31,20 +39,19 @@ def add_top_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from rankscope.summaries import memory_holders
-    from rankscope_profiler.summary.overview import as_json, summarize
+    from rankscope.profiles import summarize_run
+    from rankscope_profiler.summary.overview import as_json
 
     run = load_with_progress(arguments.paths, arguments.attempt)
     if arguments.rank is not None and arguments.rank not in run.ranks:
         there = name_ranks(run.ranks) if run.ranks else "no rank"
         raise UsageError(f"there is no rank {arguments.rank}: the input holds {there}")
-    summary = summarize(run, arguments.rank, memory_holders)
+    summary = summarize_run(run, arguments.rank, arguments.steps)
     if arguments.json:
         print(json.dumps(as_json(summary), indent=2))
     else:
-        from rankscope_profiler.summary.text.summary import (
-            print_summary,  # rich takes a while to import
-        )
+        # rich takes a while to import.
+        from rankscope_profiler.summary.text.summary import print_summary
 
         print_summary(summary, sys.stdout, arguments.rank, arguments.top)
     return 0

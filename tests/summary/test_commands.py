@@ -8,7 +8,7 @@ from support.jobs import record_ranks
 from support.profiles import build_run, each_step
 from support.samples import shared
 
-from rankscope.summaries import summary_figures
+import rankscope
 from rankscope_profiler.diff.comparison import compare
 from rankscope_profiler.diff.text import print_comparison
 from rankscope_profiler.summary.overview import summarize
@@ -44,26 +44,31 @@ def job(tmp_path_factory):
 
 def test_a_recorded_job_is_summarized(job):
     summary = rankscope_cli("summary", job.dumps, "--json").json()
-    assert summary == summary_figures(job.load())
+    assert summary == rankscope.summary(job.load())
     assert summary["waited_for"]["rank"] == 1
     first = summary["ranks"][0]
-    assert (first["steps"]["count"], first["steps"]["sampled"], first["gpu"]) == (15, 9, None)
+    assert (first["steps"]["count"], first["steps"]["sampled"], first["gpu"]) == (15, 5, None)
     assert all(first["steps"]["breakdown"].values())
-    assert {one["name"]: one["count"] for one in first["operators"]}["aten::addmm"] == 10
+    assert {one["name"]: one["count"] for one in first["operators"]}["aten::addmm"] == 6
     assert any(one["name"].endswith(".0") for one in first["modules"])
     assert 1 in {part["rank"] for part in summary["critical_path"]["parts"]}
 
 
 def test_the_text_gives_the_answers_first_and_labels_samples(job):
     text = rankscope_cli("summary", job.dumps).stdout
-    assert text.startswith("The other ranks wait for rank 1\n")
-    assert f"At job.py:{job.line('# LOAD')} in main." in text
-    assert "forward (from 9 sampled steps)" in text
+    assert text.startswith("STRAGGLER")
+    assert "\nThe other ranks wait for rank 1\n" in text
+    assert f"job.py:{job.line('# LOAD')} in main." in text
+    assert f"At job.py:{job.line('0.08')} in __getitem__: time.sleep(0.08)" in text
+    assert "forward (from 5 sampled steps)" in text
     assert "Steps of rank 0" in rankscope_cli("summary", job.dumps, "--rank", 0).stdout
 
 
 def test_a_run_does_not_differ_from_itself(job):
-    reply = rankscope_cli("diff", job.dumps, job.dumps, "--threshold", "0%")
+    reply = rankscope_cli("diff", job.dumps, job.dumps, "--threshold", "0%", "--json")
+    assert (reply.status, reply.json()["regressions"], reply.json()["undecided"]) == (3, [], True)
+    assert reply.json() == rankscope.diff(job.load(), job.load(), threshold=0)
+    reply = rankscope_cli("diff", job.dumps, job.dumps, "--threshold", "1000")
     assert reply.status == 0
     assert reply.stdout.startswith("No clear change in the step")
 

@@ -1,36 +1,30 @@
 """Compares two runs. The names of the fields are the keys of the JSON."""
 
 from dataclasses import dataclass
-from typing import Literal
-
-import numpy as np
+from typing import Any
 
 from rankscope.core.errors import UsageError
 from rankscope.core.model.run import Run
-from rankscope.core.text import counted
-from rankscope_profiler.diff.measures import SECTIONS, Measure, Measures, Side, has_steps, measure
-from rankscope_profiler.summary.noise import Shift, compare_batches, compare_steps
+from rankscope.core.text import counted, duration
+from rankscope_profiler.diff.changes import Change, by_size, change_of, part_changes, row_changes
+from rankscope_profiler.diff.line_numbers import MovedLines
+from rankscope_profiler.diff.measures import Side, has_steps, measure
+from rankscope_profiler.summary.noise import compare_steps
+from rankscope_profiler.summary.overview import as_json
 
-Verdict = Literal["slower", "faster", "same", "untested"]
+SECTIONS = (
+    "functions",
+    "lines",
+    "spans",
+    "gpu_spans",
+    "operators",
+    "modules",
+    "kernels",
+    "collectives",
+)
 
-_LEAST_OF_A_STEP = 0.002
-_LEAST_OF_ITSELF = 0.1  # of hundreds of rows, some pass any test by chance
-
-
-@dataclass(frozen=True)
-class Change:
-    name: str
-    before_ns: int
-    after_ns: int
-    noise_ns: int | None
-    verdict: Verdict
-    """"untested": there are too few steps to tell a change from noise."""
-    calls_before: float
-    calls_after: float
-
-    @property
-    def difference(self) -> int:
-        return self.after_ns - self.before_ns
+_NOISE_OF_ONE_STEP = 0.5
+_NOTABLE_LOAD = 0.05
 
 
 @dataclass(frozen=True)
@@ -47,6 +41,10 @@ class Comparison:
     time: Change | None
     peak_memory: Growth | None
     phases: list[Change] | None
+    functions: list[Change] | None
+    lines: list[Change] | None
+    spans: list[Change] | None
+    gpu_spans: list[Change] | None
     operators: list[Change] | None
     modules: list[Change] | None
     kernels: list[Change] | None
@@ -60,6 +58,20 @@ class Comparison:
         larger = memory and memory.after_bytes > memory.before_bytes * limit
         return [name for name, grew in (("time", slower), ("peak_memory", larger)) if grew]
 
+    def is_undecided(self, percent: float) -> bool:
+        """Nothing clearly grew by more than that, but the noise could hide it."""
+        time = self.time
+        if time is None or self.regressions(percent):
+            return False
+        noise = _NOISE_OF_ONE_STEP * time.before_ns if time.noise_ns is None else time.noise_ns
+        return time.after_ns + noise > time.before_ns * (1 + percent / 100)
+
+    def as_json(self, threshold: float | None) -> dict[str, Any]:
+        return as_json(self) | {
+            "regressions": [] if threshold is None else self.regressions(threshold),
+            "undecided": threshold is not None and self.is_undecided(threshold),
+        }
+
 
 def compare(before_run: Run, after_run: Run, *, strict: bool = False) -> Comparison:
     """`strict` refuses steps against totals, lest a job that died at its start pass as faster."""
@@ -69,88 +81,91 @@ def compare(before_run: Run, after_run: Run, *, strict: bool = False) -> Compari
         raise UsageError(
             f"the run {'after' if stepped[0] else 'before'} has no finished step to compare"
         )
-    before, after = measure(before_run, per_step), measure(after_run, per_step)
-    time = memory = None
-    if before.time is not None and after.time is not None:
-        time = _change("step" if per_step else "input", compare_steps(before.time, after.time))
+    before = measure(before_run, per_step, MovedLines(before_run, after_run).in_after)
+    after = measure(after_run, per_step)
+    time, memory = _time_change(before, after, per_step), None
     if before.peak_bytes is not None and after.peak_bytes is not None:
         memory = Growth(before.peak_bytes, after.peak_bytes)
     if not time and not memory:
         raise UsageError("nothing to compare: the inputs do not both hold timings, or both memory")
-    least = _LEAST_OF_A_STEP * (time.before_ns if time else 0)
-    sections = {
-        name: _changes(before.sections[name], after.sections[name], least, name == "phases")
-        if name in before.sections and name in after.sections
-        else None
-        for name in ("phases", *SECTIONS)
-    }
-    notes = _notes(before, after, per_step) if time else []
-    return Comparison(per_step, time, memory, notes=notes, **sections)
+    sections = {name: _section(name, before, after, time) for name in SECTIONS}
+    sampled_lines = _section("sampled_lines", before, after, time)
+    if sampled_lines:
+        function_of = before.function_of_line | after.function_of_line
+        sections["lines"] = _all_lines(sections, sampled_lines, function_of)
+    phases = None
+    if time and per_step:
+        phases = part_changes(before.sections["phases"], after.sections["phases"], time)
+    notes = _notes(before, after, time, per_step) if time else []
+    return Comparison(per_step, time, memory, phases, notes=notes, **sections)
 
 
-def _changes(before: Measures, after: Measures, least: float, are_phases: bool) -> list[Change]:
-    changes = []
-    names = before.keys() | after.keys()
-    if are_phases and before.keys() != after.keys():
-        # "Other" holds the phases that a side cannot tell.
-        names = (before.keys() & after.keys()) - {"other"}
-    for name in names:
-        old, new = before.get(name) or _absent(before), after.get(name) or _absent(after)
-        shift = (compare_steps if are_phases else compare_batches)(old.times, new.times)
-        if shift.noise is not None:
-            floor = max(least, 0 if are_phases else _LEAST_OF_ITSELF * shift.before)
-            noise = floor if _follows_calls(shift, old.calls, new.calls) else shift.noise
-            shift = shift._replace(noise=max(noise, floor))
-        if shift.before or shift.after or (not are_phases and (old.calls or new.calls)):
-            changes.append(_change(name, shift, old.calls, new.calls))
-    return sorted(changes, key=lambda change: (-abs(change.difference), change.name))
+def _time_change(before: Side, after: Side, per_step: bool) -> Change | None:
+    if before.time is None or after.time is None:
+        return None
+    shift = compare_steps(before.time, after.time)
+    if shift.noise is not None:
+        # Other processes that take the cores slow a whole run, which its steps do not show.
+        shift = shift._replace(
+            noise=shift.noise + abs(after.descheduled_ns - before.descheduled_ns)
+        )
+    return change_of("step" if per_step else "input", shift)
 
 
-def _follows_calls(shift: Shift, before: float, after: float) -> bool:
-    """Counts have no noise, so a time that moves with a large change in them has really moved."""
-    is_large = abs(after - before) >= max(1, before / 2)
-    return is_large and (after > before) == (shift.after > shift.before)
+def _section(name: str, before: Side, after: Side, time: Change | None) -> list[Change] | None:
+    if name not in before.sections or name not in after.sections:
+        return None
+    return row_changes(before.sections[name], after.sections[name], time)
 
 
-def _absent(others: Measures) -> Measure:
-    return Measure(0, np.zeros(len(next(iter(others.values())).times)))
+def _all_lines(
+    sections: dict[str, list[Change] | None], sampled: list[Change], function_of: dict[str, str]
+) -> list[Change]:
+    """Operators measure a line exactly, and samples add the Python that they do not see.
+
+    A sampled line counts only if its function changed alike. Otherwise it may only have moved.
+    """
+    verdicts = {change.name: change.verdict for change in sections["functions"] or ()}
+    lines = {change.name: change for change in sections["lines"] or ()}
+    for change in sampled:
+        is_known = change.name in lines and lines[change.name].is_clear
+        if (
+            change.is_clear
+            and not is_known
+            and verdicts[function_of[change.name]] == change.verdict
+        ):
+            lines[change.name] = change
+    return by_size(list(lines.values()))
 
 
-def _change(name: str, shift: Shift, calls_before: float = 1, calls_after: float = 1) -> Change:
-    verdict: Verdict = "untested" if shift.noise is None else "same"
-    if shift.is_real:
-        verdict = "slower" if shift.after > shift.before else "faster"
-    noise = None if shift.noise is None else round(shift.noise)
-    calls = (round(float(count), 2) for count in (calls_before, calls_after))
-    return Change(name, round(shift.before), round(shift.after), noise, verdict, *calls)
-
-
-def _notes(before: Side, after: Side, per_step: bool) -> list[str]:
-    notes = []
+def _notes(before: Side, after: Side, time: Change, per_step: bool) -> list[str]:
+    notes = _step_notes(before, after, time)
     if not per_step:
-        notes.append(
+        notes = [
             "The inputs do not both have steps, so these are totals: they are only comparable if "
             "both hold the same work."
-        )
-    else:
-        notes.append(f"From {counted(before.steps, 'step')} before and {after.steps:,} after.")
-        if (before.sampled, after.sampled) != (
-            before.steps,
-            after.steps,
-        ) and before.sampled * after.sampled:
-            notes.append(
-                "Operators, modules, kernels, forward and backward are from sampled steps: "
-                f"{before.sampled:,} before and {after.sampled:,} after."
-            )
-        if abs(before.sampled / before.steps - after.sampled / after.steps) > 0.5:
-            notes.append("One side recorded operators in far more of its steps, which slows them.")
+        ]
     if before.ranks != after.ranks:
         notes.append(
             f"There were {counted(before.ranks, 'rank')} before and {after.ranks:,} after."
         )
     for side, other, when in ((before, after, "before"), (after, before, "after")):
-        if only := [
-            name for name in SECTIONS if name in side.sections.keys() - other.sections.keys()
-        ]:
-            notes.append(f"Only the run {when} has {' and '.join(only)}.")
+        only = side.sections.keys() - other.sections.keys() - {"functions", "gpu_spans"}
+        if names := [name for name in SECTIONS if name in only]:
+            notes.append(f"Only the run {when} has {' and '.join(names)}.")
+    return notes
+
+
+def _step_notes(before: Side, after: Side, time: Change) -> list[str]:
+    notes = [f"From {counted(before.steps, 'ordinary step')} before and {after.steps:,} after."]
+    is_partial = before.sampled < before.steps or after.sampled < after.steps
+    if is_partial and before.sampled and after.sampled:
+        notes[0] += f" Operators are from {before.sampled:,} and {after.sampled:,} of them."
+    if abs(before.sampled / max(before.steps, 1) - after.sampled / max(after.steps, 1)) > 0.5:
+        notes.append("One side recorded operators in far more of its steps, which slows them.")
+    if abs(after.descheduled_ns - before.descheduled_ns) > _NOTABLE_LOAD * time.before_ns:
+        notes.append(
+            f"A step waited for a core for {duration(before.descheduled_ns)} before and "
+            f"{duration(after.descheduled_ns)} after. That difference counts as noise."
+        )
     return notes

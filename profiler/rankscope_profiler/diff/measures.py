@@ -1,6 +1,9 @@
 """One side of a comparison: a run's figures per step, averaged over its ranks."""
 
+import functools
+import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,23 +11,26 @@ import numpy as np
 
 from rankscope.core.model.collectives import Group
 from rankscope.core.model.columns import lengths
+from rankscope.core.model.frames import Frame, Line, line_of
 from rankscope.core.model.run import Run
 from rankscope.core.model.tables import UNKNOWN, Rows
 from rankscope_profiler.summary.activity import Activity
 from rankscope_profiler.summary.collectives import op_name
-from rankscope_profiler.summary.costs import host_tallies, kernel_tally
+from rankscope_profiler.summary.costs import host_tallies, kernel_tally, sample_tally
 from rankscope_profiler.summary.memory import memory_figures
+from rankscope_profiler.summary.parts import paused_time, running_time, step_parts
+from rankscope_profiler.summary.samples import training_samples
+from rankscope_profiler.summary.spans import span_tallies
 from rankscope_profiler.summary.step_index import Batches
-from rankscope_profiler.summary.steps import PARTS, step_parts
 from rankscope_profiler.summary.tally import Tally
-
-SECTIONS = ("operators", "modules", "kernels", "collectives")
 
 
 class Measure(NamedTuple):
     calls: float
     times: Rows
     """One for each step or batch of steps; a single one for the whole input."""
+    error: float = 0
+    """The standard error of a time that was counted in stack samples."""
 
 
 Measures = dict[str, Measure]
@@ -36,18 +42,23 @@ class Side:
     steps: int = 0
     sampled: int = 0
     time: Rows | None = None
+    descheduled_ns: float = 0
     peak_bytes: int | None = None
     sections: dict[str, Measures] = field(default_factory=dict)
-    """Those of SECTIONS, and "phases", for which the input has data."""
+    """Those for which the input has data."""
+    function_of_line: dict[str, str] = field(default_factory=dict)
 
 
 def has_steps(run: Run) -> bool:
     return any(len(Activity(run, rank).steps) for rank in run)
 
 
-def measure(run: Run, per_step: bool) -> Side:
+def measure(run: Run, per_step: bool, moved: Callable[[Frame], Frame] | None = None) -> Side:
+    """`moved` gives each of the user's lines the number that it has on the other side."""
     side = Side(len(run.ranks))
+    names = _LineNames(run, moved, side.function_of_line)
     times: list[Measures] = []
+    descheduled = []
     sections: dict[str, list[Measures]] = defaultdict(list)
     for rank in run:
         activity = Activity(run, rank)
@@ -59,12 +70,41 @@ def measure(run: Run, per_step: bool) -> Side:
         side.steps = max(side.steps, int(steps.steady.sum()))
         side.sampled = max(side.sampled, int(steps.sampled.sum()))
         total = steps.lengths[steps.steady] if per_step else _duration(activity)
-        times += [{"": Measure(1, total)}] if total.any() else []
-        for name, own in _sections(activity, per_step).items():
-            sections[name] += [own] if own else []
+        if total.any():
+            times.append({"": Measure(1, total)})
+        if per_step:
+            descheduled.append(float(steps.rows["descheduled"][steps.steady].mean()))
+        for name, measures in _sections(activity, per_step, names).items():
+            if measures:
+                sections[name].append(measures)
     side.time = _averaged(times)[""].times if times else None
-    side.sections = {name: _averaged(ranks) for name, ranks in sections.items() if ranks}
+    side.descheduled_ns = max(descheduled, default=0)
+    side.sections = {name: _averaged(ranks) for name, ranks in sections.items()}
     return side
+
+
+class _LineNames:
+    def __init__(
+        self, run: Run, moved: Callable[[Frame], Frame] | None, function_of_line: dict[str, str]
+    ) -> None:
+        self._run, self._moved, self._function_of_line = run, moved, function_of_line
+        self._names = functools.cache(self._line_and_function)
+
+    def line(self, stack: int) -> list[str]:
+        return self._names(stack)[:1]
+
+    def function(self, stack: int) -> list[str]:
+        return self._names(stack)[1:]
+
+    def _line_and_function(self, stack: int) -> list[str]:
+        line = line_of(self._run.stacks[stack])
+        if line is None:
+            return []
+        if self._moved:
+            line = Line(self._moved(line.user), line.library)
+        function = str((line.library or line.user)._replace(line=0))
+        self._function_of_line[str(line)] = function
+        return [str(line), function]
 
 
 def _duration(activity: Activity) -> Rows:
@@ -72,37 +112,63 @@ def _duration(activity: Activity) -> Rows:
     rank = activity.rank
     tables = (activity.operators, activity.all_spans, rank.collectives, rank.steps, activity.work)
     timed = [(rows, lengths(rows) > 0) for rows in tables]
-    first = min((int(rows["start"][own].min()) for rows, own in timed if own.any()), default=0)
-    last = max((int(rows["end"][own].max()) for rows, own in timed if own.any()), default=0)
+    first = min((int(rows["start"][real].min()) for rows, real in timed if real.any()), default=0)
+    last = max((int(rows["end"][real].max()) for rows, real in timed if real.any()), default=0)
     return np.array([last - first])
 
 
-def _sections(activity: Activity, per_step: bool) -> dict[str, Measures]:
+def _sections(activity: Activity, per_step: bool, names: _LineNames) -> dict[str, Measures]:
     steps = activity.steps
-    host = host_tallies(activity)
+    host = host_tallies(activity, names.line)
     # The kernels of a collective are known only for sampled steps, and then so is its time.
     timed = steps.sampled if activity.is_comm.any() else steps.steady
     timed = timed & steps.reached_by(activity.rank.collectives["issued"])
-    tallies = {
+    spans, gpu_spans = span_tallies(activity)
+    counted = {
+        "spans": spans,
+        "gpu_spans": gpu_spans,
         "operators": host.operators,
         "modules": host.modules,
+        "lines": host.lines,
         "kernels": kernel_tally(activity),
         "collectives": _collective_tally(activity, steps.batches(timed)),
     }
-    if not per_step:
-        return {
-            name: {one.name: Measure(one.count, np.array([one.self_ns])) for one in tally.costs()}
-            for name, tally in tallies.items()
+    sections = {name: _measures(tally, per_step) for name, tally in counted.items()}
+    samples = activity.once(training_samples)
+    seen = int((steps.steady & samples.seen).sum()) if per_step else 1
+    for name, names_of in (("functions", names.function), ("sampled_lines", names.line)):
+        sections[name] = {
+            key: Measure(0, times, math.sqrt(calls / seen) * samples.period_ns)
+            for key, (calls, times, _) in _measures(
+                sample_tally(activity, names_of), per_step
+            ).items()
         }
-    sections = {
-        name: {key: Measure(*figures) for key, figures in tally.per_step().items()}
-        for name, tally in tallies.items()
-    }
-    parts = step_parts(activity)[steps.steady]
-    # "Other" takes in forward and backward where those are not known.
-    parts["other"][(parts["forward"] == UNKNOWN) & steps.sampled.any()] = UNKNOWN
-    known = {name: parts[name][parts[name] != UNKNOWN] for name in PARTS}
-    return sections | {"phases": {name: Measure(1, own) for name, own in known.items() if len(own)}}
+    return sections | {"phases": _parts(activity)} if per_step else sections
+
+
+def _measures(tally: Tally, per_step: bool) -> Measures:
+    if per_step:
+        return {name: Measure(*figures) for name, figures in tally.per_step().items()}
+    return {cost.name: Measure(cost.count, np.array([cost.self_ns])) for cost in tally.costs()}
+
+
+def _parts(activity: Activity) -> Measures:
+    """Sampled steps are slower than the others, so they give only the shares of the passes."""
+    parts = activity.once(step_parts)[activity.steps.steady]
+    times = {name: parts[name][parts[name] != UNKNOWN] for name in ("data", "optimizer", "waiting")}
+    running, paused = running_time(parts), paused_time(parts)
+    divided = parts[(parts["forward"] != UNKNOWN) & (parts["backward"] != UNKNOWN)]
+    if len(divided):
+        scale = np.median(running) / np.maximum(running_time(divided), 1)
+        times["forward"], times["backward"] = (
+            divided["forward"] * scale,
+            divided["backward"] * scale,
+        )
+        times["other"] = (divided["other"] - paused_time(divided)) * scale
+    else:
+        times["other"] = running
+    times["gc and compiles"] = paused
+    return {name: Measure(1, values) for name, values in times.items() if len(values)}
 
 
 def _collective_tally(activity: Activity, batches: Batches) -> Tally:
@@ -125,13 +191,16 @@ def _collective_name(op: int, group: Group) -> str:
 def _averaged(ranks: list[Measures]) -> Measures:
     """Ranks move in step, so they are one sample and not many. One that died early has fewer."""
     averaged = {}
-    for name in dict.fromkeys(name for own in ranks for name in own):
-        found = [own[name] for own in ranks if name in own]
-        longest = max(len(one.times) for one in found)
+    for name in dict.fromkeys(name for measures in ranks for name in measures):
+        present = [measures[name] for measures in ranks if name in measures]
+        longest = max(len(measure.times) for measure in present)
         sums, counts = np.zeros(longest), np.zeros(longest)
-        for one in found:
-            sums[: len(one.times)] += one.times
-            counts[: len(one.times)] += 1
-        calls = sum(one.calls for one in found) / len(ranks)
-        averaged[name] = Measure(calls, sums / counts * len(found) / len(ranks))
+        for measure in present:
+            sums[: len(measure.times)] += measure.times
+            counts[: len(measure.times)] += 1
+        averaged[name] = Measure(
+            calls=sum(measure.calls for measure in present) / len(ranks),
+            times=sums / counts * len(present) / len(ranks),
+            error=math.hypot(*(measure.error for measure in present)) / len(ranks),
+        )
     return averaged

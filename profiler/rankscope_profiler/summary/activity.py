@@ -1,8 +1,9 @@
 """What one rank's host and GPU were doing, in the forms that several figures share."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from rankscope.core.timing.intervals import NEVER, Intervals, between
 from rankscope_profiler.summary.phases import Phases, host_phases
 from rankscope_profiler.summary.step_index import StepIndex, index_steps
 
+T = TypeVar("T")
+
 LAUNCH_LATENCY_NS = 30_000
 """Work that nothing holds back starts within this of its launch, or of the work before it."""
 
@@ -28,15 +31,31 @@ _LONGEST_SILENCE_NS = 5_000_000_000
 class Activity:
     """Each part is computed on first use. It holds copies of events, so do not keep many."""
 
-    def __init__(self, run: Run, rank: Rank) -> None:
+    def __init__(self, run: Run, rank: Rank, steps: Sequence[int] | None = None) -> None:
+        """With `steps`, the figures are of those steps alone."""
         self.run, self.rank = run, rank
+        self._asked_for = steps
         self._table = cache(partial(rank.table, keep=False))
+        self._computed: dict[object, Any] = {}
+
+    def once(self, compute: Callable[["Activity"], T]) -> T:
+        """`compute(activity)`, kept for later callers."""
+        if compute not in self._computed:
+            self._computed[compute] = compute(self)
+        result: T = self._computed[compute]
+        return result
 
     @cached_property
     def steps(self) -> StepIndex:
         # Not a bound method, whose cycle would keep the tables until the next collection.
         first_detail = partial(_first_detail, self._table)
-        return index_steps(self.run, self.rank.steps, self.all_spans, first_detail)
+        return index_steps(self.run, self.rank.steps, self.all_spans, self._asked_for, first_detail)
+
+    @cached_property
+    def steps_with_spans(self) -> Rows:
+        """The steps of the statistics whose spans the ring still holds."""
+        chosen: Rows = self.steps.steady & self.steps.reached_by(self.all_spans["start"])
+        return chosen
 
     @property
     def operators(self) -> Rows:
@@ -88,14 +107,18 @@ class Activity:
         """The kernels, copies and memsets whose times can be trusted."""
         events = self._table(tables.DEVICE_EVENTS)
         sound = (events["kind"] < DeviceKind.SYNC) & (events["flags"] == 0)
+        if self._asked_for is not None:
+            starts, has_launch = events["start"].copy(), events["launch"] != UNKNOWN
+            starts[has_launch] = self.operators["start"][events["launch"][has_launch]]
+            sound &= self.steps.keeps(starts)
         return events if sound.all() else events.compress(sound)
 
     def of_launch(self, column: str) -> Rows:
         """That field of the call that launched each piece of work, or UNKNOWN."""
         launch = self.work["launch"]
-        found = np.full(len(launch), UNKNOWN, np.int64)
-        found[launch != UNKNOWN] = self.operators[column][launch[launch != UNKNOWN]]
-        return found
+        values = np.full(len(launch), UNKNOWN, np.int64)
+        values[launch != UNKNOWN] = self.operators[column][launch[launch != UNKNOWN]]
+        return values
 
     @cached_property
     def launched(self) -> Rows:
@@ -105,8 +128,8 @@ class Activity:
     @cached_property
     def queued(self) -> Rows:
         """When each piece of work was in its queue, or UNKNOWN. A launch can return late."""
-        found: Rows = np.minimum(self.of_launch("end"), self.work["start"])
-        return found
+        times: Rows = np.minimum(self.of_launch("end"), self.work["start"])
+        return times
 
     def in_queue(self, chosen: Rows | slice = slice(None)) -> Intervals:
         """When some of that work was launched and had not started."""
@@ -118,8 +141,8 @@ class Activity:
 
     @cached_property
     def is_compute(self) -> Rows:
-        found: Rows = (self.work["kind"] == DeviceKind.KERNEL) & ~self.is_comm
-        return found
+        chosen: Rows = (self.work["kind"] == DeviceKind.KERNEL) & ~self.is_comm
+        return chosen
 
     @cached_property
     def busy(self) -> Intervals:
@@ -141,7 +164,8 @@ class Activity:
             jumps = np.flatnonzero(np.diff(rows["step"]) != 1)
             skipped = Intervals.union(rows["end"][jumps], rows["start"][jumps + 1])
             earlier = between(0, int(rows["start"][0]) * (not self.steps.detailed.all()))
-            return Intervals.of(rows, ~self.steps.detailed) | skipped | earlier
+            is_shown = self.steps.detailed & self.steps.keeps(rows["start"])
+            return Intervals.of(rows, ~is_shown) | skipped | earlier
         if not len(self.work):
             return NEVER
         silences = (Intervals.of(self.operators) | self.busy).gaps

@@ -7,9 +7,10 @@ import numpy as np
 
 from rankscope.core.model.collectives import Call, Op, TensorSpec
 from rankscope.core.model.columns import grouped, lengths
-from rankscope.core.model.run import Rank, Run
+from rankscope.core.model.run import Run
 from rankscope.core.model.tables import UNKNOWN, Rows
 from rankscope.core.timing.matching import line_up
+from rankscope_profiler.summary.activity import Activity
 from rankscope_profiler.summary.arrivals import arrivals
 
 _BITS = re.compile(r"[a-z]+(\d{1,3})")
@@ -36,13 +37,16 @@ class CollectiveCost:
     bus_bytes_per_s: int | None
 
 
-def collective_costs(run: Run, rank: Rank) -> list[CollectiveCost]:
+def collective_costs(activity: Activity) -> list[CollectiveCost]:
     """The costliest first."""
+    run, rank = activity.run, activity.rank
     rows, split = rank.collectives, arrivals(run)[rank.number]
+    kept = activity.steps.keeps(np.where(rows["issued"] == UNKNOWN, rows["start"], rows["issued"]))
+    rows, split = rows.compress(kept), split.compress(kept)
     sizes = message_bytes(run, rows)
     costs = [
-        _cost(run, rows.take(own), split.take(own), sizes[own])
-        for own in grouped(rows["group"], rows["op"], np.frexp(sizes)[1])
+        _cost(run, rows.take(alike), split.take(alike), sizes[alike])
+        for alike in grouped(rows["group"], rows["op"], np.frexp(sizes)[1])
     ]
     return sorted(costs, key=lambda cost: (-(cost.total_ns or 0), -cost.count, cost.group))
 
@@ -54,8 +58,8 @@ def op_name(op: int) -> str:
 def message_bytes(run: Run, rows: Rows) -> Rows:
     """The larger of each collective's input and output; 0 if the input does not tell."""
     calls, which = np.unique(rows["call"], return_inverse=True)
-    found: Rows = np.array([_call_bytes(run.calls[call]) for call in calls.tolist()], np.int64)
-    return found.take(which)
+    sizes: Rows = np.array([_call_bytes(run.calls[call]) for call in calls.tolist()], np.int64)
+    return sizes.take(which)
 
 
 def _call_bytes(call: Call) -> int:

@@ -6,61 +6,84 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankscope.core.model import tables
 from rankscope.core.model.columns import lengths, sums
-from rankscope.core.model.frames import user_frame
+from rankscope.core.model.frames import line_of
 from rankscope.core.model.kernel_names import readable
 from rankscope.core.model.run import Run
-from rankscope.core.model.tables import SAMPLE_PERIOD_NS, UNKNOWN, Rows, SpanKind
+from rankscope.core.model.tables import UNKNOWN, Rows, SpanKind
 from rankscope_profiler.summary.activity import Activity
 from rankscope_profiler.summary.nesting import CallTree, call_trees
-from rankscope_profiler.summary.step_index import Batches
+from rankscope_profiler.summary.samples import training_samples
 from rankscope_profiler.summary.tally import Tally
 
 _ENGINE = "autograd::engine::evaluate_function: "
 _DEEPEST_MODULE = 64
 
+LineNames = Callable[[int], list[str]]
+"""From a stack to the name of its row, then those of the rows whose totals include it."""
+
 
 class HostTallies(NamedTuple):
     operators: Tally
+    shapes: Tally
+    """By names such as `aten::mm float32[8, 16] float32[16, 4]`."""
     modules: Tally
     """Like `lines`, it holds the time of the operators that ran there, and counts the outermost."""
     lines: Tally
 
 
-def host_tallies(activity: Activity, batches: Batches | None = None) -> HostTallies:
+def host_tallies(activity: Activity, line_names: LineNames | None = None) -> HostTallies:
     run, operators = activity.run, activity.operators
-    batches = batches or activity.steps.batches(activity.steps.sampled)
-    tallies = HostTallies(Tally(batches), Tally(batches), Tally(batches))
-    order = np.argsort(activity.work["launch"], kind="stable")
-    launches, device_times = activity.work["launch"][order], lengths(activity.work)[order]
-    forward = _ForwardOperators(operators)
+    batches = activity.steps.batches(activity.steps.sampled)
+    tallies = HostTallies(*(Tally(batches) for _ in HostTallies._fields))
     places = (
         (tallies.modules, "module", functools.partial(_module_and_parents, run)),
-        (tallies.lines, "stack", _line_names(run)),
+        (tallies.lines, "stack", line_names or _line_and_callers(run)),
     )
-    for tree in call_trees(operators):
-        rows, own = tree.rows, tree.self_times()
-        gpu = _launched_time(tree, launches, device_times)
+    forward = ForwardOperators(operators)
+    for tree, gpu in trees_with_device_times(activity):
+        rows, self_times = tree.rows, tree.self_times()
         outermost = tree.is_outermost(rows["name"].copy())
+        total, total_gpu = lengths(rows) * outermost, tree.with_descendants(gpu) * outermost
         tallies.operators.add(
             rows["name"],
-            lambda name: [run.strings[name].replace(_ENGINE, "autograd: ") or "(unknown)"],
+            lambda name: [operator_name(run, name)],
             rows["start"],
-            own,
-            total=lengths(rows) * outermost,
-            gpu=tree.with_descendants(gpu) * outermost,
+            self_times,
+            total=total,
+            gpu=total_gpu,
         )
+        if (shaped := rows["shapes"] != 0).any():
+            tallies.shapes.add(
+                rows["name"][shaped].astype(np.int64) << 32 | rows["shapes"][shaped],
+                lambda key: [f"{operator_name(run, key >> 32)} {run.strings[key & 0xFFFFFFFF]}"],
+                rows["start"][shaped],
+                self_times[shaped],
+                total=total[shaped],
+                gpu=total_gpu[shaped],
+            )
         for tally, column, names_of in places:
             if (keys := forward.filled_in(rows, column)).any():
                 keys, is_root = tree.inherited(keys), tree.parents == UNKNOWN
-                tally.add(keys, names_of, rows["start"], own, gpu=gpu, counts=is_root)
+                tally.add(keys, names_of, rows["start"], self_times, gpu=gpu, counts=is_root)
     return tallies
 
 
-def kernel_tally(activity: Activity, batches: Batches | None = None) -> Tally:
+def trees_with_device_times(activity: Activity) -> Iterator[tuple[CallTree, Rows]]:
+    """With the time of the device work that each call launched itself."""
+    order = np.argsort(activity.work["launch"], kind="stable")
+    launches, device_times = activity.work["launch"][order], lengths(activity.work)[order]
+    for tree in call_trees(activity.operators):
+        yield tree, _launched_time(tree, launches, device_times)
+
+
+def operator_name(run: Run, name: int) -> str:
+    return run.strings[name].replace(_ENGINE, "autograd: ") or "(unknown)"
+
+
+def kernel_tally(activity: Activity) -> Tally:
     """Copies and memsets too. Each counts in the step that launched it."""
-    tally = Tally(batches or activity.steps.batches(activity.steps.sampled))
+    tally = Tally(activity.steps.batches(activity.steps.sampled))
     work, strings = activity.work, activity.run.strings
     times = lengths(work)
     tally.add(
@@ -69,17 +92,16 @@ def kernel_tally(activity: Activity, batches: Batches | None = None) -> Tally:
     return tally
 
 
-def sample_tally(activity: Activity) -> Tally:
+def sample_tally(activity: Activity, line_names: LineNames | None = None) -> Tally:
     """Lines by the stack samples of the main thread, which also see time outside operators."""
-    rows = activity.rank.table(tables.SAMPLES, keep=False)
-    steps = activity.steps
-    tally = Tally(steps.batches(steps.steady & steps.reached_by(rows["start"])))
-    rows = rows.compress(rows["thread"] == activity.main_thread)
-    counts = rows["count"]
-    middles = rows["start"] + lengths(rows) // 2
-    tally.add(
-        rows["stack"], _line_names(activity.run), middles, counts * SAMPLE_PERIOD_NS, counts=counts
+    samples, steps = activity.once(training_samples), activity.steps
+    tally = Tally(steps.batches(steps.steady & samples.seen))
+    rows = samples.rows
+    names_of, times = (
+        line_names or _line_and_callers(activity.run),
+        rows["count"] * samples.period_ns,
     )
+    tally.add(rows["stack"], names_of, rows["start"], times, counts=rows["count"])
     return tally
 
 
@@ -87,11 +109,11 @@ def _launched_time(tree: CallTree, launches: Rows, device_times: Rows) -> Rows:
     """`launches` is sorted."""
     low, high = int(tree.indexes.min()), int(tree.indexes.max()) + 1
     inside = slice(*np.searchsorted(launches, [low, high]))
-    found: Rows = sums(launches[inside] - low, device_times[inside], high - low)[tree.indexes - low]
-    return found
+    times: Rows = sums(launches[inside] - low, device_times[inside], high - low)[tree.indexes - low]
+    return times
 
 
-class _ForwardOperators:
+class ForwardOperators:
     """Lends a backward node the module and the line of the operator that made it."""
 
     def __init__(self, operators: Rows) -> None:
@@ -108,8 +130,8 @@ class _ForwardOperators:
         if len(self._rows):
             # Operators share a number until one of them makes a node, so the last one made it.
             last = np.searchsorted(self._numbers, rows["correlation"][nodes], side="right") - 1
-            found = self._numbers[last] == rows["correlation"][nodes]
-            values[nodes[found]] = self._operators[column][self._rows[last[found]]]
+            is_known = self._numbers[last] == rows["correlation"][nodes]
+            values[nodes[is_known]] = self._operators[column][self._rows[last[is_known]]]
         return values
 
 
@@ -121,12 +143,12 @@ def _module_and_parents(run: Run, name: int) -> Iterator[str]:
         path = path.rpartition(".")[0]
 
 
-def _line_names(run: Run) -> Callable[[int], list[str]]:
+def _line_and_callers(run: Run) -> LineNames:
     @functools.cache
     def names_of(index: int) -> list[str]:
         stack = run.stacks[index]
-        innermost = user_frame(stack)
+        line = line_of(stack)
         callers = [str(frame) for frame in stack if frame.is_user_code]
-        return [str(innermost), *callers] if innermost else []
+        return [str(line), *callers] if line else []
 
     return names_of

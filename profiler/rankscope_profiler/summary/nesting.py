@@ -22,27 +22,27 @@ class CallTree:
 
     def self_times(self) -> Rows:
         times = lengths(self.rows)
-        found: Rows = np.maximum(times - sums(self.parents, times, len(times)), 0)
-        return found
+        result: Rows = np.maximum(times - sums(self.parents, times, len(times)), 0)
+        return result
 
     def with_descendants(self, values: Rows) -> Rows:
         reached = np.append(0, np.cumsum(values))
-        own = np.arange(len(values))
-        stops = np.maximum(np.searchsorted(self.rows["start"], self.rows["end"]), own + 1)
-        found: Rows = reached[stops] - reached[own]
-        return found
+        positions = np.arange(len(values))
+        stops = np.maximum(np.searchsorted(self.rows["start"], self.rows["end"]), positions + 1)
+        result: Rows = reached[stops] - reached[positions]
+        return result
 
     def is_outermost(self, keys: Rows) -> Rows:
         """Whether no call around each has its key. A recursive call must not count twice."""
-        found = np.ones(len(keys), bool)
+        result = np.ones(len(keys), bool)
         asked, above = np.arange(len(keys)), self.parents
         for _ in range(_DEEPEST):
             asked, above = asked[above != UNKNOWN], above[above != UNKNOWN]
             if not len(asked):
                 break
-            found[asked[keys[above] == keys[asked]]] = False
+            result[asked[keys[above] == keys[asked]]] = False
             above = self.parents[above]
-        return found
+        return result
 
     def inherited(self, values: Rows) -> Rows:
         """Each 0 becomes the value of the nearest call around it that has one."""
@@ -51,8 +51,8 @@ class CallTree:
         )
         while not np.array_equal(further := source[source], source):
             source = further
-        found: Rows = values[source]
-        return found
+        result: Rows = values[source]
+        return result
 
 
 def call_trees(operators: Rows, block_size: int = _BLOCK) -> Iterator[CallTree]:
@@ -61,18 +61,18 @@ def call_trees(operators: Rows, block_size: int = _BLOCK) -> Iterator[CallTree]:
         stop = _block_end(operators, first, block_size)
         block = operators[first:stop]
         calls = np.flatnonzero(_is_call(block))
-        for own in grouped(block["thread"][calls]):
-            own = calls[own]
-            own = own[np.lexsort((-block["end"][own], block["start"][own]))]
-            rows = block.take(own)
-            yield CallTree(first + own, rows, _parents(rows["end"].copy()))
+        for indexes in grouped(block["thread"][calls]):
+            indexes = calls[indexes]
+            indexes = indexes[np.lexsort((-block["end"][indexes], block["start"][indexes]))]
+            rows = block.take(indexes)
+            yield CallTree(first + indexes, rows, parents_of(rows["end"].copy()))
         first = stop
 
 
 def _is_call(rows: Rows) -> Rows:
-    found: Rows = of_kind(rows, SpanKind.OPERATOR, SpanKind.BACKWARD, SpanKind.RUNTIME)
-    found &= (rows["start"] >= 0) & (rows["end"] >= rows["start"])
-    return found
+    result: Rows = of_kind(rows, SpanKind.OPERATOR, SpanKind.BACKWARD, SpanKind.RUNTIME)
+    result &= (rows["start"] >= 0) & (rows["end"] >= rows["start"])
+    return result
 
 
 def _block_end(operators: Rows, first: int, size: int) -> int:
@@ -86,7 +86,7 @@ def _block_end(operators: Rows, first: int, size: int) -> int:
     return len(operators)
 
 
-def _parents(ends: Rows) -> Rows:
+def parents_of(ends: Rows) -> Rows:
     """The nearest earlier call that ends no sooner. Calls jump along each other's guesses."""
     parents = np.arange(-1, len(ends) - 1)
     unsure = np.arange(1, len(ends))

@@ -49,7 +49,7 @@ def _middle(values: Rows) -> float:
 
 def _shift(sides: list[Rows], trimmed: float) -> Shift:
     (before, spread, free), (after, other_spread, other_free) = (
-        _centre(one, trimmed) for one in sides
+        _centre(side, trimmed) for side in sides
     )
     if not free or not other_free:
         return Shift(before, after, None)

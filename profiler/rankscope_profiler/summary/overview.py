@@ -1,12 +1,15 @@
 """All the figures of a run together. The names of the fields are the keys of the JSON."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, is_dataclass, replace
 from typing import Any
 
+from rankscope.core.errors import UsageError
+from rankscope.core.model.finding import Finding
+from rankscope.core.model.frames import line_of
 from rankscope.core.model.process import Fate
 from rankscope.core.model.run import Rank, Run
-from rankscope.core.text import name_ranks
+from rankscope.core.text import name_ranks, rank_ranges
 from rankscope_profiler.summary.activity import Activity
 from rankscope_profiler.summary.collectives import CollectiveCost, collective_costs
 from rankscope_profiler.summary.costs import host_tallies, kernel_tally, sample_tally
@@ -14,12 +17,16 @@ from rankscope_profiler.summary.critical_path import CriticalPath, critical_path
 from rankscope_profiler.summary.gpu import Gpu, gpu_figures
 from rankscope_profiler.summary.hints import Hint, losses_of, merged
 from rankscope_profiler.summary.memory import Holders, Memory, memory_figures
+from rankscope_profiler.summary.python_time import PythonCall, python_tree
+from rankscope_profiler.summary.spans import SpanCost, span_costs
+from rankscope_profiler.summary.step_view import StepView, StepViews
 from rankscope_profiler.summary.steps import Steps, step_figures
 from rankscope_profiler.summary.tally import Cost
 from rankscope_profiler.summary.waiting import WaitedFor, Waiting, waited_for, waiting_figures
 
 SCHEMA = 1
 _UNTIMELY = (Fate.EXCEPTION, Fate.SIGNAL, Fate.VANISHED)
+_MOST_SHAPES = 200
 
 FindHolders = Callable[[Run, Rank], Holders | None]
 
@@ -30,71 +37,137 @@ class RankSummary:
 
     rank: int
     steps: Steps | None
+    step: StepView | None
+    """If one step was asked for."""
     gpu: Gpu | None
     memory: Memory | None
     waiting: Waiting | None
     collectives: list[CollectiveCost] | None
+    spans: list[SpanCost] | None
     operators: list[Cost] | None
+    shapes: list[Cost] | None
     modules: list[Cost] | None
     lines: list[Cost] | None
     stack_samples: list[Cost] | None
+    python: list[PythonCall] | None
     kernels: list[Cost] | None
 
 
 @dataclass(frozen=True)
+class Problem:
+    """The headline of an error or a warning of `analyze`."""
+
+    kind: str
+    severity: str
+    step: int | None
+    summary: str
+    line: str | None
+
+
+@dataclass(frozen=True)
 class Summary:
+    findings: list[Problem]
     ranks: list[RankSummary]
     waited_for: WaitedFor | None
     critical_path: CriticalPath | None
     hints: list[Hint]
     gaps: list[str]
 
+    def shown_rank(self, asked_for: int | None = None) -> RankSummary | None:
+        """That asked for, the one that the others wait for, or the first with data."""
+        number = asked_for
+        views = [rank.step for rank in self.ranks if rank.step and rank.step.late]
+        if number is None and views and views[0].late:
+            number = views[0].late.rank
+        if number is None and self.waited_for:
+            number = self.waited_for.rank
+        chosen = [rank for rank in self.ranks if rank.rank == number]
+        with_data = [rank for rank in self.ranks if rank.steps or rank.gpu or rank.memory]
+        return next(iter(chosen or with_data or self.ranks), None)
 
-def summarize_rank(run: Run, rank: Rank) -> RankSummary:
-    return _summarize_rank(Activity(run, rank))
+
+def summarize_rank(run: Run, rank: Rank, steps: Sequence[int] | None = None) -> RankSummary:
+    return _summarize_rank(Activity(run, rank, steps), steps)
 
 
-def _summarize_rank(activity: Activity, holders: FindHolders | None = None) -> RankSummary:
+def _summarize_rank(
+    activity: Activity, steps: Sequence[int] | None, holders: FindHolders | None = None
+) -> RankSummary:
     run, rank = activity.run, activity.rank
     host, memory = host_tallies(activity), memory_figures(rank)
     return RankSummary(
         rank=rank.number,
         steps=step_figures(activity),
+        step=StepViews(activity).of(steps[0]) if steps and len(steps) == 1 else None,
         gpu=gpu_figures(activity),
         memory=replace(memory, holders=holders(run, rank)) if memory and holders else memory,
         waiting=waiting_figures(activity),
-        collectives=collective_costs(run, rank) or None,
+        collectives=collective_costs(activity) or None,
+        spans=span_costs(activity) or None,
         operators=host.operators.costs() or None,
+        shapes=host.shapes.costs()[:_MOST_SHAPES] or None,
         modules=host.modules.costs() or None,
         lines=host.lines.costs() or None,
         stack_samples=sample_tally(activity).costs() or None,
+        python=python_tree(activity) or None,
         kernels=kernel_tally(activity).costs() or None,
     )
 
 
-def summarize(run: Run, path_of: int | None = None, holders: FindHolders | None = None) -> Summary:
+def summarize(
+    run: Run,
+    path_of: int | None = None,
+    holders: FindHolders | None = None,
+    *,
+    steps: Sequence[int] | None = None,
+    findings: Sequence[Finding] = (),
+) -> Summary:
     """The critical path ends on the rank `path_of`, or on the first that has one."""
+    if steps is not None:
+        _check_steps(run, steps)
     ranks, losses, path = [], {}, None
     for rank in run:
-        activity = Activity(run, rank)
-        ranks.append(_summarize_rank(activity, holders))
-        losses[rank.number] = losses_of(activity)
+        activity = Activity(run, rank, steps)
+        ranks.append(_summarize_rank(activity, steps, holders))
+        losses[rank.number] = losses_of(activity) if steps is None or len(activity.steps) else []
         if path is None and path_of in (None, rank.number):
             path = critical_path(activity)
+    problems = [_problem(finding) for finding in findings if finding.severity != "info"]
     return Summary(
+        findings=problems,
         ranks=ranks,
-        waited_for=waited_for({one.rank: one.waiting for one in ranks if one.waiting}),
+        waited_for=waited_for({rank.rank: rank.waiting for rank in ranks if rank.waiting}),
         critical_path=path,
-        hints=merged(losses),
-        gaps=_gaps(run),
+        hints=merged(run, losses),
+        gaps=_gaps(run, any(problem.severity == "error" for problem in problems)),
     )
 
 
-def _gaps(run: Run) -> list[str]:
+def _check_steps(run: Run, steps: Sequence[int]) -> None:
+    known: set[int] = set()
+    for rank in run:
+        known.update(Activity(run, rank).steps.rows["step"].tolist())
+        if not known.isdisjoint(steps):
+            return
+    if not known:
+        raise UsageError("the input has no steps to choose from")
+    raise UsageError(f"the input has none of those steps; it has finished {rank_ranges(known)}")
+
+
+def _problem(finding: Finding) -> Problem:
+    line = None
+    if finding.locations:
+        location = finding.locations[0]
+        line = str(line_of(location.stack) or location.frame)
+    return Problem(str(finding.kind), finding.severity, finding.step, finding.summary, line)
+
+
+def _gaps(run: Run, has_error: bool) -> list[str]:
     gaps = list(dict.fromkeys(gap.text for gap in run.gaps))
     if run.missing_ranks:
         gaps.insert(0, f"no record of {name_ranks(run.missing_ranks)}")
-    if ended := [rank.number for rank in run if rank.ending.fate in _UNTIMELY]:
+    ended = [rank.number for rank in run if rank.ending.fate in _UNTIMELY]
+    if ended and not has_error:
         gaps.insert(0, f"{name_ranks(ended)} did not finish; `rankscope analyze` says why")
     return gaps
 

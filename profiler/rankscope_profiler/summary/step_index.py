@@ -1,19 +1,19 @@
 """A rank's steps, and which of them the statistics may use."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from rankscope.core.model import tables
-from rankscope.core.model.columns import lengths, median, named
+from rankscope.core.model.columns import lengths, named
 from rankscope.core.model.run import Run
 from rankscope.core.model.tables import UNKNOWN, Rows, SpanKind
 from rankscope.core.timing.intervals import Intervals
+from rankscope.core.timing.phases import ordinary_steps
 
 MOST_BATCHES = 20
-_SLOW_START = 2
 _SMALLEST_RING = 1000
 
 
@@ -21,8 +21,10 @@ _SMALLEST_RING = 1000
 class StepIndex:
     rows: Rows
     """STEPS"""
-    steady: Rows
-    """All steps but a first one that includes the start-up."""
+    ordinary: Rows
+    """The steps with no start-up, evaluation or checkpoint in them."""
+    asked_for: Rows | None
+    """The steps that the user chose, or None for the whole input."""
     _first_detail: Callable[[], int]
     """When the input's operators and kernels begin, or UNKNOWN. To ask is to decode them."""
 
@@ -32,6 +34,20 @@ class StepIndex:
     @cached_property
     def lengths(self) -> Rows:
         return lengths(self.rows)
+
+    @cached_property
+    def steady(self) -> Rows:
+        """The steps of the statistics. All that were asked for, if none is ordinary."""
+        if self.asked_for is None:
+            return self.ordinary
+        chosen: Rows = self.ordinary & self.asked_for
+        return chosen if chosen.any() else self.asked_for
+
+    def keeps(self, times: Rows) -> Rows:
+        """Which of these times lie in what the user asked for."""
+        if self.asked_for is None:
+            return np.ones(len(times), bool)
+        return np.append(self.asked_for, False)[self.position_of(times)]
 
     @cached_property
     def detailed(self) -> Rows:
@@ -52,8 +68,8 @@ class StepIndex:
 
     @cached_property
     def sampled(self) -> Rows:
-        found: Rows = self.steady & self.detailed
-        return found
+        sampled: Rows = self.steady & self.detailed
+        return sampled
 
     def position_of(self, times: Rows) -> Rows:
         """The row of the step in which each time lies, or UNKNOWN."""
@@ -80,18 +96,21 @@ class Batches:
     sizes: Rows
 
     def of(self, times: Rows) -> Rows:
-        found: Rows = self.of_step[self.steps.position_of(times)]
-        return found
+        batches: Rows = self.of_step[self.steps.position_of(times)]
+        return batches
 
 
-def index_steps(run: Run, steps: Rows, spans: Rows, first_detail: Callable[[], int]) -> StepIndex:
+def index_steps(
+    run: Run,
+    steps: Rows,
+    spans: Rows,
+    asked_for: Sequence[int] | None,
+    first_detail: Callable[[], int],
+) -> StepIndex:
     rows = steps if len(steps) else _between_optimizer_steps(run, spans)
     rows = rows.compress(lengths(rows) > 0)
-    times = lengths(rows)
-    steady = np.ones(len(rows), bool)
-    if len(rows) > 1:
-        steady[0] = rows["step"][0] != 0 and times[0] <= _SLOW_START * median(times[1:])
-    return StepIndex(rows, steady, first_detail)
+    chosen = None if asked_for is None else np.isin(rows["step"], asked_for)
+    return StepIndex(rows, ordinary_steps(run, rows), chosen, first_detail)
 
 
 def _between_optimizer_steps(run: Run, spans: Rows) -> Rows:

@@ -4,38 +4,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rankscope.core.model.columns import lengths, median, percentile, sums
-from rankscope.core.model.tables import UNKNOWN, Rows, SpanKind, Table
+from rankscope.core.model.columns import lengths, median, percentile
+from rankscope.core.model.frames import line_of
+from rankscope.core.model.phase import Phase
+from rankscope.core.model.tables import UNKNOWN, Rows
 from rankscope.core.timing.intervals import Intervals
+from rankscope.core.timing.phases import phase_costs, startup_steps
 from rankscope_profiler.summary.activity import Activity
 from rankscope_profiler.summary.arrivals import arrivals
+from rankscope_profiler.summary.contrast import contrast_lines
 from rankscope_profiler.summary.noise import compare_steps
+from rankscope_profiler.summary.parts import PARTS, PAUSES, Breakdown, breakdown, step_parts
+from rankscope_profiler.summary.trend import FEWEST_STEPS, StepChange, step_change, timed_steps
 from rankscope_profiler.summary.waiting import lost_to_waiting
 
-PARTS = ("data", "forward", "backward", "optimizer", "waiting", "other")
-
-STEP_PARTS = Table(
-    "step_parts",
-    np.dtype([(name, "<i8") for name in ("step", "start", "total", *PARTS)]),
-    PARTS,
-)
-"""The known parts of a step add up to its `total`. Collections and compiles are in `other`."""
-
-_FEWEST_FOR_TREND = 12
 _FEWEST_FOR_OUTLIERS = 5
 _MOST_OUTLIERS = 10
-
-
-@dataclass(frozen=True)
-class Breakdown:
-    """Means per step. None: the input cannot tell, and the time is in `other_ns`."""
-
-    data_ns: int
-    forward_ns: int | None
-    backward_ns: int | None
-    optimizer_ns: int
-    waiting_ns: int | None
-    other_ns: int
+_NEIGHBOURS = 25
 
 
 @dataclass(frozen=True)
@@ -43,22 +28,36 @@ class Outlier:
     step: int
     time_ns: int
     cause: str | None
+    line: str | None
+
+
+@dataclass(frozen=True)
+class PhaseTime:
+    name: str
+    count: int
+    total_ns: int
+    line: str | None
 
 
 @dataclass(frozen=True)
 class Steps:
     count: int
-    """Without the start-up step, like all figures here but `startup_ns`."""
+    """Of ordinary steps, like all figures here but `startup_ns` and `phases`."""
     first: int
     last: int
     sampled: int
     """How many of them have operators and kernels."""
     startup_ns: int | None
+    phases: list[PhaseTime]
+    """The start-up, evaluations and checkpoints."""
     median_ns: int
     mean_ns: int
     p95_ns: int
+    descheduled_ns: int
+    """The mean time in which the rank was ready to run and had no core."""
     trend: float | None
     """How much longer the last third of the steps is than the first. 0 if that may be noise."""
+    change: StepChange | None
     outlier_count: int
     outliers: list[Outlier]
     breakdown: Breakdown
@@ -69,115 +68,96 @@ class Steps:
     """The GPU's busy time, by the phase that launched the work."""
 
 
-def step_parts(activity: Activity) -> Rows:
-    """STEP_PARTS for each step, the start-up included."""
-    steps = activity.steps
-    parts = STEP_PARTS.rows(len(steps))
-    if not len(steps):
-        return parts
-    parts["step"], parts["start"] = steps.rows["step"], steps.rows["start"]
-    parts["total"] = steps.lengths
-    waiting = lost_to_waiting(activity) - activity.pauses
-    for name, intervals in activity.phases._asdict().items():
-        parts[name] = steps.covered(intervals - (waiting | activity.pauses))
-    parts["waiting"] = steps.covered(waiting)
-    parts["other"] = parts["total"] - sum(parts[name] for name in PARTS[:-1])
-    for name in ("forward", "backward"):
-        parts[name][~steps.detailed & (parts[name] == 0)] = UNKNOWN
-    rows, split = activity.rank.collectives, arrivals(activity.run)[activity.rank.number]
-    is_split = split["waiting"] != UNKNOWN
-    unsplit = steps.position_of(np.maximum(rows["issued"], rows["start"])[~is_split])
-    is_blind = (sums(unsplit, np.ones(len(unsplit)), len(steps)) > 0) | (not is_split.any())
-    is_blind &= steps.covered(Intervals.of(rows, is_split)) == 0
-    parts["waiting"][is_blind | ~steps.reached_by(rows["issued"])] = UNKNOWN
-    for name in ("data", "optimizer"):
-        parts[name][~steps.reached_by(activity.all_spans["start"])] = UNKNOWN
-    return parts
-
-
 def step_figures(activity: Activity) -> Steps | None:
     steps = activity.steps
-    if not len(steps):
+    if not steps.steady.any():
         return None
-    parts = step_parts(activity)[steps.steady]
-    times = parts["total"]
-    outliers = _outliers(activity, parts)
-    # Recording operators slows a step down, and the first steps are all recorded.
-    plain = steps.lengths[steps.steady & ~steps.detailed]
-    with_spans = np.flatnonzero(steps.steady)[parts["data"] != UNKNOWN]
-    paused = steps.covered(activity.pauses)[with_spans]
-    compiling = Intervals.of(activity.spans(SpanKind.COMPILE))
-    collecting = int(steps.covered(activity.pauses - compiling)[with_spans].mean())
+    parts = activity.once(step_parts)[steps.steady]
+    times, with_spans = parts["total"], parts[parts["data"] != UNKNOWN]
+    with_spans = with_spans if len(with_spans) else parts
+    slow = slow_steps(activity)
+    startup = steps.lengths[: startup_steps(steps.rows)] if steps.asked_for is None else times[:0]
     return Steps(
         count=len(times),
         first=int(parts["step"][0]),
         last=int(parts["step"][-1]),
         sampled=int(steps.sampled.sum()),
-        startup_ns=None if steps.steady[0] else int(steps.lengths[0]),
+        startup_ns=int(startup.sum()) or None,
+        phases=_phases(activity, startup),
         median_ns=median(times),
         mean_ns=int(times.mean()),
         p95_ns=percentile(times, 95),
-        trend=_trend(plain if len(plain) >= _FEWEST_FOR_TREND else times),
-        outlier_count=len(outliers),
-        outliers=outliers[:_MOST_OUTLIERS],
-        breakdown=_breakdown(parts[parts["data"] != UNKNOWN], paused),
-        gc_ns=collecting,
-        compile_ns=int(paused.mean()) - collecting,
+        descheduled_ns=int(steps.rows["descheduled"][steps.steady].mean()),
+        trend=_trend(activity),
+        change=activity.once(step_change),
+        outlier_count=len(slow),
+        outliers=[_outlier(activity, position) for position in slow[:_MOST_OUTLIERS].tolist()],
+        breakdown=breakdown(parts),
+        gc_ns=int(with_spans["gc"].mean()),
+        compile_ns=int(with_spans["compile"].mean()),
         gpu_breakdown=_gpu_breakdown(activity),
     )
 
 
-def _trend(times: Rows) -> float | None:
-    if len(times) < _FEWEST_FOR_TREND:
-        return None
-    third = len(times) // 3
-    shift = compare_steps(times[:third], times[-third:])
-    return round(shift.after / shift.before - 1, 4) if shift.is_real else 0.0
+def slow_steps(activity: Activity) -> Rows:
+    """The rows of the ordinary steps that stand out, the slowest first."""
+    steps = activity.steps
+    positions = np.flatnonzero(steps.steady)
+    # The steps after a lasting change are the new usual ones.
+    change = activity.once(step_change)
+    border = change.step if change and change.is_clear else 0
+    is_later = steps.rows["step"][positions] >= border
+    slow = [np.zeros(0, int)]
+    for side in (positions[~is_later], positions[is_later]):
+        if len(side) >= _FEWEST_FOR_OUTLIERS:
+            times = steps.lengths[side]
+            usual = median(times)
+            slow.append(side[times > usual + max(8 * median(abs(times - usual)), usual // 3)])
+    outliers = np.concatenate(slow)
+    return outliers[np.argsort(-steps.lengths[outliers], kind="stable")]
 
 
-def _outliers(activity: Activity, parts: Rows) -> list[Outlier]:
-    """The slowest first."""
-    times = parts["total"]
-    if len(times) < _FEWEST_FOR_OUTLIERS:
+def _phases(activity: Activity, startup: Rows) -> list[PhaseTime]:
+    if activity.steps.asked_for is not None:
         return []
-    usual = median(times)
-    slow = np.flatnonzero(times > usual + max(8 * median(abs(times - usual)), usual // 3))
-    causes = {
-        name: activity.steps.covered(Intervals.of(activity.spans(kind)))[activity.steps.steady]
-        for name, kind in (("compile", SpanKind.COMPILE), ("gc", SpanKind.GARBAGE_COLLECTION))
-    } | {name: parts[name] for name in PARTS[:-1]}
-    excess = {
-        name: own - median(own[own != UNKNOWN])
-        for name, own in causes.items()
-        if (own != UNKNOWN).any()
-    }
-    return [
-        Outlier(
-            int(parts["step"][at]),
-            int(times[at]),
-            next((name for name, own in excess.items() if 2 * own[at] > times[at] - usual), None),
-        )
-        for at in slow[np.argsort(-times[slow], kind="stable")].tolist()
-    ]
+    times = []
+    for cost in phase_costs(activity.run, activity.rank):
+        line = line_of(activity.run.stacks[cost.stack])
+        times.append(PhaseTime(cost.phase.label, cost.count, cost.total_ns, line and str(line)))
+    # Steps that are taken from the optimizer have a start-up too.
+    if len(startup) and not any(time.name == Phase.STARTUP.label for time in times):
+        times.insert(0, PhaseTime(Phase.STARTUP.label, 1, int(startup.sum()), None))
+    return times
 
 
-def _breakdown(parts: Rows, pauses: Rows) -> Breakdown:
-    """What every step tells comes from every step. The sampled ones only divide up the rest."""
-    total, data, optimizer = (int(parts[name].mean()) for name in ("total", "data", "optimizer"))
-    waits = parts["waiting"][parts["waiting"] != UNKNOWN]
-    waiting = min(int(waits.mean()), total - data - optimizer) if len(waits) else None
-    rest = total - data - optimizer - (waiting or 0)
-    running = np.maximum(parts["forward"], 0) + np.maximum(parts["backward"], 0) + parts["other"]
-    shared = max(rest - int(pauses.mean()), 0)
-    forward, backward = (_share(parts[name], running - pauses, shared) for name in PARTS[1:3])
-    backward = backward and min(backward, rest - (forward or 0))
-    other = rest - (forward or 0) - (backward or 0)
-    return Breakdown(data, forward, backward, optimizer, waiting, other)
+def _trend(activity: Activity) -> float | None:
+    times = activity.steps.lengths[timed_steps(activity)]
+    if len(times) < FEWEST_STEPS:
+        return None
+    third, change = len(times) // 3, activity.once(step_change)
+    shift = compare_steps(times[:third], times[-third:])
+    is_real = shift.is_real or (change is not None and change.is_clear)
+    return round(shift.after / shift.before - 1, 4) if is_real else 0.0
 
 
-def _share(part: Rows, whole: Rows, of: int) -> int | None:
-    known = part != UNKNOWN
-    return of * int(part[known].sum()) // max(int(whole[known].sum()), 1) if known.any() else None
+def _outlier(activity: Activity, position: int) -> Outlier:
+    steps, parts = activity.steps, activity.once(step_parts)
+    distances = abs(np.arange(len(steps)) - position)
+    neighbours = steps.steady & (distances > 0) & (distances <= _NEIGHBOURS)
+    neighbours = neighbours if neighbours.any() else steps.steady
+    excess = parts["total"][position] - median(parts["total"][neighbours])
+    causes = {name: parts[name] for name in (*PAUSES, *PARTS[:-1])}
+    causes["busy host"] = steps.rows["descheduled"]
+    cause = None
+    for name, times in causes.items():
+        usual = times[neighbours & (times != UNKNOWN)]
+        if len(usual) and 2 * (times[position] - median(usual)) > excess:
+            cause = name
+            break
+    lines = contrast_lines(activity, neighbours, distances == 0)
+    is_named = lines and lines[0].is_clear and 2 * lines[0].excess_ns > excess
+    step, time = int(parts["step"][position]), int(parts["total"][position])
+    return Outlier(step, time, cause, lines[0].name if is_named else None)
 
 
 def _gpu_breakdown(activity: Activity) -> Breakdown | None:
@@ -191,9 +171,9 @@ def _gpu_breakdown(activity: Activity) -> Breakdown | None:
     left -= lost
     count, means = int(steps.sampled.sum()), []
     for phase in activity.phases:
-        own = Intervals.of(work, chosen & phase.contains(activity.launched)) & left
-        means.append(own.total // count)
-        left -= own
+        busy = Intervals.of(work, chosen & phase.contains(activity.launched)) & left
+        means.append(busy.total // count)
+        left -= busy
     is_known = (arrivals(activity.run)[activity.rank.number]["waiting"] != UNKNOWN).any()
     data, forward, backward, optimizer = means
     waiting = lost.total // count if is_known else None

@@ -37,7 +37,7 @@ class Tally:
         keys: Rows,
         names_of: Callable[[int], Iterable[str]],
         times: Rows,
-        own: Rows,
+        self_times: Rows,
         *,
         total: Rows | None = None,
         gpu: Rows | None = None,
@@ -45,21 +45,22 @@ class Tally:
     ) -> None:
         """`names_of` gives a key's name, then those of the callers whose totals include it."""
         distinct, which = np.unique(keys, return_inverse=True)
+        which = np.where(self._batches.steps.keeps(times), which, UNKNOWN)
         size, width = len(distinct), len(self._batches.sizes)
         batch = self._batches.of(times)
         counts = np.ones(len(keys), np.int64) if counts is None else counts
         figures = np.zeros((size, _BATCHES + width), np.int64)
         figures[:, _COUNT] = sums(which, counts, size)
-        figures[:, _SELF] = sums(which, own, size)
+        figures[:, _SELF] = sums(which, self_times, size)
         figures[:, _TOTAL] = figures[:, _SELF] if total is None else sums(which, total, size)
         figures[:, _GPU] = 0 if gpu is None else sums(which, gpu, size)
         figures[:, _COUNT_IN_STEPS] = sums(which, counts * (batch != UNKNOWN), size)
-        cells = np.where(batch == UNKNOWN, UNKNOWN, which * width + batch)
-        figures[:, _BATCHES:] = sums(cells, own, size * width).reshape(size, width)
+        cells = np.where((batch == UNKNOWN) | (which == UNKNOWN), UNKNOWN, which * width + batch)
+        figures[:, _BATCHES:] = sums(cells, self_times, size * width).reshape(size, width)
         for_callers = np.zeros_like(figures)
         for_callers[:, [_COUNT, _TOTAL, _GPU]] = figures[:, [_COUNT, _TOTAL, _GPU]]
-        for index, key in enumerate(distinct.tolist()):
-            for depth, name in enumerate(dict.fromkeys(names_of(key))):
+        for index in np.flatnonzero(np.bincount(which + 1)[1:]).tolist():
+            for depth, name in enumerate(dict.fromkeys(names_of(int(distinct[index])))):
                 more = (for_callers if depth else figures)[index]
                 self._figures[name] = self._figures.get(name, 0) + more
 
@@ -68,10 +69,9 @@ class Tally:
         steps = int(self._batches.sizes.sum())
         rows = []
         for name, figures in self._figures.items():
-            count, total, own, gpu, _, *batches = figures.tolist()
-            rows.append(
-                Cost(name, count, total, own, gpu, sum(batches) // steps if steps else None)
-            )
+            count, total, self_time, gpu, _, *batches = figures.tolist()
+            step_time = sum(batches) // steps if steps else None
+            rows.append(Cost(name, count, total, self_time, gpu, step_time))
         return sorted(
             rows, key=lambda row: (-(row.step_ns or 0), -row.self_ns, -row.total_ns, row.name)
         )

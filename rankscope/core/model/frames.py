@@ -12,9 +12,9 @@ _LIBRARY_PATH = re.compile(
     r"/(site|dist)-packages/|/lib(64)?/python\d[\d.]*t?/|/[Pp]ython\d*/Lib/"
     r"|^<(?!stdin|ipython-input)|^\?*$|" + _TORCH_SOURCE
 )
+_TORCH_PATH = re.compile(r"(-packages|^)/?torch/|" + _TORCH_SOURCE)
 _FRAMEWORK_PATH = re.compile(
-    r"(-packages|^)/?torch/|"
-    + _TORCH_SOURCE
+    _TORCH_PATH.pattern
     + r"|/lib(64)?/python\d[\d.]*t?/(?!(site|dist)-packages/)|^<(?!stdin|ipython-input)"
 )
 
@@ -42,6 +42,11 @@ class Frame(NamedTuple):
     def is_framework(self) -> bool:
         """torch, the standard library or generated code, but not a library on top of torch."""
         return self.native or _matches(_FRAMEWORK_PATH, self.file)
+
+    @property
+    def is_torch(self) -> bool:
+        """With the code that it generates."""
+        return _matches(_TORCH_PATH, self.file)
 
     @property
     def place(self) -> str:

@@ -18,4 +18,4 @@ def analyze(run: Run) -> Iterable[Finding]:
     from rankscope_profiler.summary.hints import losses_of, merged
 
     losses = {rank.number: losses_of(Activity(run, rank)) for rank in ranks}
-    return [hint.finding for hint in merged(losses)]
+    return [hint.finding for hint in merged(run, losses)]

@@ -4,9 +4,9 @@ from collections import Counter
 
 import numpy as np
 
-from rankscope.core.model.columns import lengths, median
+from rankscope.core.model.columns import lengths, median, named
 from rankscope.core.model.kernel_names import readable
-from rankscope.core.model.tables import UNKNOWN, Rows
+from rankscope.core.model.tables import UNKNOWN, Rows, SpanKind
 from rankscope.core.text import duration
 from rankscope.core.timing.intervals import Intervals
 from rankscope_profiler.summary.activity import LAUNCH_LATENCY_NS, Activity
@@ -18,6 +18,13 @@ _TINY_NS = 10_000
 _FEWEST_TINY = 40
 _COST_OF_A_LAUNCH_NS = 100_000  # a longer gap is the host doing something else
 _CALLERS_SEARCHED = 64
+_READS_A_NUMBER = "aten::_local_scalar_dense"
+_SHORTEST_WAIT_NS = 200_000  # reading a number on the CPU takes a microsecond
+_SYNC_TITLE = "Host syncs leave the GPU idle"
+_SYNC_ADVICE = (
+    "Keep values on the GPU: call .item(), .cpu() and print only every so many steps, avoid "
+    "nonzero and boolean indexing, and copy from pinned memory with non_blocking=True."
+)
 
 
 def host_syncs(activity: Activity) -> Loss | None:
@@ -41,13 +48,43 @@ def host_syncs(activity: Activity) -> Loss | None:
         f"The host waits for the GPU {window.rate(len(syncs))}, mostly in "
         f"{callers.most_common(1)[0][0]}. The GPU then runs out of work."
     )
-    advice = (
-        "Keep values on the GPU: call .item(), .cpu() and print only every so many steps, avoid "
-        "nonzero and boolean indexing, and copy from pinned memory with non_blocking=True."
+    start, stack = (
+        int(syncs["start"][worst[0]]),
+        costliest_stack(activity.run, syncs["stack"], lost),
     )
-    stack = costliest_stack(activity.run, syncs["stack"], lost)
-    title = "Host syncs leave the GPU idle"
-    return Loss("syncs", title, saving, (evidence,), advice, int(syncs["start"][worst[0]]), stack)
+    return Loss("syncs", _SYNC_TITLE, saving, (evidence,), _SYNC_ADVICE, start, stack)
+
+
+def syncs_without_kernels(activity: Activity) -> Loss | None:
+    """Once `.item()` has waited, the device is idle until the host gets to the next pass."""
+    operators, steps = activity.operators, activity.steps
+    if len(activity.work) or not steps.sampled.any():
+        return None
+    window = sampled_steps(activity)
+    reads = named(activity.run, operators["name"], lambda name: name == _READS_A_NUMBER)
+    syncs = window.holds(operators.compress(reads & (lengths(operators) > _SHORTEST_WAIT_NS)))
+    positions = steps.position_of(syncs["start"])
+    if len(np.unique(positions)) < max(2, window.steps / 2):
+        return None
+    is_work = (operators["module"] != 0) | (operators["kind"] == SpanKind.BACKWARD)
+    updates = activity.spans(SpanKind.OPTIMIZER)
+    updates = updates[named(activity.run, updates["name"], lambda name: "zero_grad" not in name)]
+    starts = [operators["start"][is_work], updates["start"], steps.rows["end"]]
+    resumes = np.sort(np.concatenate(starts))
+    until = resumes[np.searchsorted(resumes, syncs["end"]).clip(max=len(resumes) - 1)]
+    # Unblocked, the host would have been ahead by the time that it waited, but no further.
+    idle = Intervals.union(syncs["end"], np.minimum(until, syncs["end"] + lengths(syncs)))
+    idle -= activity.data_loading | activity.pauses
+    if not (saving := window.saving(idle.total, _WORTH_FOR_SYNCS)):
+        return None
+    evidence = (
+        f"The host waits for the GPU {window.rate(len(syncs))}, to read a number. The GPU then "
+        "has no work until the host reaches the next module, backward pass or optimizer step."
+    )
+    stack = costliest_stack(activity.run, syncs["stack"], lengths(syncs))
+    return Loss(
+        "syncs", _SYNC_TITLE, saving, (evidence,), _SYNC_ADVICE, int(syncs["start"][0]), stack
+    )
 
 
 def tiny_kernels(activity: Activity) -> Loss | None:
@@ -77,6 +114,12 @@ def tiny_kernels(activity: Activity) -> Loss | None:
     )
     title = "Many tiny kernels leave the GPU idle"
     return Loss("tiny_kernels", title, saving, evidence, advice, int(tiny["start"][0]), stack)
+
+
+def starved_per_step(activity: Activity) -> int:
+    """The time in a sampled step in which the GPU was idle for want of a launch."""
+    window = sampled_steps(activity)
+    return _starved(activity, window).total // max(window.steps, 1)
 
 
 def _starved(activity: Activity, window: Window) -> Intervals:

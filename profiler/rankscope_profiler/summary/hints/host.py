@@ -1,19 +1,26 @@
 """Time lost on the host: to the input pipeline, the garbage collector and the compiler."""
 
+import re
 from collections import Counter
 
 import numpy as np
 
 from rankscope.core.model.columns import lengths, median, named
+from rankscope.core.model.frames import Frame, Stack, line_of, user_frame
 from rankscope.core.model.tables import Rows, SpanKind
 from rankscope.core.text import counted, duration
 from rankscope.core.timing.intervals import Intervals
+from rankscope_profiler.notes import Recompile
 from rankscope_profiler.summary.activity import Activity
 from rankscope_profiler.summary.hints.loss import Loss, Window, all_steps, costliest_stack
+from rankscope_profiler.summary.samples import training_samples
 
 _WORTH_FOR_INPUT = 0.1
 _WORTH_FOR_PAUSES = 0.05
 _FEWEST_PAUSES = 3
+_FEWEST_SAMPLES = 4
+_SHARE_OF_LOADING = 0.25
+_COMPILE_ID = re.compile(r"^\d+/\d+(_\d+)?: ")
 _FEWEST_RECOMPILES = 2  # torch.compile recompiles once to make a changing shape dynamic
 
 
@@ -26,19 +33,51 @@ def starved_input(activity: Activity) -> Loss | None:
         return None
     times = lengths(waits)
     longest = waits[times.argmax()]
+    is_in_process = "SingleProcess" in activity.run.strings[longest["name"]]
     advice = (
         "Raise num_workers and prefetch_factor, set persistent_workers=True, or make samples "
         "cheaper to load."
     )
-    if "SingleProcess" in activity.run.strings[longest["name"]]:
+    if is_in_process:
         advice = "The DataLoader loads in the training process. Give it num_workers > 0."
-    evidence = (
+    evidence = [
         f"A batch takes {duration(median(times))} to arrive (median of {len(waits):,}; "
         f"the longest took {duration(times.max())})."
-    )
+    ]
     stack = costliest_stack(activity.run, waits["stack"], times)
+    slowest = _slowest_function(_loading_stacks(activity, waits, is_in_process), user_frame(stack))
+    if slowest:
+        loop = f" The loop is at {frame}." if (frame := user_frame(stack)) else ""
+        stack, share = slowest
+        whose = "loading" if is_in_process else "the workers'"
+        evidence.insert(0, f"This function takes {share:.0%} of {whose} time.{loop}")
     title = "Training waits for its DataLoader"
-    return Loss("input", title, saving, (evidence,), advice, int(longest["start"]), stack)
+    return Loss("input", title, saving, tuple(evidence), advice, int(longest["start"]), stack)
+
+
+def _loading_stacks(activity: Activity, waits: Rows, is_in_process: bool) -> Counter[Stack]:
+    if is_in_process:
+        counts = activity.once(training_samples).during(Intervals.of(waits)).by_stack()
+        return Counter({activity.run.stacks[stack]: count for stack, count in counts.items()})
+    return Counter()
+
+
+def _slowest_function(stacks: Counter[Stack], loop: Frame | None) -> tuple[Stack, float] | None:
+    """Its commonest stack and its share of the samples, if one function stands out."""
+    counts: Counter[Frame] = Counter()
+    commonest: dict[Frame, Stack] = {}
+    for stack, count in stacks.most_common():
+        line = line_of(stack)
+        if line and (line.user != loop or line.library):
+            function = (line.library if line.user == loop and line.library else line.user)._replace(
+                line=0
+            )
+            counts[function] += count
+            commonest.setdefault(function, stack)
+    for function, count in counts.most_common(1):
+        if count >= max(_FEWEST_SAMPLES, _SHARE_OF_LOADING * stacks.total()):
+            return commonest[function], count / stacks.total()
+    return None
 
 
 def garbage_collection(activity: Activity) -> Loss | None:
@@ -86,13 +125,23 @@ def recompiles(activity: Activity) -> Loss | None:
         f"{counted(len(again), 'recompile')}{f', mostly of {function},' * (verb == 'recompile')} "
         f"took {duration(Intervals.of(again).total)}{f', at steps {shown}' if steps else ''}."
     )
-    advice = (
-        "Run with TORCH_LOGS=recompiles to see which guard fails. Pad or mark_dynamic shapes that "
-        "change, and pass changing numbers as tensors."
-    )
+    advice = "Pad or mark_dynamic shapes that change, and pass changing numbers as tensors."
     stack = costliest_stack(run, again["stack"], lengths(again))
+    notes = activity.rank.notes_of(Recompile)
+    during = Intervals.of(again).contains(np.array([note.time for note in notes], np.int64))
+    notes = [note for note, is_counted in zip(notes, during.tolist(), strict=True) if is_counted]
+    lines = [evidence]
+    if notes:
+        place = Counter(note.stack for note in notes).most_common(1)[0][0]
+        guards = Counter(_COMPILE_ID.sub("", note.guard) for note in notes if note.stack == place)
+        lines.insert(0, f"The guard that failed: {guards.most_common(1)[0][0]}")
+        if user_frame(stack) and run.stacks[place] and run.stacks[place][0].is_user_code:
+            lines.append(f"It is called at {user_frame(stack)}.")
+        stack = (*run.stacks[place], *stack)
+    else:
+        advice = f"Run with TORCH_LOGS=recompiles to see which guard fails. {advice}"
     title = "torch.compile keeps recompiling"
-    return Loss("recompiles", title, saving, (evidence,), advice, int(again["start"][0]), stack)
+    return Loss("recompiles", title, saving, tuple(lines), advice, int(again["start"][0]), stack)
 
 
 def _repeated(activity: Activity, spans: Rows) -> Rows:
@@ -101,8 +150,8 @@ def _repeated(activity: Activity, spans: Rows) -> Rows:
     if says.any() or not len(spans):
         return spans[named(activity.run, spans["name"], lambda name: name.startswith("recompile"))]
     outermost = spans[np.isin(spans["start"], Intervals.of(spans).starts)]
-    found: Rows = outermost[outermost["step"] > outermost["step"][0]]
-    return found
+    later: Rows = outermost[outermost["step"] > outermost["step"][0]]
+    return later
 
 
 def _exposed(activity: Activity, spans: Rows, window: Window) -> float:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rankscope.core.model.columns import grouped
-from rankscope.core.model.frames import Stack
+from rankscope.core.model.frames import Frame, Stack
 from rankscope.core.model.run import Run
 from rankscope.core.model.tables import Rows
 from rankscope.core.text import duration
@@ -30,6 +30,8 @@ class Loss:
     time: int
     """Of a telling example, as is `stack`."""
     stack: Stack = ()
+    place: Frame | None = None
+    """Tells apart the losses of one name, where a rank can have several."""
 
 
 @dataclass(frozen=True)
@@ -62,16 +64,15 @@ class Window:
 
 
 def all_steps(activity: Activity) -> Window:
-    steps = activity.steps
-    return _window(activity, steps.steady & steps.reached_by(activity.all_spans["start"]))
+    return steps_window(activity, activity.steps_with_spans)
 
 
 def sampled_steps(activity: Activity) -> Window:
-    window = _window(activity, activity.steps.sampled)
+    window = steps_window(activity, activity.steps.sampled)
     return Window(window.times - activity.unrecorded, window.steps)
 
 
-def _window(activity: Activity, chosen: Rows) -> Window:
+def steps_window(activity: Activity, chosen: Rows) -> Window:
     if len(chosen):
         return Window(Intervals.of(activity.steps.rows, chosen), int(chosen.sum()))
     process = activity.rank.process
@@ -79,5 +80,5 @@ def _window(activity: Activity, chosen: Rows) -> Window:
 
 
 def costliest_stack(run: Run, stacks: Rows, costs: Rows) -> Stack:
-    worst = max(grouped(stacks), key=lambda own: int(costs[own].sum()))
+    worst = max(grouped(stacks), key=lambda rows: int(costs[rows].sum()))
     return run.stacks[stacks[worst[0]]]

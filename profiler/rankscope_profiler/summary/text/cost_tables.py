@@ -1,4 +1,4 @@
-"""The tables of one rank: its GPU, collectives, top costs and memory."""
+"""The tables of cost rank: its GPU, collectives, top costs and memory."""
 
 from rankscope.core.text import byte_size, counted, duration
 from rankscope_profiler.summary.collectives import CollectiveCost
@@ -8,6 +8,7 @@ from rankscope_profiler.summary.overview import RankSummary
 from rankscope_profiler.summary.streams import Stream
 from rankscope_profiler.summary.tally import Cost
 from rankscope_profiler.summary.text.page import Page, share_cell, time_cell
+from rankscope_profiler.summary.text.tree_tables import draw_python, draw_spans
 
 
 def draw(page: Page, rank: RankSummary, whose: str, top: int) -> None:
@@ -15,28 +16,37 @@ def draw(page: Page, rank: RankSummary, whose: str, top: int) -> None:
     sampled = ""
     if steps and steps.sampled < steps.count:
         sampled = f"from {steps.sampled:,} sampled of {counted(steps.count, 'step')}"
+    if rank.spans:
+        draw_spans(page, rank.spans, whose, top)
     if rank.gpu:
         _gpu(page, rank.gpu, f"GPU{whose}", sampled, top)
     if rank.collectives:
         _collectives(page, rank.collectives, f"Collectives{whose}", top)
     if rank.kernels:
         _kernels(page, rank.kernels, f"Top kernels{whose}", sampled, top)
-    # Parents have little time of their own, so the modules that matter show by their totals.
-    modules = sorted(rank.modules or (), key=lambda one: (-one.gpu_ns - one.total_ns, one.name))
-    for title, costs in (
-        ("operators", rank.operators),
-        ("modules", modules),
-        ("lines", rank.lines),
-    ):
-        if costs:
-            remark = "" if title == "operators" else "the time of their operators"
-            page.heading(f"Top {title}{whose}", ", ".join(filter(None, (remark, sampled))))
-            _costs(page, costs[:top], "calls" if title == "operators" else "operators")
-    if rank.stack_samples:
-        page.heading(f"Top lines{whose} by stack samples", "wall time, waits included")
-        _costs(page, rank.stack_samples[:top], "samples")
+    _host_tables(page, rank, whose, sampled, top)
     if rank.memory:
         _memory(page, rank.memory, whose, top)
+
+
+def _host_tables(page: Page, rank: RankSummary, whose: str, sampled: str, top: int) -> None:
+    if rank.operators:
+        page.heading(f"Top operators{whose}", sampled)
+        _costs(page, rank.operators[:top], "calls")
+    if rank.shapes:
+        page.heading(f"Top operators{whose} by shape", sampled)
+        _shapes(page, rank.shapes[:top])
+    # Parents have little time of their own, so the modules that matter show by their totals.
+    modules = sorted(rank.modules or (), key=lambda cost: (-cost.gpu_ns - cost.total_ns, cost.name))
+    for title, costs in (("modules", modules), ("lines", rank.lines)):
+        if costs:
+            page.heading(f"Top {title}{whose}", "the time of their operators, backward included")
+            _costs(page, costs[:top], "")
+    if rank.stack_samples:
+        page.heading(f"Top lines{whose} by stack samples", "wall time, waits included")
+        _costs(page, rank.stack_samples[:top], "")
+    if rank.python:
+        draw_python(page, rank.python, rank.steps.mean_ns if rank.steps else 0, whose, top)
 
 
 def _gpu(page: Page, gpu: Gpu, title: str, remark: str, top: int) -> None:
@@ -88,61 +98,88 @@ def _stream_row(stream: Stream, show_device: bool) -> tuple[str, ...]:
 
 
 def _collectives(page: Page, costs: list[CollectiveCost], title: str, top: int) -> None:
-    error = sum(one.clock_error_ns or 0 for one in costs)
-    page.heading(title, f"clocks may misplace {duration(error)} of waiting" if error else "")
-    header = ("count", "size", "time", "waiting", "transfer", "bus bandwidth", "collective")
+    error = sum(cost.clock_error_ns or 0 for cost in costs)
+    page.heading(title, f"clock error ±{duration(error)}" if error else "")
+    header = ("count", "size", "time", "waiting", "transfer", "bus rate", "collective")
     page.table(header, map(_collective_row, costs[:top]))
-    if any(one.total_ns and _is_partial(one) for one in costs[:top]):
+    if any(cost.total_ns and _is_partial(cost) for cost in costs[:top]):
         page.say(
             "Not all of a group's ranks are in the input, so a transfer may include waiting.", "dim"
         )
 
 
-def _is_partial(one: CollectiveCost) -> bool:
-    return one.ranks_seen < (one.group_size or 2)
+def _is_partial(cost: CollectiveCost) -> bool:
+    return cost.ranks_seen < (cost.group_size or 2)
 
 
-def _collective_row(one: CollectiveCost) -> tuple[str, ...]:
-    rate = one.bus_bytes_per_s
-    at_least = ">" if _is_partial(one) or one.waiting_ns is None else ""
+def _collective_row(cost: CollectiveCost) -> tuple[str, ...]:
+    rate = cost.bus_bytes_per_s
+    at_least = ">" if _is_partial(cost) or cost.waiting_ns is None else ""
     return (
-        f"{one.count:,}",
-        byte_size(one.mean_bytes) if one.mean_bytes else "",
-        time_cell(one.total_ns),
-        time_cell(one.waiting_ns),
-        time_cell(one.transfer_ns),
+        f"{cost.count:,}",
+        byte_size(cost.mean_bytes) if cost.mean_bytes else "",
+        time_cell(cost.total_ns),
+        time_cell(cost.waiting_ns),
+        time_cell(cost.transfer_ns),
         f"{at_least}{byte_size(rate)}/s" if rate else "",
-        f"{one.op} in {'group ' * one.group[:1].isdigit()}{one.group}",
+        f"{cost.op} in {'group ' * cost.group[:1].isdigit()}{cost.group}",
     )
 
 
 def _kernels(page: Page, costs: list[Cost], title: str, remark: str, top: int) -> None:
     page.heading(title, remark)
-    whole = sum(one.total_ns for one in costs)
+    whole = sum(cost.total_ns for cost in costs)
     rows = (
         (
-            time_cell(one.step_ns),
-            time_cell(one.total_ns),
-            share_cell(one.total_ns, whole),
-            f"{one.count:,}",
-            time_cell(one.total_ns / one.count),
-            one.name,
+            time_cell(cost.step_ns),
+            time_cell(cost.total_ns),
+            share_cell(cost.total_ns, whole),
+            f"{cost.count:,}",
+            time_cell(cost.total_ns / cost.count),
+            cost.name,
         )
-        for one in costs[:top]
+        for cost in costs[:top]
     )
     page.table(("per step", "total", "", "calls", "mean", "kernel"), rows)
 
 
 def _costs(page: Page, costs: list[Cost], counts: str) -> None:
+    """Long names need the room, so counts are shown only under a title."""
     rows = (
         (
-            *map(time_cell, (one.step_ns, one.self_ns, one.total_ns, one.gpu_ns)),
-            f"{one.count:,}" if one.count else "",
-            one.name,
+            time_cell(cost.step_ns),
+            time_cell(cost.self_ns if cost.step_ns is None else None),
+            time_cell(cost.total_ns),
+            time_cell(cost.gpu_ns),
+            f"{cost.count:,}" if cost.count and counts else "",
+            cost.name,
         )
-        for one in costs
+        for cost in costs
     )
     page.table(("self/step", "self", "total", "GPU", counts, ""), rows)
+
+
+def _shapes(page: Page, costs: list[Cost]) -> None:
+    rows = (
+        (
+            time_cell(cost.self_ns if cost.step_ns is None else cost.step_ns),
+            time_cell(cost.gpu_ns),
+            f"{cost.count:,}",
+            compact_shapes(cost.name),
+        )
+        for cost in costs
+    )
+    page.table(("self" if costs[0].step_ns is None else "self/step", "GPU", "calls", ""), rows)
+
+
+def compact_shapes(name: str) -> str:
+    """`aten::mm float32[8,16] [16,4]`: a dtype is not repeated."""
+    words, dtype = [], None
+    for word in name.replace(", ", ",").split(" "):
+        prefix, bracket, rest = word.partition("[")
+        words.append(bracket + rest if bracket and prefix == dtype else word)
+        dtype = prefix if bracket else None
+    return " ".join(words)
 
 
 def _memory(page: Page, memory: Memory, whose: str, top: int) -> None:

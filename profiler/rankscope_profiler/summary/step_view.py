@@ -1,0 +1,198 @@
+"""One step beside a typical one. `summary --steps N`, the export and the TUI all show this."""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from rankscope.core.model.columns import median
+from rankscope.core.model.frames import line_of
+from rankscope.core.model.phase import Phase
+from rankscope.core.model.tables import UNKNOWN, Rows
+from rankscope.core.model.values import step_values
+from rankscope.core.timing.phases import startup_steps
+from rankscope_profiler.summary.activity import Activity
+from rankscope_profiler.summary.arrivals import arrivals
+from rankscope_profiler.summary.contrast import UNDIVIDED, Contrast, part_times
+from rankscope_profiler.summary.parts import PARTS, PAUSES, step_parts
+from rankscope_profiler.summary.samples import training_samples
+
+_TYPICAL_UP_TO = 4 / 3
+_LEAST_LATENESS = 0.05
+_MOST_LINES = 10
+_EARLIER_VALUES = 20
+
+
+@dataclass(frozen=True)
+class LateRank:
+    rank: int
+    time_ns: int
+    """How long the others waited for it."""
+
+
+@dataclass(frozen=True)
+class StepValue:
+    name: str
+    value: float | str
+    """JSON has no number for "nan" and "inf"."""
+    usual: float | None
+    """The median of the steps just before."""
+
+
+@dataclass(frozen=True)
+class StepView:
+    rank: int
+    step: int
+    time_ns: int
+    typical_ns: int
+    phases: list[str]
+    """Such as "evaluation", which keep the step out of the statistics."""
+    is_sampled: bool
+    parts: list[Contrast]
+    """They add up to `time_ns`, and their usual times to `typical_ns`."""
+    late: LateRank | None
+    lines: list[Contrast]
+    """By stack samples, the largest excess first."""
+    values: list[StepValue]
+
+
+class StepViews:
+    """Does its work once, so that each further step is cheap."""
+
+    def __init__(self, activity: Activity) -> None:
+        self._activity, self._steps = activity, activity.steps
+        self._parts = activity.once(step_parts)
+        self._position_of = {step: at for at, step in enumerate(self._parts["step"].tolist())}
+        self._series = step_values(activity.rank)
+        self._startup = startup_steps(self._steps.rows)
+
+    def of(self, step: int) -> StepView | None:
+        """None if the rank did not finish that step, or its record is gone."""
+        position = self._position_of.get(step)
+        if position is None:
+            return None
+        row = dict(zip(self._parts.dtype.names or (), self._parts[position].item(), strict=True))
+        divided, undivided = self._typical_parts
+        is_divided = row["forward"] != UNKNOWN and divided is not None
+        usual = divided if is_divided and divided else undivided
+        times = _times_of_one_step(row, is_divided)
+        phases = [Phase.STARTUP.label] if position < self._startup else []
+        phases += [name for name in ("evaluation", "checkpoint") if row[name]]
+        return StepView(
+            rank=self._activity.rank.number,
+            step=step,
+            time_ns=row["total"],
+            typical_ns=sum(usual.values()),
+            phases=phases,
+            is_sampled=bool(self._steps.detailed[position]),
+            parts=[
+                Contrast(name, usual[name], times[name])
+                for name in usual
+                if usual[name] or times[name]
+            ],
+            late=self._late_rank(position, row["total"]),
+            lines=self._lines(position),
+            values=self._values(step),
+        )
+
+    @cached_property
+    def _typical(self) -> Rows:
+        steps = self._steps
+        longest = _TYPICAL_UP_TO * median(steps.lengths[steps.ordinary])
+        typical: Rows = steps.ordinary & (steps.lengths <= longest)
+        return typical
+
+    @cached_property
+    def _typical_parts(self) -> tuple[dict[str, int] | None, dict[str, int]]:
+        """With forward and backward apart, if they are known, and without."""
+        parts = self._parts[self._typical]
+        divided = part_times(parts, True) if (parts["forward"] != UNKNOWN).any() else None
+        return divided, part_times(parts, False)
+
+    def _values(self, step: int) -> list[StepValue]:
+        values = []
+        for name, series in self._series.items():
+            index = int(np.searchsorted(series.steps, step))
+            if index < len(series.steps) and series.steps[index] == step:
+                *earlier, value = series.values[
+                    max(index - _EARLIER_VALUES, 0) : index + 1
+                ].tolist()
+                finite = sorted(filter(math.isfinite, earlier))
+                usual = finite[len(finite) // 2] if finite else None
+                values.append(StepValue(name, value if math.isfinite(value) else str(value), usual))
+        return values
+
+    def _late_rank(self, position: int, time_ns: int) -> LateRank | None:
+        lateness = self._lateness.get(position)
+        if not lateness:
+            return None
+        rank, waited = lateness.most_common(1)[0]
+        waited = min(waited, time_ns)
+        return LateRank(rank, waited) if waited >= _LEAST_LATENESS * time_ns else None
+
+    @cached_property
+    def _lateness(self) -> dict[int, Counter[int]]:
+        """The longest wait for each rank: collectives that are in flight together share one."""
+        rank = self._activity.rank
+        split = arrivals(self._activity.run)[rank.number]
+        is_late = split["caused"] > 0
+        chosen = is_late | ((split["last"] != UNKNOWN) & (split["waiting"] > 0))
+        rows = rank.collectives[chosen]
+        positions = self._steps.position_of(
+            np.where(rows["issued"] > 0, rows["issued"], rows["start"])
+        )
+        ranks = np.where(is_late, rank.number, split["last"])[chosen]
+        times = np.where(is_late, split["caused"], split["waiting"])[chosen]
+        lateness: dict[int, Counter[int]] = defaultdict(Counter)
+        for position, last, time in zip(
+            positions.tolist(), ranks.tolist(), times.tolist(), strict=True
+        ):
+            lateness[position][last] = max(lateness[position][last], time)
+        return lateness
+
+    def _lines(self, position: int) -> list[Contrast]:
+        run, period = self._activity.run, self._activity.once(training_samples).period_ns
+        counts: Counter[str] = Counter()
+        stacks: dict[str, int] = {}
+        for stack, count in self._samples.get(position, ()):
+            counts[self._line_names[stack]] += count
+            stacks.setdefault(self._line_names[stack], stack)
+        lines = []
+        for name, count in counts.items():
+            usual = self._usual_lines.get(name, 0)
+            is_clear = (count - 1) * period > 2 * usual
+            lines.append(Contrast(name, usual, count * period, is_clear, run.stacks[stacks[name]]))
+        return sorted(lines, key=lambda line: -line.excess_ns)[:_MOST_LINES]
+
+    @cached_property
+    def _samples(self) -> dict[int, list[tuple[int, int]]]:
+        rows = self._activity.once(training_samples).rows
+        samples = defaultdict(list)
+        for position, stack, count in rows[["position", "stack", "count"]].tolist():
+            samples[position].append((stack, count))
+        return samples
+
+    @cached_property
+    def _line_names(self) -> dict[int, str]:
+        stacks = np.unique(self._activity.once(training_samples).rows["stack"]).tolist()
+        return {
+            stack: str(line_of(self._activity.run.stacks[stack]) or "(unknown)") for stack in stacks
+        }
+
+    @cached_property
+    def _usual_lines(self) -> dict[str, int]:
+        samples = self._activity.once(training_samples)
+        typical = self._typical & samples.seen
+        counts: Counter[str] = Counter()
+        for stack, count in samples.in_steps(typical).by_stack().items():
+            counts[self._line_names[stack]] += count
+        steps = int(typical.sum())
+        return {name: count * samples.period_ns // steps for name, count in counts.items()}
+
+
+def _times_of_one_step(row: dict[str, int], is_divided: bool) -> dict[str, int]:
+    names = [name for name in (*PARTS[:-1], *PAUSES) if is_divided or name not in PARTS[1:3]]
+    times = {name: max(row[name], 0) for name in names}
+    return times | {"other" if is_divided else UNDIVIDED: row["total"] - sum(times.values())}

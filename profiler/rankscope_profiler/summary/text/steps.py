@@ -1,0 +1,136 @@
+"""The steps of one rank as text: all together, or one beside a typical one."""
+
+from collections.abc import Iterable
+
+from rankscope.core.text import counted, duration
+from rankscope_profiler.summary.contrast import Contrast
+from rankscope_profiler.summary.parts import PARTS
+from rankscope_profiler.summary.step_view import StepView
+from rankscope_profiler.summary.steps import Outlier, PhaseTime, Steps
+from rankscope_profiler.summary.text.page import Page, change_cell, share_cell, time_cell
+from rankscope_profiler.summary.trend import StepChange
+
+_MOST_OUTLIERS = 3
+_LABELS = {"waiting": "waiting for other ranks", "gc": "garbage collection"}
+
+
+def draw_steps(page: Page, steps: Steps, whose: str) -> None:
+    which = f"step {steps.first}"
+    if steps.count > 1:
+        which = f"{steps.count:,} ordinary steps, from {steps.first} to {steps.last}"
+    page.heading(f"Steps{whose}", which)
+    if steps.count > 1:
+        figures = {"Median": steps.median_ns, "mean": steps.mean_ns, "p95": steps.p95_ns}
+        listed = ", ".join(f"{name} {duration(time)}" for name, time in figures.items())
+        page.say(f"{listed}. {_trend(steps)}".rstrip())
+    _breakdown(page, steps)
+    if steps.outliers:
+        page.say(f"{counted(steps.outlier_count, 'outlier')} (`--steps N` shows one):")
+        for outlier in steps.outliers[:_MOST_OUTLIERS]:
+            page.say(f"  {_outlier(outlier)}")
+    if steps.phases:
+        page.say("Not in these figures:")
+        for phase in steps.phases:
+            page.say(f"  {_phase(phase)}")
+
+
+def draw_step(page: Page, view: StepView, whose: str, top: int) -> None:
+    typical = f"a typical step takes {duration(view.typical_ns)}"
+    page.heading(f"Step {view.step}{whose} took {duration(view.time_ns)}; {typical}")
+    if view.phases:
+        page.say(f"It holds: {', '.join(view.phases)}.")
+    if view.is_sampled:
+        page.say("Its operators were recorded, which slows a step a little.", "dim")
+    if view.late:
+        page.say(f"The other ranks waited {duration(view.late.time_ns)} for rank {view.late.rank}.")
+    _contrasts(page, "part", view.parts)
+    if view.lines:
+        page.heading("Lines in this step", "from stack samples, one every 50 ms")
+        _contrasts(page, "line", view.lines[:top])
+    if view.values:
+        page.heading("Values in this step")
+        rows = ((_number(value.value), _number(value.usual), value.name) for value in view.values)
+        page.table(("this step", "just before", ""), rows)
+
+
+def describe_change(change: StepChange) -> str:
+    verb = "slowed" if change.ratio > 0 else "sped up"
+    when = (
+        f"gradually since about step {change.step:,}"
+        if change.is_gradual
+        else f"at step {change.step:,}"
+    )
+    figures = f"from {duration(change.before_ns)} to {duration(change.after_ns)}"
+    if not change.is_clear:
+        return f"Steps may have {verb} {when}, {figures}, but they vary too much to be sure."
+    sentence = f"Steps {verb} {when}, {figures}"
+    if change.is_host_busy:
+        return f"{sentence}, as the load on the host changed."
+    part = change.parts[0]
+    return (
+        f"{sentence}, most in: {_LABELS.get(part.name, part.name)} ({change_cell(part.excess_ns)})."
+    )
+
+
+def _trend(steps: Steps) -> str:
+    if steps.change:
+        return describe_change(steps.change)
+    if steps.trend is None:
+        return ""
+    if not steps.trend:
+        return "No lasting change."
+    direction = "slower" if steps.trend > 0 else "faster"
+    return f"The last third is {abs(steps.trend):.0%} {direction} than the first."
+
+
+def _breakdown(page: Page, steps: Steps) -> None:
+    is_sampled = 0 < steps.sampled < steps.count
+    rows = []
+    for name in PARTS:
+        host = getattr(steps.breakdown, f"{name}_ns")
+        gpu = getattr(steps.gpu_breakdown, f"{name}_ns", None)
+        label = _other(steps) if name == "other" else _LABELS.get(name, name)
+        if name in ("forward", "backward") and is_sampled:
+            label += f" (from {counted(steps.sampled, 'sampled step')})"
+        if host or gpu:
+            rows.append((time_cell(host), share_cell(host, steps.mean_ns), time_cell(gpu), label))
+    page.table(("host", "", "GPU (sampled)" if is_sampled else "GPU", "mean of a step"), rows)
+
+
+def _other(steps: Steps) -> str:
+    pauses = {"collecting garbage": steps.gc_ns, "compiling": steps.compile_ns}
+    large = [
+        f"{duration(time)} {what}" for what, time in pauses.items() if time * 100 > steps.mean_ns
+    ]
+    label = "other"
+    if steps.breakdown.forward_ns is None:
+        label = "forward, backward and other (no sampled step)"
+    return f"{label}, with {' and '.join(large)}" if large else label
+
+
+def _outlier(outlier: Outlier) -> str:
+    cause = outlier.cause and _LABELS.get(outlier.cause, outlier.cause)
+    why = ", ".join(filter(None, (cause, outlier.line and f"at {outlier.line}")))
+    return f"step {outlier.step} took {duration(outlier.time_ns)}: {why or 'cause unclear'}"
+
+
+def _phase(phase: PhaseTime) -> str:
+    what = phase.name if phase.count == 1 else counted(phase.count, phase.name)
+    return f"{what}: {duration(phase.total_ns)}{f', at {phase.line}' if phase.line else ''}"
+
+
+def _number(value: float | str | None) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else value or ""
+
+
+def _contrasts(page: Page, subject: str, contrasts: Iterable[Contrast]) -> None:
+    rows = (
+        (
+            time_cell(contrast.time_ns),
+            time_cell(contrast.usual_ns),
+            change_cell(contrast.excess_ns) if contrast.is_clear else "",
+            _LABELS.get(contrast.name, contrast.name),
+        )
+        for contrast in contrasts
+    )
+    page.table(("this step", "typical", "difference", subject), rows)
