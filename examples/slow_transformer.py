@@ -50,8 +50,8 @@ def log_gradient_norms(model):
     return norms
 
 
-@torch.compile(backend="aot_eager", dynamic=False)
-def z_loss(logits, stage):  # recompile
+@torch.compile(backend="aot_eager", dynamic=False)  # recompile
+def z_loss(logits, stage):
     return logits.logsumexp(-1).square().mean() * 1e-4 / (1 + stage)
 
 

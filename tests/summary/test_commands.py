@@ -59,7 +59,7 @@ def test_the_text_gives_the_answers_first_and_labels_samples(job):
     assert text.startswith("STRAGGLER")
     assert "\nThe other ranks wait for rank 1\n" in text
     assert f"job.py:{job.line('# LOAD')} in main." in text
-    assert f"At job.py:{job.line('0.08')} in __getitem__: time.sleep(0.08)" in text
+    assert f"At job.py:{job.line('0.08')} in __getitem__:\n    time.sleep(0.08)" in text
     assert "forward (from 5 sampled steps)" in text
     assert "Steps of rank 0" in rankscope_cli("summary", job.dumps, "--rank", 0).stdout
 

@@ -15,6 +15,8 @@ from rankscope_profiler.export.model import OPEN, Bounds, Track, Writer, slices_
 from rankscope_profiler.export.nesting import nested_tracks
 from rankscope_profiler.export.samples import sample_tracks
 from rankscope_profiler.export.selection import DRAWN_TABLES, Selection
+from rankscope_profiler.summary.activity import Activity
+from rankscope_profiler.summary.step_view import StepViews
 
 # Real pids repeat between hosts. With this, the pid ends in the rank's digits.
 FIRST_PID = 1_000_000
@@ -36,8 +38,11 @@ def draw_run(run: Run, selection: Selection, findings: Sequence[Finding], writer
     for rank in selection.ranks:
         writer.begin_process(FIRST_PID + rank.number, f"rank {rank.number}", _machine(rank))
         drawn = _rank_tracks(run, rank, selection, collective_flows[rank.number], ids)
-        own = [finding for finding in findings if rank.number in finding.culprits]
-        marks = markers.finding_track(run, selection, own, bounds), _ending(rank, selection, bounds)
+        convicting = [finding for finding in findings if rank.number in finding.culprits]
+        marks = (
+            markers.finding_track(run, selection, convicting, bounds),
+            _ending(rank, selection, bounds),
+        )
         count += _write(marks, bounds.first, writer)
         count += _write(drawn, bounds.first, writer)
         count += _write_memory(rank, selection, bounds.first, writer)
@@ -71,7 +76,7 @@ def _ending(rank: Rank, selection: Selection, bounds: Bounds) -> Track | None:
 def _rank_tracks(
     run: Run, rank: Rank, selection: Selection, collective_flows: Rows, ids: flows.FlowIds
 ) -> Iterator[Track]:
-    yield from tracks.step_tracks(selection.choose(rank, tables.STEPS))
+    yield from _step_tracks(run, rank, selection)
     collectives = selection.choose(rank, tables.COLLECTIVES)
     yield from tracks.group_tracks(run, collectives, collective_flows)
     operators = selection.choose(rank, tables.OPERATORS)
@@ -82,6 +87,12 @@ def _rank_tracks(
     yield from tracks.thread_tracks(run, rank, spans, operators, calls)
     yield from tracks.stream_tracks(run, events, work)
     yield from sample_tracks(run, selection.choose(rank, tables.SAMPLES))
+
+
+def _step_tracks(run: Run, rank: Rank, selection: Selection) -> Iterator[Track]:
+    steps = selection.choose(rank, tables.STEPS)
+    if len(steps.rows):
+        yield from tracks.step_tracks(steps, StepViews(Activity(run, rank)).of)
 
 
 def _write(drawn: Iterable[Track | None], origin: int, writer: Writer) -> int:

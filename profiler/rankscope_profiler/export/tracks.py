@@ -6,12 +6,15 @@ import numpy as np
 
 from rankscope.core.model.collectives import Op, State
 from rankscope.core.model.columns import rows_by_key
-from rankscope.core.model.frames import user_frame
+from rankscope.core.model.frames import line_of
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import UNKNOWN, DeviceKind, Rows, SpanKind, TimeFlag
+from rankscope.core.text import duration
 from rankscope_profiler.export.model import Look, Track, look, slices_between
 from rankscope_profiler.export.selection import Chosen
+from rankscope_profiler.summary.step_view import StepView
 
+_MOST_LINES = 3
 _STATES = {
     State.ISSUED: "issued; the input does not say if it finished",
     State.UNFINISHED: "never finished",
@@ -28,10 +31,28 @@ _FAULTS = {
 }
 
 
-def step_tracks(steps: Chosen) -> Iterator[Track]:
+def step_tracks(
+    steps: Chosen, view_of: Callable[[int], StepView | None] = lambda _: None
+) -> Iterator[Track]:
+    def describe(step: int) -> Look:
+        view = view_of(step)
+        return look(f"step {step}", "step", **(_step_details(view) if view else {}))
+
     slices, looks = slices_between(steps.start, steps.end), list[Look]()
-    slices["look"] = _looks(looks, lambda step: look(f"step {step}", "step"), steps.rows["step"])
+    slices["look"] = _looks(looks, describe, steps.rows["step"])
     yield Track("steps", slices, looks)
+
+
+def _step_details(view: StepView) -> dict[str, str]:
+    details = {"typical step": duration(view.typical_ns), "holds": ", ".join(view.phases)}
+    for part in view.parts:
+        details[part.name] = f"{duration(part.time_ns)} (typical {duration(part.usual_ns)})"
+    if view.late:
+        details["late rank"] = f"{view.late.rank}, by {duration(view.late.time_ns)}"
+    for number, line in enumerate(view.lines[:_MOST_LINES], 1):
+        times = f"{duration(line.time_ns)} (typical {duration(line.usual_ns)})"
+        details[f"line {number}"] = f"{line.name}: {times}"
+    return details | {value.name: str(value.value) for value in view.values}
 
 
 def thread_tracks(
@@ -39,16 +60,15 @@ def thread_tracks(
 ) -> Iterator[Track]:
     """`calls` are the slices of `operators`."""
 
-    def describe(name: int, kind: int, stack: int, module: int) -> Look:
+    def describe(name: int, kind: int, stack: int, module: int, shapes: int) -> Look:
         category = SpanKind(kind).name.lower()
-        return look(
-            run.strings[name], category, line=_line_of(run, stack), module=run.strings[module]
-        )
+        details = {"module": run.strings[module], "shapes": run.strings[shapes]}
+        return look(run.strings[name], category, **_lines_of(run, stack), **details)
 
     looks: list[Look] = []
     parts = [(spans.rows, slices_between(spans.start, spans.end)), (operators.rows, calls)]
     for rows, slices in parts:
-        columns = (rows[column] for column in ("name", "kind", "stack", "module"))
+        columns = (rows[column] for column in ("name", "kind", "stack", "module", "shapes"))
         slices["look"] = _looks(looks, describe, *columns)
     threads = np.concatenate([rows["thread"] for rows, _ in parts])
     slices = np.concatenate([slices for _, slices in parts])
@@ -94,7 +114,7 @@ def group_tracks(run: Run, collectives: Chosen, slices: Rows) -> Iterator[Track]
             outputs=", ".join(map(str, arguments.outputs)),
             reduce_op=arguments.reduce_op,
             peer=None if peer == UNKNOWN else peer,
-            line=_line_of(run, stack),
+            **_lines_of(run, stack),
         )
 
     rows, looks = collectives.rows, list[Look]()
@@ -104,8 +124,10 @@ def group_tracks(run: Run, collectives: Chosen, slices: Rows) -> Iterator[Track]
     groups, which = np.unique(rows["group"], return_inverse=True)
     labels = [run.groups[group].label for group in groups.tolist()]
     ordered = sorted(set(labels))
-    for label, own in rows_by_key(np.array([ordered.index(one) for one in labels], int)[which]):
-        yield Track(f"group {ordered[label]}", slices.take(own), looks)
+    for number, members in rows_by_key(
+        np.array([ordered.index(label) for label in labels], int)[which]
+    ):
+        yield Track(f"group {ordered[number]}", slices.take(members), looks)
 
 
 def _thread_label(rank: Rank, thread: int) -> str:
@@ -113,9 +135,10 @@ def _thread_label(rank: Rank, thread: int) -> str:
     return f"thread {thread} ({name})" if name else f"thread {thread}"
 
 
-def _line_of(run: Run, stack: int) -> str:
-    frame = user_frame(run.stacks[stack])
-    return f"{frame.file}:{frame.line} in {frame.function}" if frame else ""
+def _lines_of(run: Run, stack: int) -> dict[str, str]:
+    line = line_of(run.stacks[stack])
+    frames = {"line": line.user, "library_line": line.library} if line else {}
+    return {key: f"{at.file}:{at.line} in {at.function}" for key, at in frames.items() if at}
 
 
 def _looks(looks: list[Look], describe: Callable[..., Look], *columns: Rows) -> Rows:

@@ -12,7 +12,7 @@ from rankscope_profiler.summary.samples import training_samples
 UNDIVIDED = "forward, backward and other"
 
 _MOST_LINES = 10
-_STANDARD_ERRORS = 3
+_STANDARD_ERRORS = 2  # the steps are known to differ, and this only says where
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from rankscope.core.model.columns import sums
 from rankscope.core.model.tables import UNKNOWN, Rows
 from rankscope_profiler.summary.step_index import Batches
 
-_COUNT, _TOTAL, _SELF, _GPU, _COUNT_IN_STEPS, _BATCHES = range(6)
+_COUNT, _TOTAL, _SELF, _GPU, _COUNT_IN_STEPS, _TOTAL_IN_STEPS, _GPU_IN_STEPS, _BATCHES = range(8)
+_OF_CALLERS_TOO = [_COUNT, _TOTAL, _GPU, _COUNT_IN_STEPS, _TOTAL_IN_STEPS, _GPU_IN_STEPS]
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,9 @@ class Cost:
     """The device work that it launched, with that of what it called."""
     step_ns: int | None
     """Self time per sampled step, which leaves the start-up out."""
+    step_total_ns: int | None
+    step_gpu_ns: int | None
+    step_count: float | None
 
 
 class Tally:
@@ -50,15 +54,20 @@ class Tally:
         batch = self._batches.of(times)
         counts = np.ones(len(keys), np.int64) if counts is None else counts
         figures = np.zeros((size, _BATCHES + width), np.int64)
-        figures[:, _COUNT] = sums(which, counts, size)
         figures[:, _SELF] = sums(which, self_times, size)
-        figures[:, _TOTAL] = figures[:, _SELF] if total is None else sums(which, total, size)
-        figures[:, _GPU] = 0 if gpu is None else sums(which, gpu, size)
-        figures[:, _COUNT_IN_STEPS] = sums(which, counts * (batch != UNKNOWN), size)
-        cells = np.where((batch == UNKNOWN) | (which == UNKNOWN), UNKNOWN, which * width + batch)
+        in_steps = np.where(batch == UNKNOWN, UNKNOWN, which)
+        for values, overall, per_step in (
+            (counts, _COUNT, _COUNT_IN_STEPS),
+            (self_times if total is None else total, _TOTAL, _TOTAL_IN_STEPS),
+            (gpu, _GPU, _GPU_IN_STEPS),
+        ):
+            if values is not None and values.any():
+                figures[:, overall] = sums(which, values, size)
+                figures[:, per_step] = sums(in_steps, values, size)
+        cells = np.where(in_steps == UNKNOWN, UNKNOWN, which * width + batch)
         figures[:, _BATCHES:] = sums(cells, self_times, size * width).reshape(size, width)
         for_callers = np.zeros_like(figures)
-        for_callers[:, [_COUNT, _TOTAL, _GPU]] = figures[:, [_COUNT, _TOTAL, _GPU]]
+        for_callers[:, _OF_CALLERS_TOO] = figures[:, _OF_CALLERS_TOO]
         for index in np.flatnonzero(np.bincount(which + 1)[1:]).tolist():
             for depth, name in enumerate(dict.fromkeys(names_of(int(distinct[index])))):
                 more = (for_callers if depth else figures)[index]
@@ -69,9 +78,20 @@ class Tally:
         steps = int(self._batches.sizes.sum())
         rows = []
         for name, figures in self._figures.items():
-            count, total, self_time, gpu, _, *batches = figures.tolist()
-            step_time = sum(batches) // steps if steps else None
-            rows.append(Cost(name, count, total, self_time, gpu, step_time))
+            values = figures.tolist()
+            overall = (values[_COUNT], values[_TOTAL], values[_SELF], values[_GPU])
+            if not steps:
+                rows.append(Cost(name, *overall, None, None, None, None))
+                continue
+            self_time, total, gpu = (
+                sum(values[_BATCHES:]),
+                values[_TOTAL_IN_STEPS],
+                values[_GPU_IN_STEPS],
+            )
+            calls = round(values[_COUNT_IN_STEPS] / steps, 2)
+            rows.append(
+                Cost(name, *overall, self_time // steps, total // steps, gpu // steps, calls)
+            )
         return sorted(
             rows, key=lambda row: (-(row.step_ns or 0), -row.self_ns, -row.total_ns, row.name)
         )

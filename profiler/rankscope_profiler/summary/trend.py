@@ -74,6 +74,10 @@ def _change_in(
     at_the_end = median(times[-max(count // 20, _SMALLEST_BATCH) :])
     if (at_the_end - usual) / (changed - usual) < 0.5:
         return None  # it has passed, and its steps are outliers
+    raw = activity.steps.lengths[positions]
+    figures = (median(raw[before]), median(raw[after]))
+    if (figures[1] - figures[0]) / (changed - usual) < 0.5:
+        return None  # a change in the host's load has made up for it
     earlier, later = np.zeros((2, len(activity.steps)), bool)
     earlier[positions[before]], later[positions[after]] = True, True
     parts = activity.once(step_parts)
@@ -84,8 +88,8 @@ def _change_in(
     return StepChange(
         step=_first_step(activity, positions, onset, (usual + changed) / 2, direction),
         is_gradual=is_gradual,
-        before_ns=usual,
-        after_ns=changed,
+        before_ns=figures[0],
+        after_ns=figures[1],
         is_clear=compare_steps(times[before], times[after]).is_real,
         is_host_busy=is_host_busy,
         parts=sorted(contrasts, key=lambda part: -direction * part.excess_ns),

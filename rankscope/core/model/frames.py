@@ -17,6 +17,8 @@ _FRAMEWORK_PATH = re.compile(
     _TORCH_PATH.pattern
     + r"|/lib(64)?/python\d[\d.]*t?/(?!(site|dist)-packages/)|^<(?!stdin|ipython-input)"
 )
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
+_LONGEST_STATEMENT = 10
 
 
 class Frame(NamedTuple):
@@ -93,8 +95,21 @@ def library_frame(stack: Stack) -> Frame | None:
 
 
 def line_of(stack: Stack) -> Line | None:
-    frame = user_frame(stack)
-    return Line(frame, library_frame(stack)) if frame else None
+    frame, library = user_frame(stack), library_frame(stack)
+    if frame is None:
+        return None
+    return Line(_in_named_function(frame, stack), library and _in_named_function(library, stack))
+
+
+def _in_named_function(frame: Frame, stack: Stack) -> Frame:
+    """A comprehension counts as a part of the function around it, as it does from Python 3.12."""
+    if frame.function not in _COMPREHENSIONS:
+        return frame
+    for caller in stack[stack.index(frame) :]:
+        if caller.file == frame.file and caller.function not in _COMPREHENSIONS:
+            is_around = abs(caller.line - frame.line) <= _LONGEST_STATEMENT
+            return frame._replace(function=caller.function) if is_around else frame
+    return frame
 
 
 def parting_frames(first: Stack, second: Stack) -> tuple[Frame, Frame] | None:

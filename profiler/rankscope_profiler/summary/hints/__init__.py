@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from rankscope.core.model.finding import Finding, Focus, Kind, locate
 from rankscope.core.model.frames import Frame, line_of, user_frame
 from rankscope.core.model.run import Run
-from rankscope.core.quoting import quote_stack
+from rankscope.core.quoting import quote_frame
 from rankscope.core.text import duration, name_ranks
 from rankscope_profiler import library_lines
 from rankscope_profiler.summary.activity import Activity
@@ -86,10 +86,11 @@ def _hint(run: Run, ranks: dict[int, Loss], has_peers: bool) -> Hint:
     where = f" on {name_ranks(ranks)}" if has_peers else ""
     amount = f"{duration(saving.ns)} {'per step' if saving.per_step else 'in all'}"
     summary = f"{loss.title}{where}: up to {amount} ({saving.share:.0%}) could be saved"
-    quoted = quote_stack(loss.stack, rank)
-    place = [f"At {quoted.place}{f': {quoted.source}' if quoted.source else '.'}"] * bool(
-        quoted.place
-    )
+    line = line_of(loss.stack)
+    place = []
+    if line:
+        source = quote_frame(line.user, rank).source
+        place = [f"At {line.user}:", f"  {source}"] if source else [f"At {line.user}."]
     stacks = {peer: peer_loss.stack for peer, peer_loss in ranks.items()}
     alike = {
         peer: stack for peer, stack in stacks.items() if user_frame(stack) == user_frame(loss.stack)
@@ -103,7 +104,6 @@ def _hint(run: Run, ranks: dict[int, Loss], has_peers: bool) -> Hint:
         _focus=Focus(loss.time, number),
     )
     below = library_lines.describe(run, rank, loss.stack)  # a finding gets it from the explainer
-    line = line_of(loss.stack)
     return Hint(
         name=loss.name,
         ranks=tuple(sorted(ranks)),

@@ -20,6 +20,7 @@ _WORTH_FOR_PAUSES = 0.05
 _FEWEST_PAUSES = 3
 _FEWEST_SAMPLES = 4
 _SHARE_OF_LOADING = 0.25
+_GUARD_PLACE = re.compile(r"[^/\s]+:\d+ in \S+")
 _COMPILE_ID = re.compile(r"^\d+/\d+(_\d+)?: ")
 _FEWEST_RECOMPILES = 2  # torch.compile recompiles once to make a changing shape dynamic
 
@@ -118,7 +119,7 @@ def recompiles(activity: Activity) -> Loss | None:
     steps = list(dict.fromkeys(again["step"][again["step"] >= 0].tolist()))
     if len(steps) == 1:
         return None  # the pieces of one function with graph breaks, made dynamic together
-    shown = ", ".join(map(str, steps[:6])) + (", ..." if len(steps) > 6 else "")
+    shown = ", ".join(map(str, steps[:6])) + (" and later" if len(steps) > 6 else "")
     name = Counter(run.strings[name] for name in again["name"].tolist()).most_common(1)[0][0]
     verb, _, function = name.partition(" ")
     evidence = (
@@ -133,7 +134,7 @@ def recompiles(activity: Activity) -> Loss | None:
     lines = [evidence]
     if notes:
         place = Counter(note.stack for note in notes).most_common(1)[0][0]
-        guards = Counter(_COMPILE_ID.sub("", note.guard) for note in notes if note.stack == place)
+        guards = Counter(_short_guard(note.guard) for note in notes if note.stack == place)
         lines.insert(0, f"The guard that failed: {guards.most_common(1)[0][0]}")
         if user_frame(stack) and run.stacks[place] and run.stacks[place][0].is_user_code:
             lines.append(f"It is called at {user_frame(stack)}.")
@@ -142,6 +143,13 @@ def recompiles(activity: Activity) -> Loss | None:
         advice = f"Run with TORCH_LOGS=recompiles to see which guard fails. {advice}"
     title = "torch.compile keeps recompiling"
     return Loss("recompiles", title, saving, tuple(lines), advice, int(again["start"][0]), stack)
+
+
+def _short_guard(guard: str) -> str:
+    """Dynamo writes `0/1: stage == 0  # the source  # path/train.py:55 in loss`."""
+    condition, *comments = _COMPILE_ID.sub("", guard).split("  # ")
+    place = _GUARD_PLACE.search(comments[-1]) if comments else None
+    return f"{condition}, from {place[0]}" if place else condition
 
 
 def _repeated(activity: Activity, spans: Rows) -> Rows:

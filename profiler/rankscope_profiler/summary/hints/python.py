@@ -52,8 +52,8 @@ def slow_python(activity: Activity) -> Iterator[Loss]:
         in_function = samples.where(np.isin(samples.rows["stack"], members))
         evidence = f"{count:,} of {every.in_steps(activity.steps.steady).count:,} stack samples"
         evidence += f" found {(function[1] or function[0]).function} in Python, outside operators."
-        advice = "Cache the result, use tensor operations, or move the work into the DataLoader."
-        title = "Slow Python code holds training up"
+        advice = "Cache the result, use tensor operations, or move the work to the DataLoader."
+        title = "Python code is slow"
         yield from _loss(activity, window, in_function, run.stacks[stack], title, evidence, advice)
 
 
@@ -82,7 +82,7 @@ def operator_loops(activity: Activity) -> Iterator[Loss]:
             f"about {duration(time)} each."
         )
         advice = "Replace the loop with one operation on whole tensors."
-        title = "A Python loop calls many tiny operators"
+        title = "A loop calls tiny operators"
         yield from _loss(activity, window, samples, run.stacks[stack], title, evidence, advice)
 
 

@@ -32,8 +32,7 @@ def slowdown(activity: Activity) -> Iterator[Loss]:
         return
     window = steps_window(activity, steps.steady)
     later = steps.steady & (steps.rows["step"] >= change.step)
-    times = steps.lengths[later] - steps.rows["descheduled"][later]
-    lost = np.clip(times - change.before_ns, 0, 2 * growth).sum()
+    lost = np.clip(steps.lengths[later] - change.before_ns, 0, 2 * growth).sum()
     if not (saving := window.saving(lost, _WORTH)):
         return
     began = "It has grown since about" if change.is_gradual else "It jumped at"

@@ -42,6 +42,6 @@ def small_collectives(activity: Activity) -> Iterator[Loss]:
         f"on a few numbers. Each takes about {duration(median(lengths(calls)))}."
     )
     advice = "Stack the values and make one call, or do it only every so many steps."
-    title = "Ranks sync with each other many times per step"
+    title = "Too many small syncs"
     start, stack = int(calls["start"][0]), run.stacks[calls["stack"][0]]
     yield Loss("small_collectives", title, saving, (evidence,), advice, start, stack)

@@ -1,14 +1,19 @@
 """The tables of cost rank: its GPU, collectives, top costs and memory."""
 
+from dataclasses import astuple, replace
+
 from rankscope.core.text import byte_size, counted, duration
 from rankscope_profiler.summary.collectives import CollectiveCost
 from rankscope_profiler.summary.gpu import Gpu
 from rankscope_profiler.summary.memory import Memory
+from rankscope_profiler.summary.module_tree import equal_layers
 from rankscope_profiler.summary.overview import RankSummary
 from rankscope_profiler.summary.streams import Stream
 from rankscope_profiler.summary.tally import Cost
 from rankscope_profiler.summary.text.page import Page, share_cell, time_cell
 from rankscope_profiler.summary.text.tree_tables import draw_python, draw_spans
+
+_MOST_OF_A_PARENT = 0.85
 
 
 def draw(page: Page, rank: RankSummary, whose: str, top: int) -> None:
@@ -31,22 +36,41 @@ def draw(page: Page, rank: RankSummary, whose: str, top: int) -> None:
 
 def _host_tables(page: Page, rank: RankSummary, whose: str, sampled: str, top: int) -> None:
     if rank.operators:
-        page.heading(f"Top operators{whose}", sampled)
-        _costs(page, rank.operators[:top], "calls")
+        _costs(page, f"Top operators{whose}", sampled, rank.operators[:top], has_calls=True)
     if rank.shapes:
-        page.heading(f"Top operators{whose} by shape", sampled)
-        _shapes(page, rank.shapes[:top])
-    # Parents have little time of their own, so the modules that matter show by their totals.
-    modules = sorted(rank.modules or (), key=lambda cost: (-cost.gpu_ns - cost.total_ns, cost.name))
-    for title, costs in (("modules", modules), ("lines", rank.lines)):
-        if costs:
-            page.heading(f"Top {title}{whose}", "the time of their operators, backward included")
-            _costs(page, costs[:top], "")
+        shapes = [replace(cost, name=compact_shapes(cost.name)) for cost in rank.shapes[:top]]
+        _costs(page, f"Top operators{whose} by shape", "", shapes, has_calls=True, has_total=False)
+    of_operators = "their operators, backward included"
+    if rank.modules:
+        _costs(page, f"Top modules{whose}", of_operators, _telling_modules(rank.modules)[:top])
+    if rank.lines:
+        _costs(page, f"Top lines{whose}", of_operators, rank.lines[:top])
     if rank.stack_samples:
-        page.heading(f"Top lines{whose} by stack samples", "wall time, waits included")
-        _costs(page, rank.stack_samples[:top], "")
+        title = f"Top lines{whose} by stack samples"
+        _costs(page, title, "wall time, waits included", rank.stack_samples[:top])
     if rank.python:
         draw_python(page, rank.python, rank.steps.mean_ns if rank.steps else 0, whose, top)
+
+
+def _telling_modules(modules: list[Cost]) -> list[Cost]:
+    """Equal layers share a row, and a parent that is little more than one child has none."""
+    folded, merged = equal_layers(cost.name for cost in modules), dict[str, Cost]()
+    for cost in modules:
+        name = folded[cost.name]
+        figures = list(astuple(cost)[1:])
+        if name in merged:
+            earlier = astuple(merged[name])[1:]
+            figures = [
+                None if new is None else old + new
+                for old, new in zip(earlier, figures, strict=True)
+            ]
+        merged[name] = Cost(name, *figures)
+    weights = {name: sum(_shown_figures(cost)[1:3]) for name, cost in merged.items()}
+    for name, weight in weights.items():
+        parent = name.rpartition(".")[0]
+        if parent in merged and weight >= _MOST_OF_A_PARENT * weights[parent]:
+            del merged[parent]
+    return sorted(merged.values(), key=lambda cost: (-weights[cost.name], cost.name))
 
 
 def _gpu(page: Page, gpu: Gpu, title: str, remark: str, top: int) -> None:
@@ -143,33 +167,30 @@ def _kernels(page: Page, costs: list[Cost], title: str, remark: str, top: int) -
     page.table(("per step", "total", "", "calls", "mean", "kernel"), rows)
 
 
-def _costs(page: Page, costs: list[Cost], counts: str) -> None:
-    """Long names need the room, so counts are shown only under a title."""
-    rows = (
-        (
-            time_cell(cost.step_ns),
-            time_cell(cost.self_ns if cost.step_ns is None else None),
-            time_cell(cost.total_ns),
-            time_cell(cost.gpu_ns),
-            f"{cost.count:,}" if cost.count and counts else "",
-            cost.name,
-        )
-        for cost in costs
-    )
-    page.table(("self/step", "self", "total", "GPU", counts, ""), rows)
+def _costs(
+    page: Page,
+    title: str,
+    remark: str,
+    costs: list[Cost],
+    *,
+    has_calls: bool = False,
+    has_total: bool = True,
+) -> None:
+    unit = "in all" if costs[0].step_ns is None else "per step"
+    page.heading(title, ", ".join(filter(None, (unit, remark))))
+    rows = []
+    for cost in costs:
+        self_time, total, gpu, calls = _shown_figures(cost)
+        times = (time_cell(self_time), time_cell(total * has_total), time_cell(gpu))
+        rows.append((*times, f"{calls:,.10g}" if calls and has_calls else "", cost.name))
+    page.table(("self", "total", "GPU", "calls", ""), rows)
 
 
-def _shapes(page: Page, costs: list[Cost]) -> None:
-    rows = (
-        (
-            time_cell(cost.self_ns if cost.step_ns is None else cost.step_ns),
-            time_cell(cost.gpu_ns),
-            f"{cost.count:,}",
-            compact_shapes(cost.name),
-        )
-        for cost in costs
-    )
-    page.table(("self" if costs[0].step_ns is None else "self/step", "GPU", "calls", ""), rows)
+def _shown_figures(cost: Cost) -> tuple[int, int, int, float]:
+    """Self, total and GPU time, and calls: per step, if the input has steps."""
+    if cost.step_ns is None:
+        return cost.self_ns, cost.total_ns, cost.gpu_ns, cost.count
+    return cost.step_ns, cost.step_total_ns or 0, cost.step_gpu_ns or 0, cost.step_count or 0
 
 
 def compact_shapes(name: str) -> str:

@@ -1,6 +1,7 @@
 """A page of headings, sentences and tables. Whatever it is given stays plain text."""
 
 import os
+import re
 import textwrap
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TextIO
@@ -12,6 +13,8 @@ from rankscope.core.text import columns, duration, printable
 
 _INDENT = "  "
 _NARROWEST_NAME = 16
+_BEFORE_UNIT = re.compile(r"(?<=\d) (?=([num]?s|[KMGT]iB)\b)")
+_GLUE = "\0"  # `printable` has escaped any other
 
 
 class _Line(NamedTuple):
@@ -69,14 +72,15 @@ def _fitted(line: _Line, width: int | None) -> list[Text]:
 
 
 def _wrapped(text: str, indent: str, width: int) -> list[str]:
-    return textwrap.wrap(
-        text,
+    lines = textwrap.wrap(
+        _BEFORE_UNIT.sub(_GLUE, text),
         max(width, _NARROWEST_NAME),
         initial_indent=indent,
         subsequent_indent=_INDENT,
         break_long_words=False,
         break_on_hyphens=False,
     )
+    return [line.replace(_GLUE, " ") for line in lines]
 
 
 def _cut(name: str, room: int) -> str:

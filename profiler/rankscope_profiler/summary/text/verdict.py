@@ -76,7 +76,7 @@ def _doubts(steps: Steps) -> list[str]:
     doubts = []
     if steps.count < FEWEST_STEPS:
         doubts.append(f"There are too few ordinary steps to tell: {steps.count}.")
-    if steps.change and steps.change.ratio > 0:
+    if steps.change and steps.change.ratio > 2 * _NOTABLE_SHARE:
         doubts.append(describe_change(steps.change))
     if steps.descheduled_ns > notable:
         doubts.append(
