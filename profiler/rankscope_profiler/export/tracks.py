@@ -73,7 +73,7 @@ def thread_tracks(
     threads = np.concatenate([rows["thread"] for rows, _ in parts])
     slices = np.concatenate([slices for _, slices in parts])
     for thread, rows in rows_by_key(threads):
-        yield Track(_thread_label(rank, thread), slices.take(rows), looks)
+        yield Track(thread_label(rank, thread), slices.take(rows), looks)
 
 
 def stream_tracks(run: Run, events: Chosen, work: Rows) -> Iterator[Track]:
@@ -130,7 +130,7 @@ def group_tracks(run: Run, collectives: Chosen, slices: Rows) -> Iterator[Track]
         yield Track(f"group {ordered[number]}", slices.take(members), looks)
 
 
-def _thread_label(rank: Rank, thread: int) -> str:
+def thread_label(rank: Rank, thread: int) -> str:
     name = rank.thread_names.get(thread)
     return f"thread {thread} ({name})" if name else f"thread {thread}"
 
