@@ -12,6 +12,7 @@ from rankscope.core.model.columns import rows_by_key
 from rankscope.core.model.frames import Frame
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import SAMPLE_PERIOD_NS, Rows
+from rankscope.core.model.workers import WORKER_SAMPLES
 from rankscope_profiler.export.model import valid_text
 from rankscope_profiler.export.selection import Selection
 from rankscope_profiler.export.tracks import thread_label
@@ -30,7 +31,9 @@ def write_speedscope(run: Run, selection: Selection, file: BinaryIO) -> int:
         for name, rows, period_ns in _sample_sets(run, rank, selection):
             rows = rows[rows["count"] > 0]
             if len(rows):
-                profiles.append(_profile(run, f"rank {rank.number}: {name}", rows, period_ns, frames))
+                profiles.append(
+                    _profile(run, f"rank {rank.number}: {name}", rows, period_ns, frames)
+                )
                 count += int(rows["count"].sum())
     if not profiles:
         raise UsageError("a flame graph needs stack samples, and the input has none in those steps")
@@ -54,6 +57,7 @@ def _sample_sets(run: Run, rank: Rank, selection: Selection) -> Iterator[tuple[s
     yield "Python outside operators", in_python.rows, in_python.period_ns
     for thread, indexes in threads.items():
         yield thread_label(rank, thread), rows[indexes], SAMPLE_PERIOD_NS
+    yield "DataLoader workers", selection.choose(rank, WORKER_SAMPLES).rows, SAMPLE_PERIOD_NS
 
 
 def _profile(

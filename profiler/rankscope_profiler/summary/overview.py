@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, is_dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from rankscope.core.errors import UsageError
 from rankscope.core.model.finding import Finding
 from rankscope.core.model.frames import line_of
@@ -16,7 +18,8 @@ from rankscope_profiler.summary.costs import host_tallies, kernel_tally, sample_
 from rankscope_profiler.summary.critical_path import CriticalPath, critical_path
 from rankscope_profiler.summary.gpu import Gpu, gpu_figures
 from rankscope_profiler.summary.hints import Hint, losses_of, merged
-from rankscope_profiler.summary.memory import Holders, Memory, memory_figures
+from rankscope_profiler.summary.loader_workers import WorkerLine, worker_lines
+from rankscope_profiler.summary.memory import Holders, Memory, memory_with_peaks
 from rankscope_profiler.summary.python_time import PythonCall, python_tree
 from rankscope_profiler.summary.spans import SpanCost, span_costs
 from rankscope_profiler.summary.step_view import StepView, StepViews
@@ -50,6 +53,7 @@ class RankSummary:
     lines: list[Cost] | None
     stack_samples: list[Cost] | None
     python: list[PythonCall] | None
+    workers: list[WorkerLine] | None
     kernels: list[Cost] | None
 
 
@@ -94,7 +98,10 @@ def _summarize_rank(
     activity: Activity, steps: Sequence[int] | None, holders: FindHolders | None = None
 ) -> RankSummary:
     run, rank = activity.run, activity.rank
-    host, memory = host_tallies(activity), memory_figures(rank)
+    host, memory = (
+        host_tallies(activity),
+        memory_with_peaks(run, rank, None if steps is None else np.array(steps)),
+    )
     return RankSummary(
         rank=rank.number,
         steps=step_figures(activity),
@@ -110,6 +117,7 @@ def _summarize_rank(
         lines=host.lines.costs() or None,
         stack_samples=sample_tally(activity).costs() or None,
         python=python_tree(activity) or None,
+        workers=worker_lines(activity) or None,
         kernels=kernel_tally(activity).costs() or None,
     )
 

@@ -13,6 +13,7 @@ from rankscope.core.timing.intervals import Intervals
 from rankscope_profiler.notes import Recompile
 from rankscope_profiler.summary.activity import Activity
 from rankscope_profiler.summary.hints.loss import Loss, Window, all_steps, costliest_stack
+from rankscope_profiler.summary.loader_workers import busy_worker_stacks
 from rankscope_profiler.summary.samples import training_samples
 
 _WORTH_FOR_INPUT = 0.1
@@ -60,7 +61,7 @@ def _loading_stacks(activity: Activity, waits: Rows, is_in_process: bool) -> Cou
     if is_in_process:
         counts = activity.once(training_samples).during(Intervals.of(waits)).by_stack()
         return Counter({activity.run.stacks[stack]: count for stack, count in counts.items()})
-    return Counter()
+    return activity.once(busy_worker_stacks)
 
 
 def _slowest_function(stacks: Counter[Stack], loop: Frame | None) -> tuple[Stack, float] | None:

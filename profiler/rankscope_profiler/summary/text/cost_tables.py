@@ -5,14 +5,15 @@ from dataclasses import astuple, replace
 from rankscope.core.text import byte_size, counted, duration
 from rankscope_profiler.summary.collectives import CollectiveCost
 from rankscope_profiler.summary.gpu import Gpu
-from rankscope_profiler.summary.memory import Memory
 from rankscope_profiler.summary.module_tree import equal_layers
 from rankscope_profiler.summary.overview import RankSummary
 from rankscope_profiler.summary.streams import Stream
 from rankscope_profiler.summary.tally import Cost
+from rankscope_profiler.summary.text.memory import memory_section
 from rankscope_profiler.summary.text.page import Page, share_cell, time_cell
 from rankscope_profiler.summary.text.tree_tables import draw_python, draw_spans
 
+_FEWEST_SAMPLES = 10
 _MOST_OF_A_PARENT = 0.85
 
 
@@ -31,7 +32,7 @@ def draw(page: Page, rank: RankSummary, whose: str, top: int) -> None:
         _kernels(page, rank.kernels, f"Top kernels{whose}", sampled, top)
     _host_tables(page, rank, whose, sampled, top)
     if rank.memory:
-        _memory(page, rank.memory, whose, top)
+        memory_section(page, rank.memory, whose, top)
 
 
 def _host_tables(page: Page, rank: RankSummary, whose: str, sampled: str, top: int) -> None:
@@ -50,6 +51,12 @@ def _host_tables(page: Page, rank: RankSummary, whose: str, sampled: str, top: i
         _costs(page, title, "wall time, waits included", rank.stack_samples[:top])
     if rank.python:
         draw_python(page, rank.python, rank.steps.mean_ns if rank.steps else 0, whose, top)
+    if rank.workers and (samples := sum(line.samples for line in rank.workers)) >= _FEWEST_SAMPLES:
+        page.heading(f"DataLoader workers{whose}", f"from {counted(samples, 'stack sample')}")
+        page.table(
+            ("busy time", ""),
+            ((share_cell(line.share, 1), line.name) for line in rank.workers[:top]),
+        )
 
 
 def _telling_modules(modules: list[Cost]) -> list[Cost]:
@@ -201,25 +208,3 @@ def compact_shapes(name: str) -> str:
         words.append(bracket + rest if bracket and prefix == dtype else word)
         dtype = prefix if bracket else None
     return " ".join(words)
-
-
-def _memory(page: Page, memory: Memory, whose: str, top: int) -> None:
-    page.heading(f"Memory{whose}", "tensors on the host" if memory.on_host else "")
-    reserved = f" of {byte_size(memory.reserved_bytes)} reserved" if memory.reserved_bytes else ""
-    page.say(
-        f"{byte_size(memory.allocated_bytes)} allocated{reserved} at the end; "
-        f"the peak was {byte_size(memory.peak_allocated_bytes)}."
-    )
-    if holders := memory.holders:
-        several = len({line.device for line in holders.lines}) > 1
-        rows = (
-            (
-                byte_size(line.bytes),
-                f"{line.blocks:,}",
-                byte_size(line.growth_bytes_per_step) if line.growth_bytes_per_step else "",
-                ("host" if line.device is None else str(line.device)) if several else "",
-                line.name,
-            )
-            for line in holders.lines[:top]
-        )
-        page.table(("size", "blocks", "growth/step", "device", f"held {holders.moment} by"), rows)
