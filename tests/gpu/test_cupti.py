@@ -141,7 +141,7 @@ def test_only_detailed_steps_are_traced(host):
         host("step", step)
     assert host("cupti enabled_kinds") == 0
     run, events = finish(host)
-    assert events["step"].tolist() == [*range(10), 53]
+    assert events["step"].tolist() == [0, 1, 2, 3, 6, 11, 18, 27, 38, 51]
     assert gaps(run) == ""
 
 

@@ -71,7 +71,7 @@ def test_kernels_have_their_line_and_module(folder, tracing):
 def test_each_sampled_step_has_all_of_its_kernels(folder, tracing):
     per_step = sum(tracing["kernels"].values())
     steps = Counter(Recorded(folder / "sampled").kernels["step"].tolist())
-    assert steps == dict.fromkeys([*range(10), 53], per_step)
+    assert steps == dict.fromkeys([0, 1, 2, 3, 6, 11, 18, 27, 38, 51], per_step)
 
 
 def test_tracing_resumes_after_torch_profiler(folder, tracing):

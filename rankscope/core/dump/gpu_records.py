@@ -1,7 +1,6 @@
 """Turns the raw records of native/cupti into the tables that an imported trace would give."""
 
 import functools
-import re
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from rankscope.core.dump.enclosing import innermost_around
 from rankscope.core.dump.translator import Translator
 from rankscope.core.model.collectives import CollectiveFlag, State
 from rankscope.core.model.columns import remap
+from rankscope.core.model.kernel_names import runs_a_collective
 from rankscope.core.model.run import Gap, Rank
 from rankscope.core.model.tables import (
     COLLECTIVES,
@@ -37,7 +37,6 @@ _STATUS_COLUMNS = {
     "timing_lost": "u4",
 }
 _CLOCK_ERROR_NS = 1_000_000
-_NCCL_KERNEL = re.compile(r"(void )?nccl")
 
 
 def provide_gpu_tables(translator: Translator, rank: Rank) -> None:
@@ -137,7 +136,7 @@ class _GpuRecords:
     def _link(self, events: Rows, operators: Rows, collectives: Rows) -> Rows:
         """An NCCL kernel carries out the collective that its thread had last issued."""
         strings = self._translator.run.strings
-        is_nccl = remap(events["name"], lambda one: bool(_NCCL_KERNEL.match(strings[one])))
+        is_nccl = remap(events["name"], lambda one: runs_a_collective(strings[one]))
         kernels = np.flatnonzero(is_nccl & (events["launch"] != UNKNOWN) & (events["graph"] == 0))
         launches = operators[events["launch"][kernels]]
         linked = np.full(len(events), UNKNOWN, np.int32)
