@@ -9,6 +9,7 @@ namespace rankscope::nccl {
 using Result = int;
 inline constexpr Result kSuccess = 0;
 
+inline constexpr uint8_t kGroupEvent = 1 << 0;
 inline constexpr uint8_t kCollectiveEvent = 1 << 1;
 inline constexpr uint8_t kMessageEvent = 1 << 2;
 inline constexpr uint8_t kChannelEvent = 1 << 6;

@@ -58,10 +58,13 @@ int64_t number_at(std::string_view object, std::string_view key) {
 }
 
 // From {..., "pg_status":{"0":{"last_completed_collective":"7", ...}, ...}}
-Reading reading_of(std::string_view json, uint64_t backend) {
+std::string_view status_of(std::string_view json, uint64_t backend) {
   const size_t at = json.find('"' + std::to_string(backend) + "\":{", json.rfind("\"pg_status\":"));
-  if (at == json.npos) return {kUnknown, kUnknown, kUnknown};
-  const std::string_view object = json.substr(at, json.find('}', at) - at);
+  return at == json.npos ? std::string_view{} : json.substr(at, json.find('}', at) - at);
+}
+
+Reading reading_of(std::string_view json, uint64_t backend) {
+  const std::string_view object = status_of(json, backend);
   return {number_at(object, "last_enqueued"), number_at(object, "last_started"),
           number_at(object, "last_completed")};
 }
@@ -147,15 +150,16 @@ void stop_counters() {
   state.wake.notify_all();
 }
 
-void follow_collective(RecordId id, uint64_t backend, int64_t number) {
+bool follow_collective(RecordId id, uint64_t backend, int64_t number) {
   Counters& state = counters();
   std::lock_guard lock(state.mutex);
   const CollectiveRecord* record = state.log ? state.log->recent(id) : nullptr;
-  if (!record || record->seq <= 0) return;
+  if (!record || record->seq <= 0) return !record;
   Group& group =
       state.groups.try_emplace(record->group, Group{backend, record->seq - 1, {}}).first->second;
   if (group.open.size() == kMostOpen) group.open.pop_front();
   group.open.push_back({id, record->seq, number});
+  return true;
 }
 
 void abandon_group(RecordId group) {
@@ -164,6 +168,29 @@ void abandon_group(RecordId group) {
   take_reading(state);
   std::lock_guard lock(state.mutex);
   if (state.groups.erase(group)) state.log->set_progress(group, kUnknown, kUnknown);
+}
+
+void abort_group(RecordId group) {
+  Counters& state = counters();
+  std::lock_guard reading(state.reading);
+  take_reading(state);
+  std::lock_guard lock(state.mutex);
+  const auto entry = state.groups.extract(group);
+  if (!entry) return;
+  for (const OpenCall& call : entry.mapped().open) {
+    const CollectiveRecord* record = state.log->recent(call.id);
+    // The watchdog lags, so one that seems open may have finished.
+    if (record && CollectiveState{load_relaxed(record->state)} < CollectiveState::kDone) {
+      state.log->mark(call.id, CollectiveState::kRetired);
+    }
+  }
+  state.log->set_progress(group, kUnknown, kUnknown);
+}
+
+bool is_counted(uint64_t backend) {
+  Counters& state = counters();
+  std::lock_guard reading(state.reading);
+  return !status_of(state.dump(false, false), backend).empty();
 }
 
 void pause_counters(bool paused) {

@@ -22,9 +22,14 @@ void stop_counters();
 
 // `backend` and `number` are torch's own, for the group and for this call. The number differs from
 // ours: torch gives one to a whole coalesced batch, and one to each call that a graph captures.
-void follow_collective(RecordId id, uint64_t backend, int64_t number);
+// False if a graph captured the call. Replays are not counted, so the counters then fall behind.
+bool follow_collective(RecordId id, uint64_t backend, int64_t number);
 // Takes a last reading. Whatever the group has open or issues later is unknown.
 void abandon_group(RecordId group);
+// Before the job aborts a group. Its kernels then exit, and would count as finished.
+void abort_group(RecordId group);
+// Whether torch lists the backend at all, which it does from its first call on. Only while paused.
+bool is_counted(uint64_t backend);
 
 // torch reads its table of groups without a lock, so nobody may look while it adds an entry.
 // Pausing waits for a reading in progress.

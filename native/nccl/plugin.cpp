@@ -20,6 +20,7 @@ constexpr uint64_t kTicketMask = (uint64_t{1} << kTicketBits) - 1;
 struct Plugin {
   std::mutex mutex;
   CollectiveLog* log = nullptr;
+  bool is_retired = false;
   int* event_mask = nullptr;
   std::map<uint64_t, Communicator> communicators;
   uint64_t contexts = 0;
@@ -93,7 +94,8 @@ Result init(void** context, int* event_mask, const char*, uint64_t, int, int, in
 }
 
 Result start_event(void* context, void** handle, Event* event) {
-  *handle = nullptr;
+  // NCCL 2.27 reports no task of a group that has no handle. This one leads to no communicator.
+  *handle = event->type == kGroupEvent ? reinterpret_cast<void*>(1) : nullptr;
   if (!(event->type & kEventMask)) return kSuccess;
   const auto number = reinterpret_cast<uint64_t>(context);
   return locked([&](Plugin& state) {
@@ -138,9 +140,14 @@ Result finalize(void* context) {
 void set_plugin_log(CollectiveLog* log) {
   locked([&](Plugin& state) {
     for (auto& [number, communicator] : state.communicators) communicator.abandon();
-    state.log = log;
-    if (state.event_mask) store_relaxed(*state.event_mask, log ? kEventMask : 0);
+    state.log = state.is_retired ? nullptr : log;
+    if (state.event_mask) store_relaxed(*state.event_mask, state.log ? kEventMask : 0);
   });
+}
+
+void retire_plugin() {
+  locked([](Plugin& state) { state.is_retired = true; });
+  set_plugin_log(nullptr);
 }
 
 size_t plugin_communicators() {

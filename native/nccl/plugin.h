@@ -8,6 +8,10 @@ namespace rankscope::nccl {
 
 // Null turns the plugin off, and NCCL's reporting with it.
 void set_plugin_log(CollectiveLog* log);
+// For good, before a CUDA graph is captured. With reports on, NCCL adds a host callback to the
+// graph. With reports off, the GPU counts the replays and the host does not, so later reports are
+// wrong.
+void retire_plugin();
 // The communicators that have loaded it.
 size_t plugin_communicators();
 

@@ -178,3 +178,11 @@ def test_what_is_open_when_reading_ends_is_unknown(counters, ending):
     counters(ending)
     begin(counters)
     assert states(counters) == [DONE, ISSUED, ISSUED]
+
+
+def test_what_an_abort_ends_is_not_taken_for_finished(counters):
+    issue(counters, 1, 2)
+    report(counters, 2, -1, 1, read=False)
+    counters("abort", GROUP)
+    report(counters, 2, -1, 2)  # the watchdog counts a failed call as completed
+    assert states(counters) == [DONE, State.RETIRED]

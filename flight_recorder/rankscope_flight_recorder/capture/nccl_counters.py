@@ -1,18 +1,28 @@
 """Tells native/nccl/counters.h which of torch's numbers stands for each NCCL collective."""
 
 import os
+import re
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from rankscope.core.capture.events import CollectiveCall
-from rankscope.core.capture.source import Source, Unavailable, forwarding
+from rankscope.core.capture.source import Source, Unavailable
 from rankscope.core.capture.torch_support import has_nvidia_driver
+from rankscope.core.capture.wrappers import wrap
 from rankscope.core.model.collectives import POINT_TO_POINT
 from rankscope_flight_recorder.capture.c10d.groups import Groups
 
 _BUFFER_SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
-_STILL_RECORDED = "The calls themselves are still recorded."
+_ERROR_HANDLING = ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING")
+_SURVIVES_ERRORS = ("0", "2")
+_EVENTS_TELL = "Events on the device still tell which collectives have finished."
+
+
+class _Followed(NamedTuple):
+    name: str
+    backend_id: int
+    """torch's own."""
 
 
 def require_nccl() -> None:
@@ -22,9 +32,18 @@ def require_nccl() -> None:
         raise Unavailable("this torch is built without NCCL", expected=True)
 
 
+def why_no_counters(torch_version: str) -> Unavailable | None:
+    """For `doctor`. A job finds out by looking, whatever the version."""
+    release = tuple(map(int, re.findall(r"\d+", torch_version)[:3]))
+    has_recorder = release == (2, 7, 0) or release >= (2, 11)
+    if (size := _setting(_BUFFER_SIZES)) is not None:
+        has_recorder = size != "0"
+    return None if has_recorder else _recorder_is_off()
+
+
 class NcclCounters(Source):
     name = "nccl"
-    description = "which NCCL collectives have finished"
+    description = "which NCCL collectives have finished, from torch's counters"
 
     def start(self) -> None:
         import torch
@@ -32,32 +51,32 @@ class NcclCounters(Source):
         from rankscope._native import nccl
 
         require_nccl()
-        _require_counters(torch)
+        if getattr(torch.version, "hip", None):
+            reason = "on ROCm, reading torch's counters also dumps each communicator and can hang"
+            raise Unavailable(reason, _EVENTS_TELL, expected=True)
         self._native, self._cuda = nccl, torch.device("cuda")
         self._groups = self.session.kept(Groups)
-        self._backend_ids: dict[int, int | None] = {}
-        """torch's own id of each of our groups, or None where its counters are of no use."""
-        self._names: dict[int, str] = {}
+        self._followed: dict[int, _Followed | None] = {}
+        """By our id of the group. None where its counters are of no use."""
         self._routes: set[tuple[int, int | None]] = set()
         self._pausing_threads: set[int] = set()
+        self._has_seen_counters = False
         try:
             nccl.start_counters(self._groups.log)
         except RuntimeError as error:
-            raise Unavailable(
-                str(error), _STILL_RECORDED, expected=not has_nvidia_driver()
-            ) from error
+            raise Unavailable(str(error), _EVENTS_TELL, expected=not has_nvidia_driver()) from error
         self.on_stop(nccl.stop_counters)
         self.subscribe(self.session.collective_begins, self._or_stop(self._before_call))
         self.subscribe(self.session.collective_issued, self._or_stop(self._after_call))
         self.subscribe(self.session.group_created, self._resume)
         c10d = torch.distributed.distributed_c10d
         # Every way to make a group names it first, and every way to end one unregisters it.
-        for name, hook in (
-            ("_process_group_name", self._pause),
-            ("_unregister_process_group", self._abandon),
-            ("_unregister_all_process_groups", self._abandon),
-        ):
-            self.patch(c10d, name, forwarding(getattr(c10d, name), self.guard(hook)))
+        wrap(self, c10d, "_process_group_name", self.guard(self._pause))
+        wrap(self, c10d, "_unregister_process_group", self.guard(self._abandon))
+        wrap(self, c10d, "_unregister_all_process_groups", self.guard(self._abandon))
+        wrap(self, c10d.ProcessGroup, "abort", self.guard(self._abort_group))
+        for method in ("abort", "_abort") if hasattr(c10d, "ProcessGroupNCCL") else ():
+            wrap(self, c10d.ProcessGroupNCCL, method, self.guard(self._abort_backend))
 
     def finish(self) -> None:
         self._native.stop_counters()
@@ -83,20 +102,26 @@ class NcclCounters(Source):
         self._pause()  # the first call sets up a communicator
         if is_message:
             # Messages have numbers of their own, which torch writes to the same counter.
-            self._backend_ids[call.group] = None
+            self._followed[call.group] = None
             self._native.abandon_group(call.group)
-        elif call.group not in self._backend_ids:
-            self._backend_ids[call.group] = self._backend_id(call)
-            self._names[call.group] = call.process_group.group_name
+        elif call.group not in self._followed:
+            self._followed[call.group] = self._follow(call)
 
     def _after_call(self, call: CollectiveCall) -> None:
-        if (backend_id := self._backend_ids.get(call.group)) is not None:
+        if followed := self._followed.get(call.group):
             number = self._backend(call.process_group)._get_sequence_number_for_group()
-            self._native.follow_collective(call.id, backend_id, number)
+            # Inside a batch the call has no number yet, and torch may not list the group.
+            if not self._has_seen_counters and number and self._pausing_threads:
+                if not self._native.is_counted(followed.backend_id):
+                    raise _recorder_is_off()
+                self._has_seen_counters = True
+            if not self._native.follow_collective(call.id, followed.backend_id, number):
+                self._followed[call.group] = None
+                self._native.abandon_group(call.group)
         if self._pausing_threads:
             self._resume()
 
-    def _backend_id(self, call: CollectiveCall) -> int | None:
+    def _follow(self, call: CollectiveCall) -> _Followed | None:
         known = self._groups.known.get(call.process_group)
         if not known or call.group not in (known.only_id, known.ids.get("cuda")):
             return None
@@ -104,7 +129,15 @@ class NcclCounters(Source):
             backend = self._backend(call.process_group)
         except RuntimeError:
             return None
-        return int(backend.uid) if type(backend).__name__ == "ProcessGroupNCCL" else None
+        if not hasattr(backend, "uid"):
+            if "nccl" in backend.name().lower():
+                self.session.gap(f"the {backend.name()} backend keeps no counters", _EVENTS_TELL)
+            return None
+        # Read here, as torch does, because a script may set it after importing torch.
+        if (handling := _setting(_ERROR_HANDLING)) in _SURVIVES_ERRORS:
+            reason = f"with {_ERROR_HANDLING[0]}={handling}, torch counts failed calls as finished"
+            raise Unavailable(reason, _EVENTS_TELL)
+        return _Followed(call.process_group.group_name, int(backend.uid))
 
     def _backend(self, process_group: Any) -> Any:
         backend = process_group._get_backend(self._cuda)
@@ -112,10 +145,20 @@ class NcclCounters(Source):
 
     def _abandon(self, name: str | None = None) -> None:
         """The group's watchdog has gone, so its counters stand still."""
-        for group in [group for group, own in self._names.items() if name in (None, own)]:
-            del self._names[group]
-            self._backend_ids[group] = None
-            self._native.abandon_group(group)
+        self._end(self._native.abandon_group, lambda followed: name in (None, followed.name))
+
+    def _abort_group(self, process_group: Any) -> None:
+        name = process_group.group_name
+        self._end(self._native.abort_group, lambda followed: followed.name == name)
+
+    def _abort_backend(self, backend: Any, *_: object, **__: object) -> None:
+        self._end(self._native.abort_group, lambda followed: followed.backend_id == backend.uid)
+
+    def _end(self, end: Callable[[int], None], is_meant: Callable[[_Followed], bool]) -> None:
+        for group, followed in list(self._followed.items()):
+            if followed and is_meant(followed):
+                self._followed[group] = None
+                end(group)
 
     def _pause(self, *_: object, **__: object) -> None:
         self._pausing_threads.add(threading.get_ident())
@@ -127,10 +170,11 @@ class NcclCounters(Source):
             self._native.pause_counters(False)
 
 
-def _require_counters(torch: Any) -> None:
-    if getattr(torch.version, "hip", None):
-        reason = "on ROCm, reading torch's counters also dumps each communicator, which can hang"
-        raise Unavailable(reason, _STILL_RECORDED, expected=True)
-    variable = next((name for name in _BUFFER_SIZES if name in os.environ), None)
-    if variable and os.environ[variable].strip() == "0":
-        raise Unavailable(f"{variable}=0 turns torch's counters off", _STILL_RECORDED)
+def _setting(names: tuple[str, ...]) -> str | None:
+    return next((os.environ[name].strip() for name in names if name in os.environ), None)
+
+
+def _recorder_is_off() -> Unavailable:
+    # Turning it on for the job is not ours to do: it changes what torch does at each call.
+    advice = f"{_EVENTS_TELL} For the counters as well, set {_BUFFER_SIZES[0]}=2000."
+    return Unavailable("torch's Flight Recorder is off, and its counters with it", advice)

@@ -48,6 +48,8 @@ class NcclStandin {
   void destroy() { plugin_.finalize(context_); }
 
   static inline int mask = 0;
+  static inline bool is_capturing = false;
+  static inline int host_callbacks = 0;  // in captured graphs
 
  private:
   static rankscope::nccl::Event uninitialised(uint8_t type) {
@@ -58,11 +60,18 @@ class NcclStandin {
   }
 
   void* task(rankscope::nccl::Event& event) {
-    void* handle = nullptr;
-    if (__atomic_load_n(&mask, __ATOMIC_RELAXED) & event.type) {
-      plugin_.start_event(context_, &handle, &event);
+    const int wanted = __atomic_load_n(&mask, __ATOMIC_RELAXED);
+    if (is_capturing) {
+      host_callbacks += (wanted & 64) != 0;
+      return nullptr;
     }
+    void *handle = nullptr, *group = nullptr;
+    rankscope::nccl::Event group_event = uninitialised(1);
+    if (wanted) plugin_.start_event(context_, &group, &group_event);
+    // As in 2.27. Later versions report the task either way.
+    if (group && wanted & event.type) plugin_.start_event(context_, &handle, &event);
     if (handle) plugin_.stop_event(handle);
+    if (group) plugin_.stop_event(group);
     return handle;
   }
 
