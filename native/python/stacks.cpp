@@ -1,5 +1,7 @@
 #include "python/stacks.h"
 
+#include <pthread.h>
+
 #include "python/frame_walk.h"
 #include "text/prefix.h"
 
@@ -29,6 +31,38 @@ StackId stack_of(Recorder& recorder, PyThreadState* thread, StackPriority priori
   return intern_new_stack(recorder, thread_state, hash, priority);
 }
 
+// Autograd has a thread for each device, and the threads that one of those starts inherit its name.
+bool is_autograd_thread() {
+  thread_local const bool is_named_so = [] {
+    char name[16] = {};
+    pthread_getname_np(pthread_self(), name, sizeof name);
+    return starts_with(name, "pt_autograd");
+  }();
+  return is_named_so;
+}
+
+// Adds the thread's frames from its call of the autograd engine outwards. False if it makes none.
+bool add_frames_of_backward_call(PyThreadState* thread, RawStack& stack) {
+  bool has_call = false;
+  walk_frames<DirectMemory>(reinterpret_cast<uintptr_t>(thread), [&](const RawFrame& frame) {
+    if (!has_call && frame.code != kCutOff) {
+      PyObject* name = reinterpret_cast<PyCodeObject*>(frame.code)->co_name;
+      has_call = PyUnicode_CompareWithASCIIString(name, "_engine_run_backward") == 0;
+    }
+    if (has_call && stack.depth < kDeepestStack) stack.frames[stack.depth++] = frame;
+  });
+  return has_call;
+}
+
+// Native threads add their states without the GIL, but only at the head, and remove them with it.
+template <class Condition>
+PyThreadState* find_other_thread(PyThreadState* own_thread, Condition condition) {
+  PyThreadState* thread = PyInterpreterState_ThreadHead(PyThreadState_GetInterpreter(own_thread));
+  while (thread && (thread == own_thread || !condition(thread)))
+    thread = PyThreadState_Next(thread);
+  return thread;
+}
+
 }  // namespace
 
 StackId current_stack(Recorder& recorder, StackPriority priority) {
@@ -38,18 +72,27 @@ StackId current_stack(Recorder& recorder, StackPriority priority) {
 }
 
 StackId attributed_stack(Recorder& recorder) {
-  static uint64_t last_with_frames = 1;  // the main thread
-  PyThreadState* own = PyThreadState_Get();
-  if (const StackId id = stack_of(recorder, own, StackPriority::kEvidence)) {
-    last_with_frames = PyThreadState_GetID(own);
-    return id;
+  static uint64_t last_caller = 1;  // the main thread
+  PyThreadState* own_thread = PyThreadState_Get();
+  if (!is_autograd_thread()) {
+    if (const StackId id = stack_of(recorder, own_thread, StackPriority::kEvidence)) {
+      last_caller = PyThreadState_GetID(own_thread);
+      return id;
+    }
   }
-  // Native threads add their states without the GIL, but only at the head, and remove them with it.
-  PyThreadState* thread = PyInterpreterState_ThreadHead(PyThreadState_GetInterpreter(own));
-  while (thread && PyThreadState_GetID(thread) != last_with_frames) {
-    thread = PyThreadState_Next(thread);
-  }
-  return stack_of(recorder, thread, StackPriority::kEvidence);
+  RawStack stack;
+  if (!read_stack<DirectMemory>(reinterpret_cast<uintptr_t>(own_thread), stack)) return 0;
+  const auto add_call = [&](PyThreadState* thread) {
+    return add_frames_of_backward_call(thread, stack);
+  };
+  PyThreadState* likely_caller = find_other_thread(
+      own_thread, [](PyThreadState* thread) { return PyThreadState_GetID(thread) == last_caller; });
+  const bool has_caller =
+      (likely_caller && add_call(likely_caller)) || find_other_thread(own_thread, add_call);
+  if (!has_caller && !stack.depth)
+    return stack_of(recorder, likely_caller, StackPriority::kEvidence);
+  NameBuffer names;
+  return intern_stack<DirectMemory>(recorder, stack, StackPriority::kEvidence, names);
 }
 
 void hide_folders(const std::vector<std::string>& folders) {

@@ -11,8 +11,9 @@ namespace rankscope {
 // Needs no GIL. 0 on a thread that runs no Python code.
 StackId current_stack(Recorder& recorder, StackPriority priority = StackPriority::kEvidence);
 
-// Needs the GIL. On a thread with no frames, such as the one on which CUDA runs the backward pass,
-// it gives the stack of the thread that last had some here, which is the one that called it.
+// Needs the GIL. A device's backward pass runs on a thread of its own: there the stack goes on with
+// the frames of the thread that called `backward`, as it would on the CPU. Any other thread without
+// frames gets the stack of the thread that last had some here.
 StackId attributed_stack(Recorder& recorder);
 
 // Frames of files in these folders are left out. Only the first call counts.
