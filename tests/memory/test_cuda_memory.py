@@ -1,12 +1,15 @@
 """A stand-in takes the place of the allocator's C functions. torch's Python above them is real."""
 
+import random
 import re
 
 import pytest
 from support.jobs import run_script
 
+from rankscope_sanitizer.memory.capture.history_schedule import HistorySchedule
+
 JOB = """
-import sys, types
+import random, sys, types
 import torch, rankscope
 
 MIB = 1 << 20
@@ -55,7 +58,7 @@ native._cuda_getAllocatorBackend = lambda: "native"
 torch.cuda.device_count = lambda: 2
 torch.cuda.get_device_properties = lambda device: types.SimpleNamespace(total_memory=1024 * MIB)
 
-def train(name, leak, steps=60, before=lambda: None):
+def train(name, leak, steps=60, before=lambda: None, batch_size=lambda: MIB):
     gpu.blocks.clear()
     gpu.calls.clear()
     with rankscope.profile(f"dumps/{name}", detail="off") as recording:
@@ -71,11 +74,16 @@ def train(name, leak, steps=60, before=lambda: None):
             if leak:
                 gpu.allocate(leak)  # leaks
             del gpu.blocks[activations]
+            batch = gpu.allocate(batch_size())
             recording.step()
+            del gpu.blocks[batch]
     print(name, gpu.calls)
 
 train("healthy", 0)
 train("leak", MIB)
+lengths = random.Random(0)
+train("varying", 0, 3000, batch_size=lambda: lengths.randrange(64) * MIB)
+train("long_leak", MIB // 8, 5000)
 train("own_history", MIB, before=lambda: torch.cuda.memory._record_memory_history(max_entries=7))
 gpu.history = False
 train("crash", 20 * MIB)
@@ -99,7 +107,7 @@ def test_a_healthy_job_has_its_levels_and_pays_for_no_history(job):
     assert "observers before CUDA starts: 0\nhealthy []\n" in job.stdout
     rows = healthy.load().ranks[0].memory
     rows = rows[rows["device"] >= 0]
-    assert set(rows[["device", "allocated", "reserved"]].tolist()) == {(1, 100 << 20, 108 << 20)}
+    assert set(rows[["device", "allocated", "reserved"]].tolist()) == {(1, 101 << 20, 109 << 20)}
     assert rows["step"][:20].tolist() == list(range(1, 21))
 
 
@@ -109,6 +117,23 @@ def test_growth_turns_on_bounded_history_which_gives_the_line(job):
     assert leak.locations[0].line == job.line("# leaks")
     assert re.search(r"of GPU 1's memory will last about .* \(860 steps\)", leak.evidence[-1])
     assert "leak [('state', 1), (None, None)]" in job.stdout
+
+
+def test_batches_of_varying_size_turn_no_history_on(job):
+    assert "varying []" in job.stdout
+
+
+def test_history_is_on_for_a_few_periods_and_the_line_is_still_known(job):
+    (leak,) = scenario(job, "long_leak").findings()
+    assert leak.locations[0].line == job.line("# leaks")
+    calls = re.search(r"long_leak (.*)", job.stdout)[1]
+    assert 2 <= calls.count("('state', 1), (None, None)") <= 4
+
+
+def test_a_slow_leak_shows_through_batches_of_varying_size():
+    lengths, schedule = random.Random(0), HistorySchedule()
+    levels = (step * 100_000 + (lengths.randrange(64) << 20) for step in range(3000))
+    assert 0 < sum(map(schedule.is_on_after, levels)) <= 4 * 48
 
 
 def test_the_jobs_own_history_is_used_and_left_alone(job):

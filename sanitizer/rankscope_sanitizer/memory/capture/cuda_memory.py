@@ -1,16 +1,13 @@
-"""Follows allocated bytes on CUDA devices, and asks for their stacks only while they grow."""
+"""Follows allocated bytes on CUDA devices, and asks for their stacks once they keep growing."""
 
 import sys
 from typing import Any
 
 from rankscope.core.capture.source import Source, Unavailable, forwarding
 from rankscope_sanitizer.memory.capture.device_memory import DeviceMemory
+from rankscope_sanitizer.memory.capture.history_schedule import HistorySchedule
 from rankscope_sanitizer.memory.capture.pace import Pace
-from rankscope_sanitizer.memory.capture.rising import Rising
 from rankscope_sanitizer.memory.capture.usage_log import UsageLog
-
-_RISES_TO_WANT_STACKS = 6
-_LEAST_RISE_BYTES = 64 << 10
 
 
 class CudaMemory(Source):
@@ -25,7 +22,7 @@ class CudaMemory(Source):
         self.memory: DeviceMemory | None = None
         self._log = self.session.kept(UsageLog)
         self._level_pace, self._search_pace, self._stack_pace = Pace(2e-3), Pace(2e-4), Pace(2e-3)
-        self._allocated = Rising(_LEAST_RISE_BYTES)
+        self._schedule = HistorySchedule()
         self._steps = self._samples = self._sampled_step = 0
         self._owns_history = self._job_has_history = False
         self._set_history = cuda.memory._record_memory_history
@@ -58,8 +55,8 @@ class CudaMemory(Source):
             self._search_pace.taken(self._samples)
         levels = memory.log_levels()
         memory.totals.record_levels(turn, levels)
-        self._allocated.see(sum(levels.values()))
-        if self._allocated.rises >= _RISES_TO_WANT_STACKS or "leaks" in self.session.sources:
+        is_scheduled = self._schedule.is_on_after(sum(levels.values()))
+        if is_scheduled or "leaks" in self.session.sources:
             self._start_history()
             if self._stack_pace.is_due(self._samples):
                 memory.sample_stacks(turn)
