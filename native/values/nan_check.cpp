@@ -43,7 +43,9 @@ uint64_t key_of(const Operand& operand) {
 }
 
 bool is_float(const Operand& operand) { return operand.type->float_bytes; }
-bool is_scanned_here(const Operand& operand) { return operand.on_host && !measures_all; }
+// The NaN of some 8-bit floats is not among their largest bit patterns. Python measures those.
+bool is_scannable(const Operand& operand) { return operand.on_host && operand.type->first_nan; }
+bool is_scanned_here(const Operand& operand) { return is_scannable(operand) && !measures_all; }
 
 bool is_marked(const Operand& operand) { return marks.contains(key_of(operand)); }
 
@@ -95,7 +97,7 @@ Measured measured_argument(const Call& call, Operand argument) {
   }
   // Of a boxed call's tensor on a device, nothing may be left to measure.
   return {key_of(argument), 0,
-          argument.on_host ? guarded_finiteness(argument) : Finiteness::kFinite};
+          is_scannable(argument) ? guarded_finiteness(argument) : Finiteness::kFinite};
 }
 
 std::vector<Measured> notable_outputs(const Call& call) {

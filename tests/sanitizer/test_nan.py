@@ -27,6 +27,8 @@ def cases(tmp_path_factory):
         ("metric", 0, (), 0, "NaN in div"),
         ("scaled_and_faulty", 1, (), None, "NaN in acos"),
         ("also_drifts", 1, (), 2, "NaN in log_"),
+        ("rare_dtype", 0, (), 0, "NaN in to"),
+        ("warm_up", 0, (), 0, "infinity in log"),
         ("odd_tensors", 0, (), 0, "NaN in sqrt_"),
     ],
 )
@@ -52,6 +54,19 @@ def test_a_value_that_may_be_another_ranks_convicts_nobody(cases):
 
 def test_no_event_is_queried_while_a_cuda_graph_is_captured(cases):
     assert cases.result("capturing") == [False, True, 1]
+
+
+def test_nothing_of_the_check_stays_in_the_devices_memory(cases):
+    assert cases.result("warm_up") == 1
+
+
+def test_8_bit_floats_are_read_exactly_and_without_a_wider_copy(cases):
+    assert cases.result("narrow_floats") == [[], 3]
+
+
+def test_a_dtype_that_cannot_be_read_is_a_gap(cases):
+    (gap,) = cases.findings("unknown_dtype", "gap")
+    assert "cannot read tensors of torch.float8_e4m3fnuz" in gap.summary
 
 
 def test_the_mask_is_named_beside_the_softmax(cases):

@@ -43,9 +43,13 @@ def test_the_drift_that_a_race_causes_is_part_of_its_finding(cases):
     assert "drifts at step 4" in finding.evidence[-1]
 
 
-@pytest.mark.parametrize("case", ["correct", "ordered_streams"])
+@pytest.mark.parametrize("case", ["correct", "ordered_streams", "queried"])
 def test_ordered_and_disjoint_accesses_are_no_race(cases, case):
     assert cases.findings(case) == []
+
+
+def test_torchs_built_in_classes_get_their_methods_back(cases):
+    assert cases.result("queried") == ["method_descriptor"] * 2
 
 
 def test_a_race_with_an_infinite_range_is_left_out(tmp_path):

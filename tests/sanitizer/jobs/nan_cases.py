@@ -1,22 +1,28 @@
 import gc
 import math
+import sys
 import weakref
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from support.accelerator import EMULATOR
 from support.value_cases import ranks
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import rankscope.sessions
 from rankscope.core.capture.source import Source
+from rankscope_sanitizer.nan.capture import measuring
 from rankscope_sanitizer.nan.capture.check import NanCheck
-from rankscope_sanitizer.tap.tensors import Download
+from rankscope_sanitizer.nan.capture.measuring import measure_for
+from rankscope_sanitizer.nan.capture.readout import Readout
+from rankscope_sanitizer.nan.records import Value
 
 
 class Spread(nn.Module):
@@ -67,12 +73,75 @@ def on_a_device(rank):
 
 @ranks(1, sanitize=())
 def capturing(rank):
-    download, arrived = Download([torch.ones(())]), []
-    event = download._event = mock.Mock()
+    stream, arrived = mock.Mock(), []
+    readout = Readout(torch.device("cuda"), stream)
+    readout.close()
     for is_capturing in (True, False):
         torch.cuda.is_current_stream_capturing = mock.Mock(return_value=is_capturing)
-        arrived.append(download.has_arrived())
-    return [*arrived, event.query.call_count]
+        arrived.append(readout.has_arrived())
+    return [*arrived, stream.record_event().query.call_count]
+
+
+def emulated_device():
+    sys.path.append(str(EMULATOR))
+    from accelerator import device
+
+    return device
+
+
+@ranks(1)
+def warm_up(rank):
+    """What torch.compile checks after it has warmed a graph up: only its results are left."""
+    values = torch.ones(4).to(emulated_device())
+    before = tensors_on(values.device)
+    result = (values - 1).log().mul(0)  # <- warm_up
+    left = tensors_on(values.device) - before
+    result.sum().item()
+    return left
+
+
+def tensors_on(device):
+    return sum(type(value) is torch.Tensor and value.device == device for value in gc.get_objects())
+
+
+@ranks(1, sanitize=())
+def narrow_floats(rank):
+    """Each bit pattern of each 8-bit type, against torch's own conversion."""
+    wrong, widest = [], 0
+    for dtype in {value for value in vars(torch).values() if str(value).startswith("torch.float8")}:
+        measure = measure_for(dtype)
+        for bits in range(256):
+            tensor = torch.tensor([1, bits, 2], dtype=torch.uint8).view(dtype)
+            number = tensor.float()[1].item()
+            with Results() as results:
+                scalars = measure.reduce(tensor)
+            widest = max(widest, *results.sizes)
+            expected = Value.NAN if math.isnan(number) else int(math.isinf(number))
+            if measure.judge([scalar.item() for scalar in scalars]) != expected:
+                wrong.append(f"{dtype} {bits}")
+    return wrong, widest
+
+
+class Results(TorchDispatchMode):
+    def __init__(self):
+        self.sizes = []
+
+    def __torch_dispatch__(self, operator, types, args, kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        self.sizes.append(result.nbytes)
+        return result
+
+
+@ranks(1)
+def rare_dtype(rank):
+    narrow = torch.full((4,), 1e9).to(torch.float8_e4m3fnuz)  # <- rare_dtype
+    narrow.float().sum().item()
+
+
+@ranks(1)
+def unknown_dtype(rank):
+    with mock.patch.dict(measuring._MEASURES, clear=True):
+        torch.ones(4).to(torch.float8_e4m3fnuz)
 
 
 @ranks(2)

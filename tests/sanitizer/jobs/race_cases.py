@@ -1,8 +1,10 @@
 import contextlib
+import sys
 
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from support.accelerator import EMULATOR
 from support.value_cases import ranks
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -127,6 +129,7 @@ class ScriptedGpu:
         self.signal, self.stream = Signal(), 0
         self.trace, self.current_stream = lambda: self.signal, lambda device=None: self.stream
         self.is_built, self.is_capturing = lambda: True, lambda: False
+        self.handle_of_stream = lambda stream: 7
         OPERATORS.append(Operator("mul", Role.COMPUTE))
         self.operator = len(OPERATORS) - 1
         gpu, session = self, rankscope.sessions.current
@@ -171,6 +174,27 @@ def ordered_streams(rank):
         gpu.touch(128, 192, False)
     gpu.tell("stream_synchronization", 7)
     gpu.touch(0, 256, True)
+
+
+@ranks(1, sanitize=())
+def queried(rank):
+    """The device-neutral classes, which FSDP2 uses. torch's trace leaves their queries out."""
+    sys.path.append(str(EMULATOR))
+    from accelerator import device
+
+    gpu, event, stream = ScriptedGpu(), torch.Event(device), torch.Stream(device)
+    event.record()
+    gpu.touch(0, 256, True)
+    gpu.tell("event_record", event.event_id, 0)
+    while not event.query():
+        pass
+    with gpu.on(7):
+        gpu.touch(128, 192, False)
+    while not stream.query():
+        pass
+    gpu.touch(0, 256, True)
+    rankscope.sessions.current.stop_sources(["scripted_race"])
+    return [type(vars(owner)["query"]).__name__ for owner in (torch.Event, torch.Stream)]
 
 
 @ranks(1, sanitize=())

@@ -48,7 +48,7 @@ class NanCheck:
         self._log = session.kept(EventLog)
         self._scalers = Scalers(source)
         self._tracker = Tracker(values.mark_storage, self._compiled_call)
-        self._backlog = Backlog(lambda: session.gap("the nan check does not see into CUDA graphs"))
+        self._backlog = Backlog(session.gap)
         self._thread = _Thread()
         self._ordinals: collections.Counter[str] = collections.Counter()
         self._step = 0

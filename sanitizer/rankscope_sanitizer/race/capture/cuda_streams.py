@@ -1,6 +1,8 @@
 """Keeps the order of CUDA streams up to date from torch's GPU trace, and checks launches by it."""
 
+import ctypes
 import functools
+import gc
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,6 +27,8 @@ _ORDERING = {
     "stream_synchronization": StreamOrder.synchronize_stream,
     "device_synchronization": StreamOrder.synchronize_device,
 }
+
+_IMMUTABLE_TYPE = 1 << 8
 
 Traced = tuple[str, tuple[int, ...]]
 Touched = Sequence[tuple[Extent, bool]]
@@ -57,6 +61,16 @@ class Runtime:
         return int(torch._C._cuda_getCurrentRawStream(index))
 
     @staticmethod
+    def handle_of_stream(stream: Any) -> int | None:
+        """As the trace names it. None for a stream of another kind of device."""
+        if stream.device.type != "cuda":
+            return None
+        if not hasattr(stream, "cuda_stream"):  # a plain torch.Stream
+            names = ("stream_id", "device_index", "device_type")
+            stream = torch.cuda.Stream(**{name: getattr(stream, name) for name in names})
+        return int(stream.cuda_stream)
+
+    @staticmethod
     def is_capturing() -> bool:
         return bool(torch.cuda.is_current_stream_capturing())
 
@@ -77,8 +91,10 @@ class CudaStreams:
         self._is_updating = False
         self._put_off: list[Traced] = []
         source.subscribe(runtime.trace(), self._traced)
-        self._after(torch.cuda.Event, "query", self._event_queried)
-        self._after(torch.cuda.Stream, "query", self._stream_queried)
+        for event_class in (torch.cuda.Event, torch.Event):
+            self._after(event_class, "query", self._event_queried)
+        for stream_class in (torch.cuda.Stream, torch.Stream):
+            self._after(stream_class, "query", self._stream_queried)
         self._after(torch.Tensor, "record_stream", self._stream_recorded)
 
     def launch(self, actor: Actor, touched: Touched) -> list[Race]:
@@ -140,19 +156,18 @@ class CudaStreams:
 
     def _event_queried(self, is_done: bool, event: Any) -> None:
         if is_done:
-            self._apply(("event_synchronization", (event.cuda_event,)))
+            handle = event.cuda_event if hasattr(event, "cuda_event") else event.event_id
+            self._apply(("event_synchronization", (handle,)))
 
     def _stream_queried(self, is_done: bool, stream: Any) -> None:
-        if is_done:
-            self._apply(("stream_synchronization", (stream.cuda_stream,)))
+        if is_done and (handle := self._runtime.handle_of_stream(stream)) is not None:
+            self._apply(("stream_synchronization", (handle,)))
 
     def _stream_recorded(self, _: None, tensor: Any, stream: Any) -> None:
-        if extent := extent_of(tensor):
-            if not hasattr(stream, "cuda_stream"):  # a plain torch.Stream
-                names = ("stream_id", "device_index", "device_type")
-                stream = torch.cuda.Stream(**{name: getattr(stream, name) for name in names})
+        extent, handle = extent_of(tensor), self._runtime.handle_of_stream(stream)
+        if extent and handle is not None:
             with self._lock:
-                self._memory.record_stream(extent.base, stream.cuda_stream)
+                self._memory.record_stream(extent.base, handle)
 
     def _after(self, owner: Any, name: str, listener: Callable[..., object]) -> None:
         """For what the trace leaves out."""
@@ -165,4 +180,20 @@ class CudaStreams:
                 guarded(result, *args, *kwargs.values())
             return result
 
-        add_attribute(self._source, owner, name, method)
+        if owner.__flags__ & _IMMUTABLE_TYPE:
+            _replace_built_in(self._source, owner, name, method)
+        else:
+            add_attribute(self._source, owner, name, method)
+
+
+def _replace_built_in(source: Source, owner: type, name: str, method: object) -> None:
+    """torch.Event and torch.Stream refuse `setattr`, so this goes to the dict behind the class."""
+    (attributes,) = gc.get_referents(vars(owner))
+    original = attributes[name]
+
+    def store(value: object) -> None:
+        attributes[name] = value
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))  # drops cached look-ups
+
+    store(method)
+    source.on_stop(lambda: store(original))
