@@ -1,0 +1,69 @@
+"""How long each step and its phases took on the device, from the marks on its streams.
+
+A time runs from one mark to the next, so it includes whatever the device waited for in between.
+"""
+
+import numpy as np
+
+from rankscope.core.model.device_marks import BACKWARD_LABEL, MarkKind
+from rankscope.core.model.run import Rank
+from rankscope.core.model.tables import DEVICE_MARKS, UNKNOWN, Rows, Table
+
+DEVICE_STEPS = Table(
+    "device_steps",
+    np.dtype(
+        [
+            ("step", "<i4"),
+            ("start", "<i8"),
+            ("end", "<i8"),
+            # They add up to the step. Unknown if it has no marked backward pass.
+            ("forward", "<i8"),  # all before a backward pass, so the copying of data as well
+            ("backward", "<i8"),
+            ("optimizer", "<i8"),  # all after the last backward pass
+            ("lag", "<i8"),  # from the host's end of the step to the device's
+        ]
+    ),
+    ("forward", "backward", "optimizer"),
+)
+
+
+def device_steps(rank: Rank) -> Rows:
+    """DEVICE_STEPS, for the steps that the device has finished and whose marks are still there."""
+    marks = rank.table(DEVICE_MARKS)
+    ends = np.flatnonzero(marks["kind"] == MarkKind.STEP)
+    first, last = ends[:-1], ends[1:]
+    reached = marks["reached"]
+    is_whole = (marks["step"][last] == marks["step"][first] + 1) & (reached[first] != UNKNOWN)
+    is_whole &= reached[last] >= reached[first]
+    first, last = first[is_whole], last[is_whole]
+
+    steps = DEVICE_STEPS.rows(len(first))
+    steps["step"] = marks["step"][first]
+    steps["start"], steps["end"] = reached[first], reached[last]
+    steps["lag"] = np.maximum(reached[last] - marks["queued"][last], 0)
+    _add_phases(steps, marks, first, last)
+    return steps
+
+
+def _add_phases(steps: Rows, marks: Rows, first: Rows, last: Rows) -> None:
+    """`first` and `last` are the rows of the marks around each step."""
+    rows = np.flatnonzero((marks["label"] == BACKWARD_LABEL) & (marks["kind"] >= MarkKind.BEGIN))
+    begins, ends = rows[:-1], rows[1:]
+    is_pass = (marks["kind"][begins] == MarkKind.BEGIN) & (marks["kind"][ends] == MarkKind.END)
+    begins, ends = begins[is_pass], ends[is_pass]
+    begin_times, end_times = marks["reached"][begins], marks["reached"][ends]
+
+    # Step i holds the passes from `low[i]` up to `high[i]`.
+    low, high = np.searchsorted(begins, first), np.searchsorted(ends, last)
+    has_pass = high > low
+    elapsed = np.append(0, np.cumsum(end_times - begin_times))
+    backward = (elapsed[high] - elapsed[low])[has_pass]
+    optimizer = steps["end"][has_pass] - end_times[high[has_pass] - 1]
+    forward = (steps["end"] - steps["start"])[has_pass] - backward - optimizer
+
+    # Marks on different streams need not be reached in order.
+    is_ordered = (forward >= 0) & (backward >= 0) & (optimizer >= 0)
+    chosen = np.flatnonzero(has_pass)[is_ordered]
+    steps["forward"][chosen] = forward[is_ordered]
+    steps["backward"][chosen] = backward[is_ordered]
+    steps["optimizer"][chosen] = optimizer[is_ordered]
