@@ -1,8 +1,10 @@
 """Traces a few kernels on the real GPU, and fails unless the dump shows them.
 
-It runs in a process of its own, where a CUPTI that does not suit the driver can crash at no cost.
+`doctor` runs it, in a process of its own. A job never does: it would have to wait, and to share
+its GPU with a second process.
 """
 
+import re
 import sys
 
 import rankscope
@@ -24,7 +26,7 @@ def main() -> str | None:
     events = rank.device_events
     kernels = events[events["kind"] == DeviceKind.KERNEL]
     if len(kernels) < _KERNELS:
-        reasons = [gap.text for gap in run.gaps if "cupti" in gap.text.lower()]
+        reasons = [gap.text for gap in run.gaps if re.search("cupti|kernels", gap.text, re.I)]
         return reasons[0] if reasons else f"{len(kernels)} of {_KERNELS} kernels were seen"
     if (kernels["flags"] & TimeFlag.UNTIMED).any():
         return "the kernels have no times"

@@ -23,6 +23,16 @@ struct ClockAnchor {
   uint64_t calls;
 };
 
+struct Window {
+  Tick opened;
+  Tick closed;
+  Tick ended;
+  uint64_t events_at_close;  // an event between these two that has no launch is not the window's
+  uint64_t events_at_end;
+  int32_t step;
+  uint32_t cause;
+};
+
 constexpr std::string_view kRecordedCalls[] = {
     "Launch",      "Memcpy", "Memset", "Synchronize", "WaitEvent",
     "EventRecord", "Malloc", "Alloc",  "Free",        "GraphInstantiate"};
@@ -104,6 +114,9 @@ ActivityLog::ActivityLog(Recorder& owner, const Library& library)
                               "start:i8,end:i8,correlation:u4,thread:u4,name:string,result:u4"})),
       anchors_(owner.file.ring({"gpu_anchors", sizeof(ClockAnchor), 1 << 13,
                                 "device:i8,before:tick,after:tick,events:u8,calls:u8"})),
+      windows_(owner.file.ring({"gpu_windows", sizeof(Window), 1 << 10,
+                                "opened:tick,closed:tick,ended:tick,events_at_close:u8,"
+                                "events_at_end:u8,step:i4,cause:u4"})),
       driver_names_(read_call_names(Domain::kDriver)),
       runtime_names_(read_call_names(Domain::kRuntime)),
       memset_name_(owner.strings.intern("Memset (Device)")) {
@@ -167,6 +180,26 @@ void ActivityLog::add_anchor() {
     if (!attempt || anchor.after - anchor.before < best.after - best.before) best = anchor;
   }
   anchors_.push(best);
+}
+
+RecordId ActivityLog::open_window() {
+  return windows_.push(Window{now(), 0, 0, 0, 0, recorder.step(), 0});
+}
+
+void ActivityLog::close_window(RecordId id, WindowEnd cause) {
+  if (auto* window = windows_.find<Window>(id)) {
+    store_relaxed(window->events_at_close, events_.head());
+    store_relaxed(window->step, recorder.step());
+    store_relaxed(window->cause, static_cast<uint32_t>(cause));
+    store_release(window->closed, now());
+  }
+}
+
+void ActivityLog::end_window(RecordId id) {
+  if (auto* window = windows_.find<Window>(id)) {
+    store_relaxed(window->events_at_end, events_.head());
+    store_release(window->ended, now());
+  }
 }
 
 ActivityLog::CallNames ActivityLog::read_call_names(Domain domain) {

@@ -37,6 +37,13 @@ struct Status {
   uint32_t timing_lost;
 };
 
+enum class WindowEnd : uint32_t {  // as in core/model/kernel_windows.py
+  kScheduled,
+  kOverBudget,
+  kDetached,
+  kTerminated,
+};
+
 class ActivityLog {
  public:
   // Throws std::length_error if the dump has no room.
@@ -47,6 +54,13 @@ class ActivityLog {
 
   // Reads CUPTI's clock between two readings of ours.
   void add_anchor();
+  RecordId open_window();
+  void close_window(RecordId window, WindowEnd cause);
+  // All of its records have been delivered.
+  void end_window(RecordId window);
+
+  uint64_t events_written() const { return events_.head(); }
+  uint64_t event_capacity() const { return events_.capacity(); }
   uint64_t records_written() const { return events_.head() + calls_.head(); }
   // Kernels without a time since the last that had one.
   uint64_t untimed_streak() const { return untimed_streak_; }
@@ -77,6 +91,7 @@ class ActivityLog {
   Ring& events_;
   Ring& calls_;
   Ring& anchors_;
+  Ring& windows_;
   const CallNames driver_names_;
   const CallNames runtime_names_;
   const StringId memset_name_;

@@ -22,7 +22,18 @@ class BufferPool {
     return spare_;
   }
 
-  void take_back(const uint8_t* buffer) { lent_ &= ~(uint64_t{1} << index_of(buffer)); }
+  void take_back(const uint8_t* buffer) {
+    const uint64_t others = ~(uint64_t{1} << index_of(buffer));
+    lent_ &= others;
+    awaited_ &= others;
+  }
+
+  // A buffer that is lent again later is no longer awaited.
+  void await_all_lent() {
+    awaited_ = ~uint64_t{0};
+    awaited_ &= lent_;
+  }
+  bool awaits_any() const { return awaited_; }
 
   bool owns(const uint8_t* buffer) const { return index_of(buffer) < kBuffers; }
   // It may be lent several times at once, so nothing in it can be trusted.
@@ -38,6 +49,7 @@ class BufferPool {
   }
 
   std::atomic<uint64_t> lent_{0};
+  std::atomic<uint64_t> awaited_{0};
   alignas(8) uint8_t buffers_[kBuffers][kBufferBytes];
   alignas(8) uint8_t spare_[kBufferBytes];
 };

@@ -1,6 +1,7 @@
 #include "cupti/tracer.h"
 
 #include <condition_variable>
+#include <exception>
 #include <optional>
 #include <stdexcept>
 
@@ -15,12 +16,13 @@ using namespace std::chrono_literals;
 
 // The job waits for a switch so that a detailed step has all of its kernels, and no others.
 constexpr auto kLongestSwitch = 500ms;
-constexpr auto kLongestHandOver = 5s;
+constexpr auto kLongestLastFlush = 2s;
 
 struct Wish {
   ActivityLog* log = nullptr;
-  int64_t stall_ns = 0;
+  Limits limits{};
   bool tracing = false;
+  WindowEnd leaves_because = WindowEnd::kDetached;
   uint64_t number = 0;
 };
 
@@ -29,6 +31,9 @@ struct Tracer {
   std::map<Recorder*, ActivityLog*> logs;
   bool was_unclaimed = false;
   bool inherited = false;
+  std::atomic<bool> is_attached{false};
+  std::chrono::nanoseconds patience{0};
+  std::atomic<bool> is_abandoned{false};
 
   std::mutex mutex;
   std::condition_variable wished, granted;
@@ -56,9 +61,13 @@ void serve(Tracer& state) {
   while (served || state.wish.number != state.granted_number) {
     const Wish wish = state.wish;
     lock.unlock();
-    if (wish.log != served) client.reset();
+    if (client && wish.log != served) {
+      client->leave(wish.leaves_because);
+      client.reset();
+    }
     try {
-      if (wish.log && !client) client.emplace(*state.library, *wish.log, wish.stall_ns);
+      if (wish.log && !client)
+        client.emplace(*state.library, *wish.log, wish.limits, state.is_abandoned);
     } catch (const std::bad_alloc&) {  // nothing is traced, and the job goes on
     }
     served = client ? wish.log : nullptr;
@@ -75,26 +84,40 @@ void serve(Tracer& state) {
   state.thread_runs = false;
 }
 
+// Returns whether our thread has carried out every wish so far.
 template <class Change>
-void request(std::chrono::milliseconds patience, Change change) {
+bool request(std::chrono::nanoseconds patience, bool even_if_behind, Change change) {
   Tracer& state = tracer();
   std::unique_lock lock(state.mutex);
   const bool is_behind = state.wish.number != state.granted_number;
   change(state.wish);
-  if (!state.thread_runs && !state.wish.log) return;
+  if (!state.thread_runs && !state.wish.log) return true;
   if (!state.thread_runs) start_background_thread("rankscope-gpu", [&state] { serve(state); });
   state.thread_runs = true;
   const uint64_t number = ++state.wish.number;
   state.wished.notify_one();
-  if (is_behind) return;  // it has kept the job waiting once already
-  state.granted.wait_for(lock, patience, [&] { return state.granted_number >= number; });
+  if (is_behind && !even_if_behind) return false;  // it has kept the job waiting once already
+  return state.granted.wait_for(lock, patience, [&] { return state.granted_number >= number; });
 }
 
 void follow_detail(bool on) {
+  // Detaching ends the window by itself, after its kernels.
+  if (!tracer().is_attached) return;
   try {
-    request(kLongestSwitch, [&](Wish& wish) { wish.tracing = on; });
+    request(kLongestSwitch, false, [&](Wish& wish) { wish.tracing = on; });
   } catch (const std::system_error&) {  // the thread could not start, which `attach` has reported
   }
+}
+
+// NCCL's watchdog meets a CUDA error and lets it end the process, with no exit handler run.
+void flush_when_terminated() {
+  static const std::terminate_handler earlier = std::set_terminate([] {
+    request(kLongestLastFlush, true, [](Wish& wish) {
+      wish.log = nullptr;
+      wish.leaves_because = WindowEnd::kTerminated;
+    });
+    earlier();
+  });
 }
 
 // We hold no subscription, since torch.profiler would find it taken and lose its GPU trace.
@@ -112,26 +135,36 @@ bool is_unclaimed(const Library& library) {
 
 }  // namespace
 
-bool attach(int64_t stall_ns) {
+bool attach(const Limits& limits, bool subscriber_is_idle) {
   Tracer& state = tracer();
   Recorder* recorder = Recorder::active();
   if (!recorder) return true;
   if (state.inherited) throw std::runtime_error("this process was forked from one that used CUPTI");
+  if (state.is_abandoned) throw std::runtime_error("CUPTI has stopped answering");
   if (!state.library) state.library = find_library();
-  // Only once: torch.profiler keeps its subscription when it has finished.
-  state.was_unclaimed = state.was_unclaimed || is_unclaimed(*state.library);
+  state.was_unclaimed = state.was_unclaimed || subscriber_is_idle || is_unclaimed(*state.library);
   if (!state.was_unclaimed) return false;
   ActivityLog*& log = state.logs[recorder];
   if (!log) log = new ActivityLog(*recorder, *state.library);
-  remove_detail_listener(&follow_detail);
-  request(kLongestHandOver, [&](Wish& wish) { wish = {log, stall_ns, false, wish.number}; });
+  flush_when_terminated();
+  rest();
+  state.patience = std::chrono::nanoseconds(limits.patience_ns);
+  request(state.patience, false,
+          [&](Wish& wish) { wish = {log, limits, false, WindowEnd::kDetached, wish.number}; });
+  state.is_attached = true;
   add_detail_listener(&follow_detail);
   return true;
 }
 
-void detach() {
-  remove_detail_listener(&follow_detail);
-  request(kLongestHandOver, [](Wish& wish) { wish.log = nullptr; });
+void rest() { remove_detail_listener(&follow_detail); }
+
+bool detach() {
+  Tracer& state = tracer();
+  const bool was_attached = state.is_attached.exchange(false);
+  rest();
+  return request(state.patience, was_attached, [](Wish& wish) { wish.log = nullptr; });
 }
+
+void abandon() { tracer().is_abandoned = true; }
 
 }  // namespace rankscope::cupti

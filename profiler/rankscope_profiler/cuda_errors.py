@@ -7,6 +7,8 @@ import numpy as np
 
 from rankscope.core.model.finding import Finding, Kind
 from rankscope.core.model.frames import user_frame
+from rankscope.core.model.kernel_windows import KERNEL_WINDOWS, WindowEnd
+from rankscope.core.model.process import Fate
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import UNKNOWN, DeviceKind, Rows, TimeFlag
 from rankscope.core.text import columns, shortened
@@ -24,12 +26,16 @@ _LONGEST_NAME = 48
 def explain(run: Run, finding: Finding) -> Iterable[str]:
     if finding.kind != Kind.CRASH:
         return
-    blamed = [run.ranks[one] for one in (*finding.culprits, *finding.suspects) if one in run.ranks]
-    rank = next((one for one in blamed if _DELAYED_ERROR.search(one.ending.message)), None)
+    blamed = (run.ranks.get(number) for number in (*finding.culprits, *finding.suspects))
+    rank = next((rank for rank in blamed if rank and _has_delayed_error(rank)), None)
     if rank:
         yield "The line that raised may be innocent: CUDA reports a kernel's error at a later call."
         yield from _last_launches(run, rank)
         yield "To stop at the guilty line, run again with CUDA_LAUNCH_BLOCKING=1."
+
+
+def _has_delayed_error(rank: Rank) -> bool:
+    return bool(_DELAYED_ERROR.search(rank.ending.message))
 
 
 def _last_launches(run: Run, rank: Rank) -> Iterator[str]:
@@ -37,9 +43,11 @@ def _last_launches(run: Run, rank: Rank) -> Iterator[str]:
     events = events[(events["launch"] != UNKNOWN) & (events["kind"] < DeviceKind.SYNC)]
     # The host runs ahead, so the kernel may be of the step before. Older ones would mislead.
     events = events[events["step"] >= rank.process.step - 1]
+    if not _unfinished(events).any() and (doubt := _why_not_the_last(rank)):
+        yield doubt
+        return
     if not len(events):
-        how = "--detail always" if rank.process.is_recorded else "`rankscope run --detail always`"
-        yield f"No launches of that step were recorded; {how} records those of every step."
+        yield _not_traced(rank)
         return
     events = events[np.argsort(events["launch"], kind="stable")]
     first_unfinished = events[_unfinished(events)][:1]
@@ -50,6 +58,27 @@ def _last_launches(run: Run, rank: Rank) -> Iterator[str]:
     shown = events[: last + 1][-_LAUNCHES_SHOWN:]
     yield f"The last launches of rank {rank.number} on stream {chosen['stream']}, oldest first:"
     yield from ("  " + line for line in columns(_describe(run, rank, event) for event in shown))
+
+
+def _why_not_the_last(rank: Rank) -> str | None:
+    """Kernels that all finished are innocent, unless the record goes on to the very end."""
+    windows = rank.table(KERNEL_WINDOWS)
+    if len(windows):
+        last = windows[-1]
+        closed_early = UNKNOWN < last["closed"] < rank.ending.time
+        if closed_early and last["cause"] != WindowEnd.TERMINATED:
+            return _not_traced(rank)
+        is_delivered = last["ended"] != UNKNOWN
+    else:
+        is_delivered = rank.ending.fate not in (Fate.SIGNAL, Fate.VANISHED)
+    if is_delivered or not len(rank.device_events):
+        return None
+    return "The last launches are unknown: the process ended before CUPTI had delivered them."
+
+
+def _not_traced(rank: Rank) -> str:
+    how = "--detail always" if rank.process.is_recorded else "`rankscope run --detail always`"
+    return f"No launches of that step were recorded; {how} records those of every step."
 
 
 def _unfinished(events: Rows) -> Rows:

@@ -20,9 +20,18 @@ from typing import NamedTuple
 import rankscope
 from rankscope import catalog, sessions
 from rankscope.core.capture import placement
+from rankscope.core.capture.self_tests import run_self_test
 from rankscope.core.capture.settings import Settings
+from rankscope.core.capture.source import Source, Unavailable
 from rankscope.core.text import columns, printable
+from rankscope_flight_recorder.capture.nccl_counters import NcclCounters, why_no_counters
 from rankscope_flight_recorder.readers.py_spy import PySpyError, dump_threads
+from rankscope_profiler.capture.cupti import Cupti
+from rankscope_profiler.capture.other_profilers import owner_by_environment
+
+_ON_HARDWARE = """\
+A source that is ok is on by default, unless its line says how to turn it on.
+No GPU code of this version has been tested on a real GPU yet; `make test-gpu` does that."""
 
 
 class _Check(NamedTuple):
@@ -53,6 +62,7 @@ def execute(arguments: argparse.Namespace) -> int:
         print(printable(line))
         if check.advice:
             print(f"      {printable(check.advice)}")
+    print(f"\n{_ON_HARDWARE}")
     return int(any(check.state == "FAIL" for check in checks))
 
 
@@ -77,6 +87,8 @@ def _sources(settings: Settings, *, has_torch: bool) -> Iterator[_Check]:
         return
     for source in catalog.sources():
         problem = session.problems.get(source.name)
+        if has_torch and not problem and source.name not in settings.disable:
+            problem = _problem_on_a_gpu(source.name)
         if source.name in settings.disable:
             yield _Check("off", source.name, "turned off by RANKSCOPE_DISABLE")
         elif source.needs_torch and not has_torch:
@@ -84,8 +96,28 @@ def _sources(settings: Settings, *, has_torch: bool) -> Iterator[_Check]:
         elif problem:
             yield _Check("off", source.name, str(problem), problem.advice)
         else:
-            opt_in = f" (with --sanitize {source.name})" if source.is_sanitizer else ""
-            yield _Check("ok", source.name, source.description + opt_in)
+            yield _Check("ok", source.name, source.description + _how_to_turn_on(source))
+
+
+def _problem_on_a_gpu(source: str) -> Unavailable | None:
+    """These sources start at once, and meet their obstacles only when a job uses the GPU."""
+    if source == NcclCounters.name:
+        return why_no_counters(str(sys.modules["torch"].__version__))
+    if source != Cupti.name:
+        return None
+    if owner := owner_by_environment():
+        return Unavailable(f"{owner} is in use", "CUPTI serves one profiler at a time.")
+    if problem := run_self_test("rankscope.gpu_self_test"):
+        return Unavailable(problem, "Add --disable cupti wherever you use --detail or profile().")
+    return None
+
+
+def _how_to_turn_on(source: type[Source]) -> str:
+    if source.is_sanitizer:
+        return f" (with --sanitize {source.name})"
+    if source is Cupti:
+        return " (only with --detail, rankscope.profile or `rankscope kernels`)"
+    return ""
 
 
 def _clock() -> _Check:

@@ -1,8 +1,14 @@
 import pytest
 from support.gpu_standins import Host
 
+BUILDS = [
+    pytest.param(("", 13), id="plain-13"),
+    pytest.param(("address,undefined", 13), id="asan-13", marks=pytest.mark.full),
+    pytest.param(("thread", 12), id="tsan-12", marks=pytest.mark.full),
+]
 
-@pytest.fixture(params=[("address,undefined", 13), ("thread", 12)], ids=["asan-13", "tsan-12"])
+
+@pytest.fixture(params=BUILDS)
 def host(request, tmp_path):
     host = Host(tmp_path, *request.param)
     yield host

@@ -9,9 +9,10 @@ from decimal import Decimal
 import numpy as np
 import pytest
 from support.gpu_standins import (
+    NEVER_NS,
     SOURCES,
     WHEELS,
-    compile_cpp,
+    build,
     cuda_flags,
     cupti_library,
     driver_library,
@@ -21,9 +22,8 @@ from support.samples import shared
 
 from rankscope.core.model.collectives import CollectiveFlag, Op, State
 from rankscope.core.model.tables import UNKNOWN, DeviceKind, SpanKind, TimeFlag
-from rankscope_profiler.summary.overview import summary_json
+from rankscope_profiler.summary.overview import as_json, summarize
 
-NEVER_NS = 10**15
 MILLISECOND = 10**6
 
 
@@ -32,10 +32,10 @@ def traced(host):
     return start(host)
 
 
-def start(host, detail="always", stall_ns=NEVER_NS):
+def start(host, detail="always", **limits):
     host.record(detail)
     host.load_cupti()
-    assert host("attach", stall_ns) == 1
+    assert host.attach(**limits) == 1
     return host
 
 
@@ -55,7 +55,7 @@ def gaps(run):
 
 @pytest.mark.parametrize("major", WHEELS)
 def test_our_declarations_agree_with_the_real_headers(major):
-    compile_cpp("-fsyntax-only", *cuda_flags(major), SOURCES / "cupti_abi_check.cpp")
+    build(f"abi{major}", [SOURCES / "cupti_abi_check.cpp"], "-fsyntax-only", *cuda_flags(major))
 
 
 def commands_for(trace):
@@ -91,7 +91,7 @@ def test_a_replayed_trace_gives_its_counts_and_durations(traced, trace):
     traced("cupti origin", 3600 * 10**9)
     traced.play(commands_for(shared(f"data/{path}")))
     run, _ = finish(traced)
-    summary = summary_json(run)["ranks"][0]["gpu"]
+    summary = as_json(summarize(run))["ranks"][0]["gpu"]
     assert {key: summary[key] for key in expected} == expected
     assert gaps(run) == ""
 
@@ -139,7 +139,7 @@ def test_only_detailed_steps_are_traced(host):
     for step in range(1, 60):
         host("cupti launch work")
         host("step", step)
-    assert host("cupti enabled_kinds") == 0
+    wait_until(lambda: host("cupti enabled_kinds") == 0)
     run, events = finish(host)
     assert events["step"].tolist() == [0, 1, 2, 3, 6, 11, 18, 27, 38, 51]
     assert gaps(run) == ""
@@ -230,7 +230,7 @@ def test_times_stay_right_when_another_profiler_changes_the_clock(traced, clock)
         if turn == 0:
             traced("detach")
             traced("cupti clock", *clock)
-            traced("attach", NEVER_NS)
+            traced.attach()
     wait_until(lambda: traced("cupti held_buffers") == 0)
     run, events = finish(traced)
     marks = run.ranks[0].spans["start"]
@@ -242,7 +242,7 @@ def test_we_stay_off_while_another_tool_is_subscribed(host):
     host.record()
     host.load_cupti()
     host("cupti subscriber 1")
-    assert host("attach", NEVER_NS) == 0
+    assert host.attach() == 0
     assert host("cupti enabled_kinds") == 0
 
 
@@ -261,7 +261,7 @@ def test_another_clients_buffer_is_ignored(traced):
 def test_a_silent_takeover_is_reported(traced):
     traced("cupti launch ours")
     traced("detach")
-    traced("attach", NEVER_NS)
+    traced.attach()
     traced("cupti take_over")
     for step in range(1, 4):
         traced("step", step)
@@ -278,21 +278,106 @@ def test_a_kind_that_cannot_be_enabled_turns_tracing_off(host):
     host.record()
     host.load_cupti()
     host("cupti refuse")
-    host("attach", NEVER_NS)
-    assert host("cupti enabled_kinds") == 0
+    host.attach()
+    wait_until(lambda: host("cupti enabled_kinds") == 0)
     assert "CUPTI's error 14" in gaps(finish(host)[0])
 
 
-def test_a_wedged_driver_does_not_hold_up_the_job(host):
-    host.record("sampled")
-    host.load_cupti()
+def wedge(host):
     host("cupti wedge 1")
-    host("attach", NEVER_NS)
+    wait_until(lambda: host("cupti wedged_calls"))
+
+
+def test_a_wedged_driver_does_not_hold_up_the_job(host):
+    start(host, "sampled", patience_ns=50 * MILLISECOND)
+    wait_until(lambda: host("cupti enabled_kinds"))
+    wedge(host)
     for step in range(1, 120):
         host("step", step)
-    host("detach")
+    assert host("detach") == 0
     host("cupti wedge 0")
-    wait_until(lambda: host("cupti forced_flushes") == 1)
+    wait_until(lambda: host("cupti enabled_kinds") == host("cupti thread_ids") == 0)
+
+
+def test_a_hand_over_is_awaited_even_after_a_switch_that_was_not(host):
+    start(host, "sampled")
+    wedge(host)
+    for step in range(1, 5):
+        host("step", step)
+    host("cupti unwedge_after 100")
+    assert host("detach") == 1
+    assert host("cupti enabled_kinds") == 0
+
+
+def test_a_thread_that_wakes_up_late_leaves_the_next_profiler_alone(host):
+    start(host, patience_ns=50 * MILLISECOND)
+    wait_until(lambda: host("cupti enabled_kinds") == 7)
+    wedge(host)
+    assert host("detach") == 0
+    host("abandon_cupti")
+    host("cupti wedge 0")
+    wait_until(lambda: host("detach") == 1)
+    assert host("cupti enabled_kinds") == 7
+    assert host.attach() == "CUPTI has stopped answering"
+
+
+def test_a_window_keeps_the_ends_of_kernels_that_run_when_it_closes(host):
+    start(host, "sampled")
+    for step in range(1, 4):
+        host("step", step)
+    host("cupti launch_endless slow")
+    host("step 4")
+    wait_until(lambda: host("cupti enabled_kinds") <= 4)
+    host("cupti launch of_the_next_step")
+    host("cupti end_kernels")
+    host("step 5")
+    wait_until(lambda: host("cupti enabled_kinds") == 0)
+    host("step 6")
+    run, events = finish(host)
+    assert (names(run, events), gaps(run)) == (["slow"], "")
+    assert events["end"][0] < run.ranks[0].steps["end"][4]
+
+
+def test_a_window_ends_though_the_gpu_is_never_idle(host):
+    start(host, "sampled")
+    for step in range(1, 4):
+        host("step", step)
+    host("cupti launch traced")
+    host("step 4")
+    wait_until(lambda: host("cupti held_buffers") == 0)
+    host("cupti launch_endless of_the_next_step")
+    wait_until(lambda: host("cupti enabled_kinds") == 0)
+    host("cupti end_kernels")
+    host("step 6")
+    run, events = finish(host)
+    assert (names(run, events), gaps(run)) == (["traced"], "")
+
+
+def test_the_end_of_a_recording_lets_running_kernels_finish(host):
+    start(host, drain_ns=NEVER_NS)
+    wedge(host)
+    host("cupti launch_endless slow")
+    host("cupti end_kernels_at_flush 3")
+    host("cupti unwedge_after 50")
+    run, events = finish(host)
+    assert (names(run, events), gaps(run)) == (["slow"], "")
+
+
+@pytest.mark.parametrize("limit", ["time", "records"])
+def test_a_step_that_never_ends_is_not_traced_for_ever(host, limit):
+    start(host, "sampled", window_ns=1 if limit == "time" else NEVER_NS)
+    host.play(['kernel 1 2 1 7 1 "replayed"'] * (1 if limit == "time" else 1 << 16))
+    wait_until(lambda: host("cupti enabled_kinds") == 0)
+    assert "step 0 was too long to trace" in gaps(host.load())
+    host("step 1")
+    wait_until(lambda: host("cupti enabled_kinds") == 7)
+
+
+def test_the_last_records_are_fetched_when_the_watchdog_ends_the_process(traced):
+    traced("cupti launch_endless faulty")
+    traced.terminate()
+    run = traced.load()
+    assert names(run, run.ranks[0].device_events) == ["faulty"]
 
 
 def test_a_forked_child_keeps_off_cupti_and_off_the_dump(traced, tmp_path):
@@ -305,12 +390,12 @@ def test_a_forked_child_keeps_off_cupti_and_off_the_dump(traced, tmp_path):
 
 def test_what_is_missing_is_named(host):
     host.record()
-    assert host("attach", 1) == "NVIDIA's driver is not loaded"
+    assert host.attach() == "NVIDIA's driver is not loaded"
     host("load", driver_library())
-    assert "has not loaded the CUPTI" in host("attach", 1)
+    assert "has not loaded the CUPTI" in host.attach()
     host("load", cupti_library(host.major, host.sanitizer))
     host("cupti version 140000")
-    assert "version 140000" in host("attach", 1)
+    assert "version 140000" in host.attach()
 
 
 def test_threads_launch_while_buffers_are_delivered(traced):

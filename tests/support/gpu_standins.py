@@ -7,10 +7,12 @@ import os
 import shutil
 import subprocess
 import sys
+import textwrap
 import time
 
 import rankscope
 from rankscope.core.capture.settings import DETAILS
+from support.native_programs import compile_cached
 from support.samples import ROOT
 
 # They are unpacked under build/ and not installed, so torch can never load them.
@@ -28,6 +30,14 @@ SHIPPED = [
     if path.name != "bindings.cpp"
 ]
 LONGEST_WAIT_S = 60
+NEVER_NS = 10**15
+_JOB_START = f"""
+import contextlib, importlib, json, os, select, subprocess, sys, time, types
+from unittest import mock
+import torch, torch.distributed as dist, rankscope
+sys.path.append({str(ROOT / "tests")!r})
+from support.pretend_cuda import *
+"""
 
 
 @functools.cache
@@ -56,22 +66,8 @@ def cuda_flags(major):
     return [f"-isystem{one}" for one in includes] + [f'-DREAL_CUPTI="{real_cupti(major)}"']
 
 
-def compile_cpp(*arguments):
-    command = [os.environ.get("CXX", "c++"), "-std=c++17", f"-I{ROOT}/native", f"-I{SOURCES}"]
-    done = subprocess.run([*command, *arguments], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-
-
 def build(name, sources, *flags):
-    """Rebuilds only after a change to any source that it could depend on."""
-    target = BUILD / name
-    inputs = [__file__, *sources, *SOURCES.glob("*.h"), *ROOT.glob("native/*/*.h")]
-    if not target.exists() or target.stat().st_mtime < max(map(os.path.getmtime, inputs)):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        # As one unit, which reads the standard headers once and not a dozen times.
-        others = [f"-include{source}" for source in sources[1:]]
-        compile_cpp("-g1", *others, *sources[:1], *flags, "-pthread", "-ldl", "-o", target)
-    return target
+    return compile_cached(BUILD / name, sources, f"-I{SOURCES}", "-g1", *flags, "-pthread", "-ldl")
 
 
 def library(folder, name, sources, *flags):
@@ -92,6 +88,17 @@ def driver_library():
     return library("plain", "libcuda.so.1", [], "-xc++", os.devnull)
 
 
+def standin_environment(**extra):
+    """For a job that uses support/pretend_cuda.py."""
+    torch_cuda = library("plain", "libtorch_cuda.so", [SOURCES / "torch_cuda_standin.cpp"])
+    libraries = {"DRIVER": driver_library(), "CUPTI": cupti_library(13), "TORCH_CUDA": torch_cuda}
+    return {**{f"STANDIN_{name}": str(path) for name, path in libraries.items()}, **extra}
+
+
+def standin_job(*parts):
+    return _JOB_START + "".join(map(textwrap.dedent, parts))
+
+
 def wait_until(condition):
     deadline = time.monotonic() + LONGEST_WAIT_S
     while not condition():
@@ -105,7 +112,7 @@ class Host:
     def __init__(self, folder, sanitizer, major):
         self.folder, self.sanitizer, self.major = folder, sanitizer, major
         program = build(
-            f"{sanitizer}/host", [SOURCES / "host.cpp", *SHIPPED], *_sanitized(sanitizer)
+            f"{sanitizer or 'plain'}/host", [SOURCES / "host.cpp", *SHIPPED], *_sanitized(sanitizer)
         )
         self._errors = folder / "stderr.txt"
         with self._errors.open("w") as errors:
@@ -136,6 +143,15 @@ class Host:
         assert self("load", driver_library()) == 0
         assert self("load", cupti_library(self.major, self.sanitizer)) == 0
 
+    def attach(self, stall_ns=NEVER_NS, window_ns=NEVER_NS, drain_ns=0, patience_ns=NEVER_NS):
+        return self("attach", stall_ns, window_ns, drain_ns, patience_ns)
+
+    def terminate(self):
+        """As NCCL's watchdog does: with an exception that nothing catches."""
+        self._process.communicate("terminate\n", timeout=LONGEST_WAIT_S)
+        assert "what():  CUDA error" in self._errors.read_text()
+        self._errors.write_text("")
+
     def load(self):
         return rankscope.load(self.folder / "rank0.rsdump")
 
@@ -144,5 +160,6 @@ class Host:
         self._process.wait()
 
     def close(self):
-        self._process.communicate(timeout=LONGEST_WAIT_S)
+        if not self._process.stdin.closed:
+            self._process.communicate(timeout=LONGEST_WAIT_S)
         assert self._errors.read_text() == ""

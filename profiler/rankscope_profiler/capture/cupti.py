@@ -1,23 +1,36 @@
-"""Traces kernels, copies and their launches through CUPTI, whenever no other profiler wants it."""
+"""Traces kernels, copies and their launches through CUPTI, on request.
 
-import functools
-import os
-import platform
-import sys
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+CUPTI may slow a process for as long as that lives, so nothing here touches it until `profile`, an
+explicit `--detail` or `rankscope kernels` asks for kernels.
+"""
 
-from rankscope.core.capture.import_hook import when_imported
-from rankscope.core.capture.self_tests import cached_self_test
-from rankscope.core.capture.source import Source, Unavailable, forwarding
+import time
+from typing import Any, NamedTuple
+
+from rankscope.core.capture.kernel_requests import KernelRequest, KernelRequestAnswer, read_request
+from rankscope.core.capture.source import Source, Unavailable
 from rankscope.core.capture.torch_support import has_nvidia_driver
+from rankscope.core.capture.wrappers import wrap
+from rankscope_profiler.capture.other_profilers import OtherProfilers
 
-_DRIVER_VERSION = Path("/proc/driver/nvidia/version")
-_NSIGHT_VARIABLES = ("CUDA_INJECTION64_PATH", "NSYS_PROFILING_SESSION_ID")
+_WINDOW_NS = 60 * 10**9
+_DRAIN_NS = 3 * 10**9
+_PATIENCE_NS = 10 * 10**9
+_POLL_S = 1.0
+_STEPLESS_REQUEST_S = 30.0
+_FIRST_CUDA_SAFE_WITH_GRAPHS = (12, 6)
+
 _THE_REST_WORKS = "Everything but GPU kernels is still recorded."
 _IMPORT_A_TRACE = "rankscope reads the traces of torch.profiler and Nsight Systems too."
 _ONE_AT_A_TIME = f"CUPTI serves one profiler at a time. {_IMPORT_A_TRACE}"
+
+
+class _Order(NamedTuple):
+    """A request that is being served."""
+
+    request: KernelRequest
+    first_step: int
+    began: float
 
 
 class Cupti(Source):
@@ -30,82 +43,125 @@ class Cupti(Source):
         from rankscope._native import cupti
 
         _require_nvidia(torch)
-        if self.session.settings.detail == "off":
-            raise Unavailable('detail is "off"', expected=True)
         self._torch, self._native = torch, cupti
-        self._cuda_is_ready = False
-        self._owners: set[str] = set()
+        self._may_attach = self._is_following = False
+        self._problem: Unavailable | None = None
+        """Why this process can trace no more."""
+        self._order: _Order | None = None
+        self._seen_request = read_request(self.session.place.folder)
+        self._next_poll = 0.0
         self.on_stop(cupti.detach)
-        self._share_with_other_profilers()
+        self._others = OtherProfilers(self, self._update)
+        if _cuda_version(torch) < _FIRST_CUDA_SAFE_WITH_GRAPHS:
+            for method in ("capture_begin", "replay"):
+                wrap(self, torch.cuda.CUDAGraph, method, self.guard(self._before_unsafe_graph))
+        self.subscribe(self.session.settings_applied, lambda _: self._update())
+        self.subscribe(self.session.step_finished, self._poll)
+        self.subscribe(self.session.collectives_counted, self._poll)
+        # Initialising CUDA ourselves would break a job that is yet to fork.
         if torch.cuda.is_initialized():
             self._on_cuda_ready()
         else:
-            # Initialising CUDA ourselves would break a job that is yet to fork.
             torch.cuda._lazy_call(self.guard(self._on_cuda_ready))
 
     def finish(self) -> None:
-        self._cuda_is_ready = False
+        self._may_attach = False
         self._native.detach()
+        if self._order:
+            self._answer()
 
     def _on_cuda_ready(self) -> None:
-        if any(name in os.environ for name in _NSIGHT_VARIABLES):
-            raise Unavailable("the job runs under Nsight", _ONE_AT_A_TIME)
-        if problem := cached_self_test("rankscope.gpu_self_test", _installation(self._torch)):
-            raise Unavailable(
-                problem, f"{_THE_REST_WORKS} To try again, delete ~/.cache/rankscope."
-            )
-        self._cuda_is_ready = True
-        self._attach()
+        self._may_attach = True
+        self._update()
+
+    def _before_unsafe_graph(self, *_: object, **__: object) -> None:
+        if not self._problem:
+            reason = "before CUDA 12.6, tracing can hang a job that uses CUDA graphs"
+            self._problem = Unavailable(reason, "Use a torch that is built for a newer CUDA.")
+            self._update()
+
+    def _update(self) -> None:
+        """Attaches to CUPTI, rests or lets go of it, as things now stand."""
+        if not self._may_attach:
+            return
+        settings = self.session.settings
+        is_wanted = bool(self._order) or (settings.traces_kernels and settings.detail != "off")
+        if self._obstacle():
+            self._let_go()
+        elif is_wanted and not self._is_following:
+            self._attach()
+        elif self._is_following and not is_wanted:
+            self._native.rest()
+            self._is_following = False
+        if is_wanted and (obstacle := self._obstacle()):
+            self.session.gap(f"GPU kernels were not recorded: {obstacle}", obstacle.advice)
+
+    def _obstacle(self) -> Unavailable | None:
+        if owner := self._others.owner:
+            return Unavailable(f"{owner} was in use", _ONE_AT_A_TIME)
+        return self._problem
 
     def _attach(self) -> None:
-        if self._owners or not self._cuda_is_ready:
-            return
         # Half, so that the records are in the dump by the time that the hang is reported.
         stall_ns = int(min(self.session.settings.hang_after, 1e6) * 1e9 / 2)
+        limits = stall_ns, _WINDOW_NS, _DRAIN_NS, _PATIENCE_NS
         try:
-            attached = self._native.attach(stall_ns)
+            if self._native.attach(*limits, OtherProfilers.kineto_has_run):
+                self._is_following = True
+            else:
+                self._problem = Unavailable("another profiler was in use", _ONE_AT_A_TIME)
         except (RuntimeError, ValueError) as error:
-            raise Unavailable(str(error), _THE_REST_WORKS) from error
-        if not attached:
-            self._report("another profiler")
+            self._problem = Unavailable(str(error), _THE_REST_WORKS)
 
-    def _share_with_other_profilers(self) -> None:
-        kineto = self._torch.autograd.profiler
-        self._share("torch.profiler", kineto, "_prepare_profiler", "_disable_profiler")
-        if self._torch.autograd._profiler_enabled():
-            self._yield_to("torch.profiler")
-        for module, hook in (
-            ("torch.profiler._cupti_monitor", self._share_with_monitor),
-            ("triton.profiler", functools.partial(self._yield_to, "Triton's Proton")),
-        ):
-            self.on_stop(when_imported(module, self.guard(hook)))
+    def _let_go(self) -> None:
+        # Also if it was an earlier recording that attached: its thread may still be at work.
+        self._is_following = False
+        if not self._native.detach():
+            self._native.abandon()
 
-    def _share_with_monitor(self) -> None:
-        module = sys.modules["torch.profiler._cupti_monitor"]
-        self._share("torch's CUPTI monitor", module.CuptiMonitor, "start", "stop")
-        if module.get_monitor():
-            self._yield_to("torch's CUPTI monitor")
+    def _poll(self, _: int) -> None:
+        if self._order and self._is_served(self._order):
+            self._answer()
+            self._update()
+        if time.monotonic() < self._next_poll or self._order or not self._may_attach:
+            return
+        self._next_poll = time.monotonic() + _POLL_S
+        request = read_request(self.session.place.folder)
+        if request is None or request == self._seen_request:
+            return
+        if self._torch.cuda.is_current_stream_capturing():
+            return
+        self._seen_request = request
+        if not request.ranks or (self.session.process.get("rank") or 0) in request.ranks:
+            self._serve(request)
 
-    def _share(self, owner: str, holder: Any, begins: str, ends: str) -> None:
-        give_way = self.guard(lambda *_, **__: self._yield_to(owner))
-        resume = self.guard(lambda: self._resume_after(owner))
-        self.patch(holder, begins, forwarding(getattr(holder, begins), give_way))
-        self.patch(holder, ends, _followed_by(getattr(holder, ends), resume))
+    def _serve(self, request: KernelRequest) -> None:
+        step = self.recorder.step
+        # The step that has begun would be traced only in part. Without steps, all is step 0.
+        self._order = _Order(request, step + 1 if step else 0, time.monotonic())
+        self._update()
+        if self._obstacle():
+            self._answer()
+        else:
+            self._native.request_detailed_steps(request.steps)
 
-    def _yield_to(self, owner: str) -> None:
-        self._owners.add(owner)
-        self._native.detach()
-        self._report(owner)
+    def _is_served(self, order: _Order) -> bool:
+        if self.recorder.step == 0:
+            return time.monotonic() - order.began >= _STEPLESS_REQUEST_S
+        return self.recorder.step >= max(order.first_step, 1) + order.request.steps
 
-    def _resume_after(self, owner: str) -> None:
-        # torch.profiler then finalizes CUPTI on a thread of its own, under any call of ours.
-        if os.environ.get("TEARDOWN_CUPTI") == "1":
-            raise Unavailable(f"{owner} shuts CUPTI down when it ends", "Unset TEARDOWN_CUPTI.")
-        self._owners.discard(owner)
-        self._attach()
+    def _answer(self) -> None:
+        assert self._order
+        request, first_step, _ = self._order
+        self._order = None
+        problem = str(self._obstacle() or "")
+        self.session.record(
+            KernelRequestAnswer(request=request.id, first_step=first_step, problem=problem)
+        )
 
-    def _report(self, owner: str) -> None:
-        self.session.gap(f"GPU kernels were not recorded while {owner} ran", _ONE_AT_A_TIME)
+
+def _cuda_version(torch: Any) -> tuple[int, ...]:
+    return tuple(int(part) for part in torch.version.cuda.split(".")[:2])
 
 
 def _require_nvidia(torch: Any) -> None:
@@ -118,21 +174,3 @@ def _require_nvidia(torch: Any) -> None:
     if not has_nvidia_driver():
         advice = "In a container, pass the GPUs in (docker run --gpus all)."
         raise Unavailable("there is no NVIDIA GPU or driver here", advice, expected=True)
-
-
-def _installation(torch: Any) -> str:
-    try:
-        driver = _DRIVER_VERSION.read_text(errors="replace")
-    except OSError:
-        driver = ""
-    return f"{platform.node()} {driver} {torch.__version__} {torch.__file__}"
-
-
-def _followed_by(original: Callable[..., Any], after: Callable[[], object]) -> Callable[..., Any]:
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return original(*args, **kwargs)
-        finally:
-            after()
-
-    return functools.wraps(original)(forward)

@@ -12,9 +12,10 @@ import time
 from pathlib import Path
 
 IN_SELF_TEST = "RANKSCOPE_IN_SELF_TEST"
-_TIME_LIMIT_S = 120
+_TIME_LIMIT_S = 45
+"""Below the default hang-after, or the ranks of other hosts would blame this one."""
 _FAILURE_KEPT_S = 900
-"""Long enough for the ranks that wait their turn. The cause may pass, such as a full GPU."""
+"""Long enough for the ranks that wait their turn. The cause may pass, such as a busy host."""
 _JOB_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
 """Prefixes. The first also covers our own settings, so that the test runs with the defaults."""
 
@@ -32,13 +33,10 @@ def cached_self_test(module: str, installation: str) -> str | None:
         cache.seek(0)
         problem: str | None
         with contextlib.suppress(ValueError, TypeError):
-            problem, found_at = json.load(cache)
-            if problem is None or abs(time.time() - found_at) < _FAILURE_KEPT_S:
+            problem, tested_at = json.load(cache)
+            if problem is None or abs(time.time() - tested_at) < _FAILURE_KEPT_S:
                 return None if problem is None else str(problem)
-        try:
-            problem = _run(module)
-        except subprocess.TimeoutExpired:
-            problem = f"its self-test took over {_TIME_LIMIT_S} s"
+        problem = run_self_test(module, CUDA_VISIBLE_DEVICES="")  # the GPUs are the job's
         cache.truncate(0)
         json.dump([problem, time.time()], cache)
         return problem
@@ -57,23 +55,28 @@ def _cache_file(name: str) -> Path:
     return path
 
 
-def _run(module: str) -> str | None:
+def run_self_test(module: str, **variables: str) -> str | None:
+    """Why `python -m module` fails here, or None."""
     environment = {
         name: value for name, value in os.environ.items() if not name.startswith(_JOB_VARIABLES)
     }
     # The job may have found its torch through a relative path, or one that it added itself.
     environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+    environment[IN_SELF_TEST] = f"{os.environ.get(IN_SELF_TEST, '')} {module}"
     with tempfile.TemporaryDirectory() as scratch:
-        result = subprocess.run(
-            [sys.executable, "-m", module],
-            env={**environment, IN_SELF_TEST: f"{os.environ.get(IN_SELF_TEST, '')} {module}"},
-            cwd=scratch,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_TIME_LIMIT_S,
-        )
+        try:
+            result = subprocess.run(
+                [sys.executable, "-m", module],
+                env={**environment, **variables},
+                cwd=scratch,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=_TIME_LIMIT_S,
+            )
+        except subprocess.TimeoutExpired:
+            return f"its self-test took over {_TIME_LIMIT_S} s"
     if result.returncode == 0:
         return None
     last_words = result.stderr.strip().rpartition("\n")[2][:200]

@@ -11,6 +11,7 @@ from rankscope.core.dump.translator import Translator
 from rankscope.core.model.collectives import CollectiveFlag, State
 from rankscope.core.model.columns import remap
 from rankscope.core.model.kernel_names import runs_a_collective
+from rankscope.core.model.kernel_windows import KERNEL_WINDOWS, WindowEnd
 from rankscope.core.model.run import Gap, Rank
 from rankscope.core.model.tables import (
     COLLECTIVES,
@@ -37,11 +38,13 @@ _STATUS_COLUMNS = {
     "timing_lost": "u4",
 }
 _CLOCK_ERROR_NS = 1_000_000
+_NEVER = np.iinfo(np.int64).max
 
 
 def provide_gpu_tables(translator: Translator, rank: Rank) -> None:
     for status in translator.dump.records("gpu_status", **_STATUS_COLUMNS)[:1]:
         translator.run.gaps += [Gap(text, rank.number) for text in _losses(status)]
+        translator.run.gaps += _cut_windows(rank)
         began = translator.clock.time(int(status["began"])) - _CLOCK_ERROR_NS
         records = _GpuRecords(translator, rank, began)
         rank.provide(OPERATORS.name, records.operators)
@@ -81,8 +84,9 @@ class _GpuRecords:
         events = self._events(calls).events
         linked = self._link(events, calls, rows)
         doubtful = np.isin(linked, linked[events["flags"] != 0])
-        kernels, linked = (one[(linked != UNKNOWN) & ~doubtful] for one in (events, linked))
-        rows["start"][linked], rows["end"][linked] = np.iinfo(np.int64).max, 0
+        trusted = (linked != UNKNOWN) & ~doubtful
+        kernels, linked = events[trusted], linked[trusted]
+        rows["start"][linked], rows["end"][linked] = _NEVER, 0
         np.minimum.at(rows["start"], linked, kernels["start"])
         np.maximum.at(rows["end"], linked, kernels["end"])
         rows["state"][linked[rows["state"][linked] == State.ISSUED]] = State.DONE
@@ -91,7 +95,7 @@ class _GpuRecords:
         return rows
 
     def _calls(self) -> Rows:
-        rows, seen = self._read(OPERATORS, "calls")
+        rows, seen, _ = self._read(OPERATORS, "calls")
         if len(rows):
             rows["start"], rows["end"] = self._clock.to_rank(rows["start"], rows["end"], seen)
         rows = rows[rows["start"] >= self._began]
@@ -100,21 +104,36 @@ class _GpuRecords:
         return rows
 
     def _events(self, operators: Rows) -> device_time.Normalized:
-        rows, seen = self._read(DEVICE_EVENTS, "events")
+        rows, seen, ids = self._read(DEVICE_EVENTS, "events")
+        launches = operators["correlation"][operators["kind"] == SpanKind.RUNTIME]
+        # A sync without a call is the query of an event, as by a watchdog, and waits for nothing.
+        needs_launch = self._came_while_closing(ids) | (rows["kind"] == DeviceKind.SYNC)
+        is_kept = np.isin(rows["correlation"], launches) | ~needs_launch
+        rows, seen = rows[is_kept], seen[is_kept]
         strings = self._translator.run.strings
-        rows["name"] = remap(rows["name"], lambda one: strings.intern(_readable(strings[one])))
+        rows["name"] = remap(rows["name"], lambda name: strings.intern(_readable(strings[name])))
         rows["kind"][rows["kind"] > DeviceKind.SYNC] = DeviceKind.ANNOTATION
         clock = self._clock if len(rows) else None
         return device_time.normalize(rows, operators, began=self._began, clock=clock, seen=seen)
 
-    def _read(self, table: Table, ring: str) -> tuple[Rows, Rows]:
-        """With the time by which each had been delivered. None has a time without an anchor."""
+    def _came_while_closing(self, ids: Rows) -> Rows:
+        """Kernels stay traced until a window's own have ended, but launches do not."""
+        windows = self._rank.table(KERNEL_WINDOWS)
+        windows = windows[windows["closed"] != UNKNOWN]
+        last_ids = np.where(windows["ended"] == UNKNOWN, _NEVER, windows["events_at_end"])
+        numbers = ids.astype(np.int64)
+        latest_closed = np.searchsorted(windows["events_at_close"], numbers)
+        return np.asarray(numbers <= np.append(0, last_ids)[latest_closed])
+
+    def _read(self, table: Table, ring: str) -> tuple[Rows, Rows, Rows]:
+        """The rows, the time by which each was delivered, and their ids in the ring."""
         records = self._translator.dump.records(f"gpu_{ring}", **_EVENT_COLUMNS)
-        records = records if len(self._anchors) else records[:0]
+        if not len(self._anchors):  # then no record has a time
+            records = records[:0]
         read_at = self._translator.clock.times(self._anchors["after"])
         following = np.searchsorted(self._anchors[ring], records[ID])
-        seen = np.append(read_at + _CLOCK_ERROR_NS, np.iinfo(np.int64).max)[following]
-        return self._translator.rows(table, f"gpu_{ring}", records), seen
+        seen = np.append(read_at + _CLOCK_ERROR_NS, _NEVER)[following]
+        return self._translator.rows(table, f"gpu_{ring}", records), seen, records[ID]
 
     @functools.cached_property
     def _anchors(self) -> Rows:
@@ -130,21 +149,23 @@ class _GpuRecords:
     def _steps_at(self, times: Rows) -> Rows:
         steps = self._rank.steps
         numbers = np.append(steps["step"], np.int64(self._rank.process.step).astype(np.int32))
-        found: Rows = numbers[np.searchsorted(steps["end"], times)]
-        return np.where(times < steps["start"][0], UNKNOWN, found) if len(steps) else found
+        step_at: Rows = numbers[np.searchsorted(steps["end"], times)]
+        return np.where(times < steps["start"][0], UNKNOWN, step_at) if len(steps) else step_at
 
     def _link(self, events: Rows, operators: Rows, collectives: Rows) -> Rows:
         """An NCCL kernel carries out the collective that its thread had last issued."""
         strings = self._translator.run.strings
-        is_nccl = remap(events["name"], lambda one: runs_a_collective(strings[one]))
+        is_nccl = remap(events["name"], lambda name: runs_a_collective(strings[name]))
         kernels = np.flatnonzero(is_nccl & (events["launch"] != UNKNOWN) & (events["graph"] == 0))
         launches = operators[events["launch"][kernels]]
         linked = np.full(len(events), UNKNOWN, np.int32)
         for thread in np.unique(launches["thread"]).tolist():
-            own = np.flatnonzero(collectives["thread"] == thread)
+            issued = np.flatnonzero(collectives["thread"] == thread)
             mine = launches["thread"] == thread
-            latest = np.searchsorted(collectives["issued"][own], launches["start"][mine], "right")
-            linked[kernels[mine]] = np.append(UNKNOWN, own)[latest]
+            latest = np.searchsorted(
+                collectives["issued"][issued], launches["start"][mine], "right"
+            )
+            linked[kernels[mine]] = np.append(UNKNOWN, issued)[latest]
         # Code that calls NCCL directly would otherwise extend a collective of an earlier step.
         chosen = collectives[linked[linked != UNKNOWN]]
         fits = (chosen["flags"] == CollectiveFlag.ON_DEVICE) & (
@@ -170,6 +191,18 @@ def _place_syncs(events: Rows) -> None:
         events["device"][is_sync] = remap(
             events["stream"][is_sync], lambda stream: devices.get(stream, busiest)
         )
+
+
+def _cut_windows(rank: Rank) -> list[Gap]:
+    windows = rank.table(KERNEL_WINDOWS)
+    steps = windows["step"][windows["cause"] == WindowEnd.OVER_BUDGET]
+    if not len(steps):
+        return []
+    text = f"step {steps[0]} was too long to trace all of its GPU kernels"
+    if len(steps) > 1:
+        text += f", and so were {counted(len(steps) - 1, 'other step')}"
+    advice = "If that is no single step, call recording.step() after each."
+    return [Gap(text, rank.number, advice)]
 
 
 def _losses(status: np.void) -> list[str]:

@@ -13,6 +13,7 @@
 #include <set>
 #include <sstream>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "cupti_records.h"
@@ -22,7 +23,7 @@ namespace {
 struct Buffer {
   uint8_t* data = nullptr;
   size_t size = 0, used = 0;
-  bool running = false;                // it holds a kernel that has not ended
+  std::vector<RealKernel*> running;    // its kernels that have no end yet
   std::map<std::string, char*> names;  // they live no longer than the buffer
 };
 
@@ -38,8 +39,10 @@ struct State {
   std::set<int> kinds, muted_calls;
   std::deque<Buffer> buffers;
   bool sealed = true, subscribed = false, wedged = false, refuses = false;
+  int wedged_calls = 0, version_calls = 0;
   size_t dropped = 0;
-  int forced_flushes = 0;
+  int forced_flushes = 0, flushes_until_kernels_end = -1;
+  bool kernels_ended_unseen = false;
   int64_t origin = 0, shift = 0;
   double rate = 1;
   std::mt19937 random;
@@ -126,7 +129,23 @@ void add_kernel(const std::string& name, int64_t start, int64_t end, uint32_t co
   kernel->name = shared_name = shared_name ? shared_name : strdup(name.c_str());
   kernel->streamId = stream;
   kernel->graphId = graph;
-  state.buffers.back().running |= running;
+  if (running) state.buffers.back().running.push_back(kernel);
+}
+
+// While the kind is off, CUPTI misses their end, and takes the moment at which it is on again.
+void end_kernels() {
+  state.kernels_ended_unseen = !state.kinds.count(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL);
+  if (state.kernels_ended_unseen) return;
+  for (Buffer& buffer : state.buffers) {
+    for (RealKernel* kernel : std::exchange(buffer.running, {})) kernel->end = device_time();
+  }
+}
+
+void unwedge_after(int milliseconds) {
+  std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds));
+  std::lock_guard lock(state.mutex);
+  state.wedged = false;
+  state.unwedged.notify_all();
 }
 
 template <class Record>
@@ -191,7 +210,7 @@ void flush(bool forced) {
   std::vector<Buffer> due;
   auto lock = enter();
   for (auto at = state.buffers.begin(); at != state.buffers.end();) {
-    if (at->running && !forced) {
+    if (!at->running.empty() && !forced) {
       ++at;
       continue;
     }
@@ -236,10 +255,18 @@ extern "C" long standin(const char* line) {
   if (command == "held_buffers") return state.buffers.size();
   if (command == "enabled_kinds") return state.kinds.size();
   if (command == "forced_flushes") return state.forced_flushes;
+  if (command == "wedged_calls") return state.wedged_calls;
+  if (command == "version_calls") return state.version_calls;
   if (command == "subscribed") return state.subscribed;
   if (command == "thread_ids") return state.thread_ids;
   if (command == "launch" || command == "launch_endless")
     launch(words, command != "launch");
+  else if (command == "end_kernels")
+    end_kernels();
+  else if (command == "end_kernels_at_flush")
+    words >> state.flushes_until_kernels_end;
+  else if (command == "unwedge_after")
+    std::thread(unwedge_after, (words >> number, number)).detach();
   else if (command == "origin")
     state.origin = device_time() + (words >> number, number);
   else if (command == "new_buffer")
@@ -264,7 +291,7 @@ extern "C" long standin(const char* line) {
 }
 
 CUptiResult cuptiGetVersion(uint32_t* version) {
-  return enter(), *version = state.version, CUPTI_SUCCESS;
+  return enter(), ++state.version_calls, *version = state.version, CUPTI_SUCCESS;
 }
 
 CUptiResult cuptiGetTimestamp(uint64_t* time) {
@@ -314,6 +341,7 @@ CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) {
   if (state.refuses && kind == CUPTI_ACTIVITY_KIND_MEMSET) return CUPTI_ERROR_NOT_COMPATIBLE;
   if (kind == CUPTI_ACTIVITY_KIND_RUNTIME) state.muted_calls.clear();
   state.kinds.insert(kind);
+  if (state.kernels_ended_unseen) end_kernels();
   return CUPTI_SUCCESS;
 }
 
@@ -336,7 +364,10 @@ CUptiResult cuptiActivityGetNumDroppedRecords(CUcontext, uint32_t, size_t* dropp
 CUptiResult cuptiActivityFlushAll(uint32_t flags) {
   require(!in_callback, "a flush within a callback");
   auto lock = enter();
+  ++state.wedged_calls;
   state.unwedged.wait(lock, [] { return !state.wedged; });
+  --state.wedged_calls;
+  if (state.flushes_until_kernels_end >= 0 && !state.flushes_until_kernels_end--) end_kernels();
   state.forced_flushes += flags == CUPTI_ACTIVITY_FLAG_FLUSH_FORCED;
   lock.unlock();
   flush(flags == CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);

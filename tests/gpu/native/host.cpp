@@ -82,7 +82,7 @@ long fork_child() {
   cupti::detach();
   Recorder::create(path, kDefaultDumpBytes).activate();
   try {
-    cupti::attach(1);
+    cupti::attach({1, 1, 1, 1}, false);
   } catch (const std::runtime_error&) {
     _exit(0);
   }
@@ -147,8 +147,10 @@ const std::map<std::string, std::function<long()>> kCommands = {
     {"step", ACTION(finish_step(next()))},
     {"now", QUERY(recorder->end_span(recorder->begin_span(SpanKind::kUser, 0, 0)), 0)},
     {"fork", fork_child},
-    {"attach", QUERY(cupti::attach(next()))},
-    {"detach", ACTION(cupti::detach())},
+    {"attach", QUERY(cupti::attach({next(), next(), next(), next()}, false))},
+    {"detach", QUERY(cupti::detach())},
+    {"abandon_cupti", ACTION(cupti::abandon())},
+    {"terminate", ACTION(std::thread([] { throw std::runtime_error("CUDA error"); }).join())},
     {"cupti", QUERY(standin(rest().c_str()))},
     {"race_kernels", race_kernels},
     {"race_collectives", race_collectives},
@@ -182,6 +184,7 @@ const std::map<std::string, std::function<long()>> kCommands = {
        return nccl::follow_collective(id, 0, next()), 0L;
      }},
     {"abandon", ACTION(nccl::abandon_group(next()))},
+    {"abort", ACTION(nccl::abort_group(next()))},
     {"pause", ACTION(nccl::pause_counters(next()))},
 };
 
