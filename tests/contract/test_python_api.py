@@ -44,7 +44,7 @@ def test_the_hook_that_ray_is_given_by_name():
 def test_a_findings_attributes_and_kinds():
     names = {field.name for field in dataclasses.fields(Finding) if field.name[0] != "_"}
     assert " ".join(sorted(names)) == (
-        "advice culprits evidence kind locations machines step summary suspects victims"
+        "advice cause culprits evidence kind locations machines step summary suspects victims"
     )
     kinds = collections.defaultdict(list)
     for kind in sorted(Kind):
