@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rankscope import sessions
-from rankscope.core.capture.identity import Standing
+from rankscope.core.capture.identity import MOST_LINKS, Standing
+from rankscope.core.capture.interruptions import contained
 from rankscope.core.capture.settings import Settings, split_names
 from rankscope.core.capture.source import shield
 from rankscope.core.capture.stalls import unless_stalled
@@ -59,7 +60,7 @@ class Recording:
         self._outer = (outer.settings, list(outer.sources)) if outer else None
         if outer:
             # A process has one dump. It is linked from here, where the caller will look for it.
-            _link_into(Path(settings.output), Path(outer.settings.output, outer.path.name))
+            _link_into(Path(settings.output), outer)
             settings = dataclasses.replace(settings, output=outer.settings.output)
         self._session = sessions.begin(settings)
         if self._session:
@@ -81,6 +82,8 @@ class Recording:
             sessions.begin(settings)
         else:
             sessions.end()
+        if session.place.is_mirrored:
+            _update_mirror(session)
 
     def step(self, number: int | None = None) -> None:
         """Says that a step has finished. `number` sets how many have, as for a resumed job."""
@@ -127,11 +130,28 @@ _begin_span, _end_span = (
 )
 
 
-def _link_into(folder: Path, dump: Path) -> None:
-    def link() -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / dump.name).symlink_to(dump)
+def _link_into(folder: Path, session: "Session") -> None:
+    dump = Path(session.settings.output, session.path.name)
+    link = folder / dump.name
 
-    if folder != dump.parent:
-        with contextlib.suppress(OSError, RuntimeError):  # the latter if no thread can start
-            unless_stalled(folder, link)
+    def make_link() -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(dump)
+
+    if folder == dump.parent:
+        return
+    with contextlib.suppress(OSError, RuntimeError):  # the latter if no thread can start
+        unless_stalled(folder, make_link)
+        links = session.process.get("links", [])
+        if len(links) < MOST_LINKS:
+            session.describe(links=[*links, str(link)])  # so that `--keep` spares the dump
+
+
+def _update_mirror(session: "Session") -> None:
+    """The caller may read the folder in its very next line, before the watcher's next copy."""
+    from rankscope.core.dump.snapshots import write_snapshot
+
+    output = session.place.real_output
+    target = output / session.path.name
+    with contained():  # if the folder is full or gone, the watcher tries again and says so
+        unless_stalled(output, lambda: write_snapshot(session.path, target, is_live=True))

@@ -1,5 +1,6 @@
 """Runs the job with a watcher beside it, and gives the verdict at its end."""
 
+import collections
 import contextlib
 import dataclasses
 import os
@@ -15,15 +16,18 @@ from typing import TextIO
 from rankscope.core.capture import placement
 from rankscope.core.capture.settings import Settings
 from rankscope.core.capture.stalls import Stalled, unless_stalled
-from rankscope.core.dump.attempts import Attempt
+from rankscope.core.dump.attempts import Attempt, jobs_among, main_attempt
 from rankscope.core.dump.reader import OtherAttempt, run_of
 from rankscope.core.errors import UsageError
 from rankscope.core.model.process import Fate
 from rankscope.core.model.run import Run
-from rankscope.launch.job import Job, require_linux
+from rankscope.core.scratch import remove_scratch
+from rankscope.core.text import counted
+from rankscope.launch.job import Job, command_id, require_linux
 from rankscope.verdict import find_all
-from rankscope.watch import housekeeping
+from rankscope.watch import housekeeping, recovery
 from rankscope.watch.announcer import Announcer
+from rankscope.watch.attempt_files import dumps_in
 from rankscope.watch.host_lock import remove_host_lock, take_host_lock
 from rankscope.watch.watcher import POLL_S, Watcher
 
@@ -43,6 +47,7 @@ class Policy:
 
 
 def supervise(command: Sequence[str], settings: Settings, policy: Policy) -> int:
+    """The command's exit status, or minus the signal that it died of."""
     require_linux()
     output, run_id = Path(os.path.abspath(settings.output)), os.urandom(8).hex()
     with contextlib.ExitStack() as undo:
@@ -60,30 +65,44 @@ def supervise(command: Sequence[str], settings: Settings, policy: Policy) -> int
         job = Job(command, dataclasses.replace(settings, output=str(output)), run_id)
         undo.callback(job.signals.close)
         announcer = Announcer(place.real_output, policy.on_hang, policy.stream)
-        watching = _Watching(
-            Watcher(place.real_output, run_id, place.folder, announcer), job, policy
-        )
+        watcher = Watcher(place.real_output, run_id, place.folder, announcer)
+        watching = _Watching(watcher, job, policy, (run_id, command_id(command)))
+        recovering = threading.Thread(target=_recover, args=(place, announcer), daemon=True)
+        undo.callback(remove_scratch)  # of a thread that we do not wait for
         watching.start()
+        recovering.start()
         status = job.wait()
         watching.job_ended.set()
-        _await_verdict(watching, job.signals.received)
+        _await([watching, recovering], job.signals.received)
     return ABORTED if watching.aborted else status
 
 
-def _await_verdict(watching: threading.Thread, signals: list[int]) -> None:
+def _recover(place: placement.Place, announcer: Announcer) -> None:
+    """Cleans up after earlier jobs whose watchers were killed."""
+    with contextlib.suppress(OSError):
+        brought = recovery.bring_stranded_dumps_home(place)
+        for folder, count in collections.Counter(dump.parent for dump in brought).items():
+            announcer.say(f"moved {counted(count, 'dump')} of a killed job to {folder}")
+        if not place.is_mirrored:
+            recovery.shrink_abandoned_dumps(place.folder, dumps_in(place.folder))
+
+
+def _await(threads: list[threading.Thread], signals: list[int]) -> None:
     """A further Ctrl-C or SIGTERM cuts it short, but not the one that has just ended the job."""
     signals.clear()
     deadline = time.monotonic() + _VERDICT_LIMIT_S
-    while watching.is_alive() and time.monotonic() < deadline:
-        if {signal.SIGINT, signal.SIGTERM} & set(signals):
-            return
-        watching.join(POLL_S)
+    for thread in threads:
+        while thread.is_alive() and time.monotonic() < deadline:
+            if {signal.SIGINT, signal.SIGTERM} & set(signals):
+                return
+            thread.join(POLL_S)
 
 
 class _Watching(threading.Thread):
     """Apart from the main thread, which must forward signals whatever happens here."""
 
-    def __init__(self, watcher: Watcher, job: Job, policy: Policy) -> None:
+    def __init__(self, watcher: Watcher, job: Job, policy: Policy, ids: tuple[str, str]) -> None:
+        """`ids` are those of this run and of its command."""
         super().__init__(daemon=True)
         self.job_ended = threading.Event()
         self.aborted = False
@@ -91,6 +110,7 @@ class _Watching(threading.Thread):
         self._output = watcher.local.output
         self._announcer = watcher.announcer
         self._job = job
+        self._ids = ids
         self._policy = policy
 
     def run(self) -> None:
@@ -117,10 +137,11 @@ class _Watching(threading.Thread):
         attempts = watcher.files.reading(lambda: watcher.files.own_attempts(other_hosts=False))
         if not attempts:
             self._announcer.say(
-                "nothing was recorded on this host: no Python that imported torch has left a dump"
+                "nothing was recorded on this host. The job's Python must import torch, have "
+                "rankscope installed, and keep PYTHONPATH."
             )
             return
-        if leads or (attempts[-1].world_size or 1) <= _LARGEST_JOB_THAT_ALL_HOSTS_READ:
+        if leads or (main_attempt(attempts).world_size or 1) <= _LARGEST_JOB_THAT_ALL_HOSTS_READ:
             self._give_verdict(watcher)
         else:
             self._announcer.say(
@@ -132,12 +153,12 @@ class _Watching(threading.Thread):
     def _tidy(self, attempts: list[Attempt], *, leads: bool) -> None:
         housekeeping.remove_non_ranks(self._watcher.local, attempts)
         if self._policy.keep and leads:
-            housekeeping.keep_newest(self._output, self._policy.keep)
+            housekeeping.keep_newest(self._output, self._policy.keep, *self._ids)
 
     def _give_verdict(self, watcher: Watcher) -> None:
         deadline = time.monotonic() + _OTHER_HOSTS_FINISH_S
         while True:
-            run = watcher.files.reading(self._last_attempt)
+            run = watcher.files.reading(self._outcome)
             if time.monotonic() > deadline or all(
                 rank.ending.fate not in (Fate.RUNNING, Fate.UNKNOWN) for rank in run
             ):
@@ -146,11 +167,13 @@ class _Watching(threading.Thread):
             watcher.local.poll()
         self._announcer.at_the_end(run, find_all(run), after_abort=self.aborted)
 
-    def _last_attempt(self) -> Run:
-        *earlier, last = self._watcher.files.own_attempts(other_hosts=True)
-        run = run_of(last)
-        for attempt in earlier:
-            run.facts.add(OtherAttempt(None, attempt))
+    def _outcome(self) -> Run:
+        attempts = jobs_among(self._watcher.files.own_attempts(other_hosts=True))
+        outcome = main_attempt(attempts)
+        run = run_of(outcome)
+        for attempt in attempts:
+            if attempt is not outcome:
+                run.facts.add(OtherAttempt(None, attempt))
         return run
 
 

@@ -10,16 +10,17 @@ from rankscope.core.capture.stalls import Stalled, is_stalled, unless_stalled
 from rankscope.core.dump.attempts import Attempt, sort_into_attempts
 from rankscope.core.dump.recorded_process import RecordedProcess
 from rankscope.core.errors import InputError
-from rankscope.watch.local_ranks import LocalRanks, opened
+from rankscope.watch.local_ranks import LocalRanks
 
 T = TypeVar("T")
+_LONG_BEFORE_NS = 600 * 10**9
 
 
 def open_all(paths: Iterable[Path]) -> list[RecordedProcess]:
     processes = []
     for path in paths:
         with contextlib.suppress(InputError):
-            processes.append(opened(path))
+            processes.append(RecordedProcess.at(path))
     return processes
 
 
@@ -40,7 +41,7 @@ class AttemptFiles:
             return work()
 
     def own_attempts(self, *, other_hosts: bool) -> list[Attempt]:
-        """Oldest first. An elastic job has several."""
+        """An elastic job has several. The one to watch is last, and the rest are oldest first."""
         output = self._local.output
         answers = not is_stalled(output)
         paths = {path.name: path for path in dumps_in(output)} if other_hosts and answers else {}
@@ -53,12 +54,20 @@ class AttemptFiles:
             open_all(path for name, path in paths.items() if name not in self._earlier)
         )
         tokens = {rank.process.token for rank in self._local.all}
-        own = [
-            one
-            for one in attempts
-            if any(process.token in tokens for process in one.ranks.values())
-        ]
+        own_attempts = [attempt for attempt in attempts if attempt.tokens & tokens]
         for attempt in attempts:
-            if own and attempt.last_seen < own[0].started - 600 * 10**9:
-                self._earlier.update(one.dump.file.path.name for one in attempt.ranks.values())
-        return own
+            if own_attempts and attempt.last_seen < own_attempts[0].started - _LONG_BEFORE_NS:
+                self._earlier.update(rank.dump.file.path.name for rank in attempt.ranks.values())
+        if watched := self.attempt_to_watch(own_attempts):
+            own_attempts.sort(key=lambda attempt: attempt is watched)
+        return own_attempts
+
+    def attempt_to_watch(self, attempts: list[Attempt]) -> Attempt | None:
+        """The newest that runs here. A lone Python beside the training does not take its place."""
+        living = {rank.process.token for rank in self._local.living}
+        running = [attempt for attempt in attempts if attempt.tokens & living]
+        return max(running, key=_importance, default=None)
+
+
+def _importance(attempt: Attempt) -> tuple[bool, bool, int]:
+    return (attempt.world_size or 1) > 1, attempt.standing > 0, attempt.started

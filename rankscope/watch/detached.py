@@ -1,15 +1,19 @@
 """The watcher that a rank starts. It kills nothing, and leaves when the ranks have."""
 
+import contextlib
+import subprocess
 import sys
 import time
 from pathlib import Path
 
+from rankscope.core.dump.attempts import main_attempt
 from rankscope.core.dump.reader import run_of
 from rankscope.core.model.finding import Finding
 from rankscope.core.model.run import Run
+from rankscope.core.scratch import removing_scratch_on_signals
 from rankscope.verdict import find_all, has_error
 from rankscope.watch.announcer import Announcer
-from rankscope.watch.host_lock import remove_host_lock
+from rankscope.watch.host_lock import remove_host_lock, take_host_lock
 from rankscope.watch.watcher import POLL_S, Watcher
 
 _STAYS_FOR_S = 30  # after the last rank has left `profile`, which it may enter again
@@ -23,23 +27,42 @@ def watch(output: Path, run_id: str | None, folder: Path, lock: str) -> None:
         living = watcher.local.living
         if not living:
             break
-        # A dump in shared memory stays there for ever unless somebody sees its process end.
+        # A dump in shared memory stays there until somebody sees its process end.
         if any(not rank.header.detached_at or rank.is_mirrored for rank in living):
             needed_at = time.monotonic()
         time.sleep(POLL_S)
     remove_host_lock(lock)
     leads = watcher.finish()
+    for rank in watcher.local.living:
+        with contextlib.suppress(OSError):
+            shrink_when_ended(rank.path)
     if leads and not watcher.local.living:
-        for run, findings in watcher.files.reading(lambda: _failures(watcher)):
-            watcher.announcer.at_the_end(run, findings)
+        verdict = watcher.files.reading(lambda: _verdict_on_failure(watcher))
+        if verdict:
+            watcher.announcer.at_the_end(*verdict)
 
 
-def _failures(watcher: Watcher) -> list[tuple[Run, list[Finding]]]:
+def shrink_when_ended(dump: Path) -> None:
+    if lock := take_host_lock(dump, "dormant"):
+        script = Path(__file__).with_name("dormant.py")
+        with lock:
+            subprocess.Popen(
+                [sys.executable, "-I", "-S", script, dump, lock.name],
+                stderr=subprocess.DEVNULL,
+                pass_fds=[lock.fileno()],
+            )
+
+
+def _verdict_on_failure(watcher: Watcher) -> tuple[Run, list[Finding]] | None:
     """A lone process's traceback speaks for itself, and a healthy job needs no word from us."""
-    runs = [run_of(attempt) for attempt in watcher.files.own_attempts(other_hosts=True)[-1:]]
-    verdicts = [(run, find_all(run)) for run in runs if run.world_size != 1]
-    return [(run, findings) for run, findings in verdicts if has_error(findings)]
+    attempts = watcher.files.own_attempts(other_hosts=True)
+    if not attempts:
+        return None
+    run = run_of(main_attempt(attempts))
+    findings = [] if run.world_size == 1 else find_all(run)
+    return (run, findings) if has_error(findings) else None
 
 
 if __name__ == "__main__":
-    watch(Path(sys.argv[1]), sys.argv[2] or None, Path(sys.argv[3]), sys.argv[4])
+    with removing_scratch_on_signals():
+        watch(Path(sys.argv[1]), sys.argv[2] or None, Path(sys.argv[3]), sys.argv[4])

@@ -5,13 +5,14 @@ of hosts and not with its square. No clock is compared between hosts.
 """
 
 import contextlib
+import hashlib
 import json
 import os
-import time
 from pathlib import Path
 from typing import Any
 
 from rankscope.core.capture.stalls import unless_stalled
+from rankscope.watch.clock import REAL_CLOCK, Clock
 from rankscope.watch.shared_files import replace_text
 
 _EXPIRES_AFTER_S = 10.0
@@ -21,12 +22,15 @@ _DELETION_TAKES_S = 3.0
 
 
 class Lease:
-    def __init__(self, output: Path, job: str) -> None:
+    def __init__(self, output: Path, job: str, clock: Clock = REAL_CLOCK) -> None:
         """`job` tells apart jobs that write to one folder at the same time."""
+        self.job = job
         self.is_ours = False
         self.news: dict[str, Any] = {}
-        """What the leader last announced: `trouble`, a `verdict`'s file name, an `abort`."""
-        self._path = output / f".leader-{job}"
+        """What the leader last announced: `trouble`, a `verdict`'s file name, an `abort`,
+        and the ids of the `runs` whose ranks these are about."""
+        self._clock = clock
+        self._path = output / f".leader-{hashlib.sha256(os.fsencode(job)).hexdigest()[:16]}"
         self._token = os.urandom(8).hex()
         self._content = b""
         self._first_asked = self._changed_at = self._read_at = 0.0
@@ -34,7 +38,7 @@ class Lease:
         self._hands_off_until = 0.0
 
     def update(self, lowest_rank: int, *, at_once: bool = False) -> None:
-        now = time.monotonic()
+        now = self._clock.now()
         self._first_asked = self._first_asked or now
         if now - self._read_at < _RENEW_EVERY_S and not at_once:
             return

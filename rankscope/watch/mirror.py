@@ -1,12 +1,12 @@
 """Keeps a copy of one dump in the output folder, where the dump itself does not lie."""
 
 import math
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 from rankscope.core.capture.stalls import unless_stalled
 from rankscope.core.dump.snapshots import refresh_status, write_snapshot
+from rankscope.watch.clock import Clock
 
 _COPY_EVERY_S = 30.0
 _COPY_IN_TROUBLE_S = 3.0
@@ -16,18 +16,19 @@ _STATUS_EVERY_S = 1.0
 class Mirror:
     """It raises OSError while the folder is full or does not answer, and tries again later."""
 
-    def __init__(self, target: Path, *, was_deleted: bool = False) -> None:
+    def __init__(self, target: Path, clock: Clock, *, was_deleted: bool = False) -> None:
+        self._clock = clock
         self.target = target
         self._lost_while_recording = was_deleted
         self._copied_at = self._status_at = -math.inf
         # Whoever deletes the folder may not have finished, and a new file would make that fail.
-        self._tried_at = time.monotonic() if was_deleted else -math.inf
+        self._tried_at = self._clock.now() if was_deleted else -math.inf
 
     def hurry(self) -> None:
         self._tried_at = -math.inf
 
     def follow(self, source: Path, active_at: float, *, settled: bool, is_recording: bool) -> None:
-        now = time.monotonic()
+        now = self._clock.now()
         age = now - self._tried_at
         is_current = self._copied_at > active_at and self._copied_at >= self._tried_at
         if is_current and not is_recording:
@@ -55,9 +56,9 @@ class Mirror:
             if self.target.parent.exists():
                 write_snapshot(source, self.target, is_live=False)
 
-        if time.monotonic() - self._tried_at < _COPY_IN_TROUBLE_S:
+        if self._clock.now() - self._tried_at < _COPY_IN_TROUBLE_S:
             return False
-        self._tried_at = time.monotonic()
+        self._tried_at = self._clock.now()
         self._do(copy)
         return True
 

@@ -1,9 +1,9 @@
 """Small files in the output folder, which other hosts may read at any moment."""
 
-import os
 from pathlib import Path
 
 from rankscope.core.capture.stalls import unless_stalled
+from rankscope.core.scratch import private_file
 
 
 def replace_text(path: Path, text: str, *, make_folder: bool = False) -> None:
@@ -12,11 +12,7 @@ def replace_text(path: Path, text: str, *, make_folder: bool = False) -> None:
     def write() -> None:
         if make_folder:
             path.parent.mkdir(parents=True, exist_ok=True)
-        scratch = path.with_name(f".writing-{os.urandom(8).hex()}")
-        try:
-            scratch.write_text(text)
-            scratch.replace(path)
-        finally:
-            scratch.unlink(missing_ok=True)
+        with private_file(path) as file:
+            file.write(text.encode())
 
     unless_stalled(path.parent, write)

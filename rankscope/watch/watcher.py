@@ -2,12 +2,13 @@
 
 import contextlib
 import gc
-import hashlib
 import time
 from pathlib import Path
 from typing import NamedTuple
 
+from rankscope.core.dump.attempts import Attempt, sort_into_attempts
 from rankscope.core.dump.reader import run_of
+from rankscope.core.dump.recorded_process import RecordedProcess
 from rankscope.core.errors import InputError
 from rankscope.core.model.finding import Finding, Kind
 from rankscope.core.model.process import Fate
@@ -16,6 +17,7 @@ from rankscope.core.text import duration, name_ranks
 from rankscope.verdict import complete
 from rankscope.watch.announcer import Announcer
 from rankscope.watch.attempt_files import AttemptFiles
+from rankscope.watch.clock import REAL_CLOCK, Clock
 from rankscope.watch.idle_ranks import IdleRanks
 from rankscope.watch.lease import Lease
 from rankscope.watch.local_ranks import IDLE_AFTER_S, LocalRank, LocalRanks
@@ -34,21 +36,31 @@ class _Examined(NamedTuple):
     findings: list[Finding]
     longest_wait_ns: int
     cost_s: float
+    runs: list[str | None]
 
 
 class Watcher:
     def __init__(
-        self, output: Path, run_id: str | None, folder: Path, announcer: Announcer
+        self,
+        output: Path,
+        run_id: str | None,
+        folder: Path,
+        announcer: Announcer,
+        clock: Clock = REAL_CLOCK,
     ) -> None:
-        self.local = LocalRanks(output, run_id, folder)
+        self._clock = clock
+        self.local = LocalRanks(output, run_id, folder, clock)
         self.files = AttemptFiles(self.local)
         self.announcer = announcer
         self.lease: Lease | None = None
         self._idle = IdleRanks(self.files, announcer)
-        self._due = self._analyzed_at = time.monotonic()
+        self._due = self._analyzed_at = self._clock.now()
         self._cost = 0.0
         self._hanging_since: float | None = None
         self._said: set[object] = set()
+        self._sorted: tuple[list[RecordedProcess], Attempt | None] = [], None
+        self._runs: list[str | None] = []
+        """The ids of the runs whose ranks the last analysis was of."""
 
     def look(self) -> bool:
         """Whether the job hangs beyond hope, so that it may be aborted."""
@@ -61,15 +73,15 @@ class Watcher:
     def finish(self) -> bool:
         """Brings the dumps home. Returns whether the last verdict is this watcher's to give."""
         self.local.poll(at_once=True)
-        if left := [one for one in self.local.all if one.is_mirrored and not one.alive]:
+        if left := [rank for rank in self.local.all if rank.is_mirrored and not rank.alive]:
             cause = getattr(self.local.mirror_problem, "strerror", "they are damaged")
-            kept = all(one.path.parent == self.local.folder for one in left)
+            kept = all(rank.path.parent == self.local.folder for rank in left)
             self.announcer.say(
                 f"could not copy the last of the dumps to {self.local.output}: {cause}"
                 + (f". They stay on this host, in {self.local.folder}" if kept else "")
             )
         if self.lease is None:
-            return any(not one.process.rank for one in self.local.all)
+            return any(not rank.process.rank for rank in self.local.all)
         self.lease.release()
         return self.lease.is_ours
 
@@ -79,24 +91,36 @@ class Watcher:
             self._say_once(
                 problem.errno, f"cannot write to {self.local.output} for now: {problem.strerror}"
             )
+        attempt = self._local_attempt()
+        if attempt is None:
+            return False
         # After `profile` the job may delete the folder, and a renewed lease would get in its way.
+        tokens = attempt.tokens
         ranks = [
             rank
             for rank in self.local.living
-            if (rank.process.standing or rank.process.rank is not None)
+            if rank.process.token in tokens
+            and (rank.process.standing or rank.process.rank is not None)
             and not rank.header.detached_at
         ]
         if not ranks:
             return False
-        lease = self._renew_lease(ranks)
+        lease = self._renew_lease(attempt)
         self._idle.look(ranks)
-        if not lease.is_ours:
-            if verdict := lease.news.get("verdict"):
-                self._say_once(
-                    verdict, f"the verdict on this job is in {self.local.output / verdict}"
-                )
-            return bool(lease.news.get("abort"))
-        return self._is_due(ranks) and self._analyze(lease)
+        if lease.is_ours:
+            return self._is_due(ranks) and self._analyze(lease)
+        if self.local.run_id not in lease.news.get("runs", ()):
+            return False
+        if verdict := lease.news.get("verdict"):
+            self._say_once(verdict, f"the verdict on this job is in {self.local.output / verdict}")
+        return bool(lease.news.get("abort"))
+
+    def _local_attempt(self) -> Attempt | None:
+        """This host's part of the attempt to watch. It is sorted anew when a process changes."""
+        processes = [rank.process for rank in self.local.all]
+        if processes != self._sorted[0]:
+            self._sorted = processes, self.files.attempt_to_watch(sort_into_attempts(processes))
+        return self._sorted[1]
 
     def announce_abort(self) -> None:
         """Gives other hosts' watchers time to freeze their evidence before connections break."""
@@ -105,36 +129,37 @@ class Watcher:
                 rank.freeze()
         self.local.poll()
         if self.lease and self.lease.is_ours:
-            self.lease.news["abort"] = True
+            self.lease.news.update(abort=True, runs=self._runs)
             self.lease.update(0, at_once=True)
-        if any(
-            len(one.ranks) < (one.world_size or 1)
-            for one in self.files.own_attempts(other_hosts=False)[-1:]
-        ):
-            time.sleep(_NEWS_TRAVEL_S)
+        attempt = self._sorted[1]
+        if attempt and len(attempt.ranks) < (attempt.world_size or 1):
+            self._clock.sleep(_NEWS_TRAVEL_S)
 
-    def _renew_lease(self, ranks: list[LocalRank]) -> Lease:
-        first = min(ranks, key=lambda rank: (rank.process.rank is None, rank.process.rank))
-        if self.lease is None:
-            # A job with no master address is taken to be this watcher's alone.
-            process = first.process
-            job = str(process.get("master", str) or process.world_size or process.token)
-            self.lease = Lease(self.local.output, hashlib.sha256(job.encode()).hexdigest()[:8])
-        self.lease.update(first.process.rank or 0)
+    def _renew_lease(self, attempt: Attempt) -> Lease:
+        lowest_rank = min(attempt.ranks)
+        first = attempt.ranks[lowest_rank]
+        # Without a place where ranks meet, nothing says that another watcher's job is ours.
+        shared = attempt.rendezvous or attempt.master or first.get("launch", str)
+        job = shared if shared and not attempt.is_complete else self.local.run_id or first.token
+        if self.lease is None or self.lease.job != job:
+            if self.lease:
+                self.lease.release()
+            self.lease = Lease(self.local.output, job, self._clock)
+        self.lease.update(lowest_rank)
         return self.lease
 
     def _is_due(self, ranks: list[LocalRank]) -> bool:
-        now = time.monotonic()
+        now = self._clock.now()
         # A job that has just fallen silent may be in a deadlock, which is told at once.
         fell_idle = any(self._analyzed_at < rank.active_at + IDLE_AFTER_S <= now for rank in ranks)
         return now >= self._due or (fell_idle and now - self._analyzed_at >= 10 * self._cost)
 
     def _analyze(self, lease: Lease) -> bool:
-        began = time.monotonic()
+        began = self._clock.now()
         examined = self.files.reading(self._examine)
         if examined is None:
             return False
-        run, findings, longest, self._cost = examined
+        run, findings, longest, self._cost, self._runs = examined
         hangs = longest >= hang_after_ns(run)
         self._analyzed_at = began
         # A wait may begin unannounced, as one in `init_process_group` does.
@@ -147,6 +172,9 @@ class Watcher:
         self._due = began + pause
         lease.news["trouble"] = longest >= hang_after_ns(run) / 2
         self._tell(run, findings, lease, hangs=hangs and bool(findings))
+        # Until they have all called `init_process_group`, hosts may have different leaders.
+        if any(rank.ending.stopped_by_us for rank in run):
+            return True
         return hangs and bool(findings) and not self._may_yet_arrive(run, findings)
 
     def _examine(self) -> _Examined | None:
@@ -164,24 +192,24 @@ class Watcher:
             for one in failures.analyze(run)
             if longest >= hang_after_ns(run) or one.kind in (Kind.MISMATCH, Kind.DEADLOCK)
         ]
-        return _Examined(run, findings, longest, time.thread_time() - cpu)
+        return _Examined(run, findings, longest, time.thread_time() - cpu, list(attempts[-1].runs))
 
     def _tell(self, run: Run, findings: list[Finding], lease: Lease, *, hangs: bool) -> None:
         path = None
         if self.announcer.is_new(findings):
             path = self.announcer.during_the_run(run, findings)
-            lease.news["verdict"] = path and path.name
+            lease.news.update(verdict=path and path.name, runs=self._runs)
             if run.missing_ranks:
                 self.announcer.say(
                     f"this host sees only {name_ranks(run.ranks)} of {run.world_size}, and "
                     "blames no other"
                 )
         if hangs and self._hanging_since is None:
-            self._hanging_since = time.monotonic() - hang_after_ns(run) / 1e9
+            self._hanging_since = self._clock.now() - hang_after_ns(run) / 1e9
             self.announcer.run_hook(path or self.announcer.save(run, findings))
         elif not hangs and self._hanging_since is not None:
             if all(rank.ending.fate in (Fate.RUNNING, Fate.UNKNOWN) for rank in run):
-                lasted = duration((time.monotonic() - self._hanging_since) * 1e9)
+                lasted = duration((self._clock.now() - self._hanging_since) * 1e9)
                 self.announcer.say(f"the wait ended after about {lasted}, so it was only a pause")
             self._hanging_since = None
 

@@ -1,16 +1,20 @@
 """Archives that are damaged, hostile or packed in a way that is not read."""
 
+import gzip
 import io
 import lzma
 import random
 import tarfile
+import zipfile
 
 import pytest
 from support import dump_damage
+from support.effort import scaled
 from support.job_logs import CRASH, STALL
 
 import rankscope
 from rankscope.core.errors import InputError
+from rankscope.core.inputs import archives
 from rankscope.core.inputs import paths as inputs
 
 
@@ -61,8 +65,55 @@ def test_a_folder_past_the_limit_is_refused_and_not_read_in_part(tmp_path, monke
 
 def test_no_damage_gives_a_traceback(tmp_path):
     read = 0
-    for seed in range(150):
+    for seed in range(count := scaled(40, 150)):
         contents = [CRASH.encode(), STALL.encode()]
         dump_damage.write_damaged_archive(tmp_path, contents, random.Random(seed))
         read += dump_damage.use_every_command(tmp_path)
-    assert 20 < read < 150
+    assert count / 8 < read < count
+
+
+def write_tar(path, members, form=tarfile.GNU_FORMAT):
+    with tarfile.open(path, "w:gz", format=form) as archive:
+        for name, content in members:
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+
+
+@pytest.fixture
+def small_limit(monkeypatch):
+    monkeypatch.setattr(archives, "STREAMED", archives.STREAMED._replace(free_bytes=1 << 20))
+
+
+@pytest.mark.parametrize("form", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_a_long_name_is_refused_before_it_is_read(tmp_path, form):
+    write_tar(tmp_path / "job.tgz", [("a", b""), ("n" * 20_000, CRASH.encode())], form)
+    with pytest.raises(InputError, match="a header of over 16 KiB"):
+        rankscope.load(tmp_path / "job.tgz")
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        [("zeros.log", bytes(4 << 20))],
+        [(".hidden", bytes(4 << 20))],
+        [(".hidden", b"")] * 600,
+        [("a.log.gz", gzip.compress(bytes(1 << 20)))] * 20,
+    ],
+    ids=["zeros", "hidden and large", "hidden and many", "packed twice"],
+)
+def test_a_tar_expands_no_further_than_a_gz_may(tmp_path, small_limit, members):
+    write_tar(tmp_path / "job.tgz", members)
+    files = inputs.Inputs()
+    files.add(str(tmp_path / "job.tgz"))
+    assert "expands over 500 times" in str(files.problems[0])
+
+
+@pytest.mark.parametrize(
+    ("method", "cause"), [(zipfile.ZIP_DEFLATED, "expands over"), (zipfile.ZIP_BZIP2, "bzip2")]
+)
+def test_nor_does_a_zip(tmp_path, small_limit, method, cause):
+    with zipfile.ZipFile(tmp_path / "job.zip", "w", method) as archive:
+        archive.writestr("job.log", b"a" * (4 << 20))
+    with pytest.raises(InputError, match=cause):
+        rankscope.load(tmp_path / "job.zip")

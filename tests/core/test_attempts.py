@@ -1,8 +1,10 @@
 """Which dumps belong to one attempt, and which are no rank's."""
 
+import pytest
 from support.synthetic_dumps import SECOND, SyntheticDump
 
 import rankscope
+from rankscope.core.capture import identity
 from rankscope.core.dump.reader import OtherAttempt
 
 
@@ -61,3 +63,48 @@ def test_a_rank_that_knows_only_its_local_rank_follows_the_one_that_started_it(t
     run = load(tmp_path, SyntheticDump(2, 4, identity={"token": "first"}), importing, helper)
     assert {rank.number: rank.process.pid for rank in run} == {2: 1002, 3: 1003}
     assert not run.facts.of(OtherAttempt)
+
+
+def stranger(rank, run, **identity):
+    """A rank as this release describes it, with nothing but its size in common with others."""
+    facts = {"run": run, "network": f"net{rank}", "master": None, "token": f"{run}{rank}"}
+    return SyntheticDump(rank, 2, f"node{rank}", identity=facts | identity)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "are_one_job"),
+    [
+        ({}, {}, False),
+        ({"rendezvous": "/shared/store"}, {}, False),
+        ({"master": "localhost:29500"}, {"master": "localhost:29500"}, False),
+        ({"master": "a:1", "rendezvous": "/a"}, {"master": "a:1", "rendezvous": "/b"}, False),
+        ({"launch": "7.0"}, {"launch": "7.1"}, False),
+        ({"master": "a:1", "rendezvous": "a:1"}, {"master": "a:1"}, True),
+        ({"rendezvous": "/shared/store"}, {"rendezvous": "/shared/store"}, True),
+        ({"launch": "7.0"}, {"launch": "7.0"}, True),
+        ({"attempt": "x"}, {"attempt": "x"}, True),
+    ],
+)
+def test_the_ranks_of_two_runs_are_one_job_only_on_proof(tmp_path, first, second, are_one_job):
+    run = load(tmp_path, stranger(0, "a", **first), stranger(1, "b", **second))
+    assert len(run.ranks) == 1 + are_one_job
+
+
+def test_a_run_keeps_its_own_ranks_though_a_neighbour_has_the_same_master(tmp_path):
+    dumps = [stranger(rank, run, master="a:1") for run in "ab" for rank in range(2)]
+    for dump, seconds, pid in zip(dumps, (1, 4, 2, 3), (10, 11, 20, 21), strict=True):
+        dump.started, dump.identity["pid"] = seconds * SECOND, pid
+    assert [rank.process.pid for rank in load(tmp_path, *dumps)] == [20, 21]
+
+
+@pytest.mark.parametrize(
+    ("variables", "names_a_launch"),
+    [
+        ({"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"}, True),
+        ({"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1"}, False),  # it started only a shell
+    ],
+)
+def test_slurm_vouches_only_for_the_ranks_that_it_numbered(monkeypatch, variables, names_a_launch):
+    for name, value in {"RANK": "1", "WORLD_SIZE": "2", "SLURM_JOB_ID": "7", **variables}.items():
+        monkeypatch.setenv(name, value)
+    assert bool(identity.launch_id()) == names_a_launch

@@ -13,3 +13,10 @@ def faults(tmp_path_factory):
     compiler = os.environ.get("CC", "cc")
     subprocess.run([compiler, "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
     return {"LD_PRELOAD": str(library)}
+
+
+@pytest.fixture
+def own_host(tmp_path):
+    """The environment of a host whose stranded dumps no other test's `run` brings home."""
+    (tmp_path / "host").mkdir()
+    return {"RANKSCOPE_HOST_DIR": str(tmp_path / "host"), "RANKSCOPE_MIRROR": "1"}

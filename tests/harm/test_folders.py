@@ -91,12 +91,11 @@ subprocess.run([sys.executable, "-c", "print(7)"], env=late_rank)
     assert not list((tmp_path / "kept").glob(".*"))
 
 
-def test_a_dump_that_a_full_disk_cannot_take_stays_on_its_host(tmp_path):
-    job = on_a_small_disk(tmp_path, FILLING, env=MIRRORED)
+def test_a_dump_that_a_full_disk_cannot_take_stays_on_its_host(tmp_path, own_host):
+    job = on_a_small_disk(tmp_path, FILLING, env=own_host)
     assert (job.status, job.stdout) == (0, "0 5000\n") and "No space left" in job.stderr
     folder = left_on_the_host(job.stderr)
     assert only_rank(folder).process.step == 5000
-    shutil.rmtree(folder)
 
 
 @pytest.mark.parametrize("env", [{}, MIRRORED], ids=["in place", "mirrored"])
@@ -257,11 +256,17 @@ with rankscope.profile():
 """
 
 
-def test_a_suspended_job_is_not_aborted_and_a_hang_is_though_the_folder_stalls(tmp_path, faults):
+@pytest.mark.full  # it must really be stopped for longer than hang-after
+def test_a_suspended_job_is_not_aborted_and_a_hang_is_though_the_folder_stalls(
+    tmp_path, faults, own_host, monkeypatch
+):
+    monkeypatch.setenv("RANKSCOPE_HOST_DIR", own_host["RANKSCOPE_HOST_DIR"])
     hang_after = 12  # long enough for rank 1 to get going again on a busy machine
     options = ("--hang-after", str(hang_after), "--abort-on-hang")
     on_the_host = placement.host_folder(tmp_path / "dumps")
-    with live_job(tmp_path, TWO_RANKS, run=options, env=stallable(tmp_path, faults)) as job:
+    with live_job(
+        tmp_path, TWO_RANKS, run=options, env=stallable(tmp_path, faults) | own_host
+    ) as job:
         job.stdout.readline()
         until(lambda: [len(rank.collectives) for rank in rankscope.load(on_the_host)] == [2, 1])
         os.killpg(job.pid, signal.SIGSTOP)
@@ -279,4 +284,3 @@ def test_a_suspended_job_is_not_aborted_and_a_hang_is_though_the_folder_stalls(t
     assert "its filesystem does not answer" in stderr
     assert left_on_the_host(stderr) == on_the_host
     assert [len(rank.collectives) for rank in rankscope.load(on_the_host)] == [3, 2]
-    shutil.rmtree(on_the_host)

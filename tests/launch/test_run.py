@@ -8,6 +8,7 @@ import sys
 
 import pytest
 from support.command_line import rankscope_cli
+from support.effort import scaled
 from support.jobs import finish, job_environment, record_script, run_script, under_run, write_script
 from support.live_jobs import AS_RANK, live_job
 
@@ -45,7 +46,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "spawn"])
+@pytest.mark.parametrize("launcher", scaled(["spawn"], ["torchrun", "spawn"]))
 def test_only_the_ranks_are_recorded(tmp_path, launcher):
     script = write_script(tmp_path, WITH_WORKERS)
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
@@ -125,7 +126,7 @@ def test_earlier_attempts_are_named_and_deleted_only_on_request(tmp_path):
     assert newest.status == 0 and "Attempt 1" in newest.stdout and "KeyError" in newest.stdout
     assert rankscope_cli("analyze", job.dumps, "--attempt", "1").status == 1
     assert "attempts 1 to 2" in rankscope_cli("analyze", job.dumps, "--attempt", "3").stderr
-    record_script(tmp_path, STEPPING, "--keep", "2", env=AS_RANK)
+    record_script(tmp_path, STEPPING, "--keep", "2", env=AS_RANK)  # the same command
     assert len(list(job.dumps.glob("*.rsdump"))) == 2
     assert "KeyError" not in rankscope_cli("analyze", job.dumps).stdout
 

@@ -1,11 +1,9 @@
-import types
-
 import pytest
 from support.simulation import Fault, Simulation
 
 import rankscope
 from rankscope.core.cgroups import cgroups_of
-from rankscope.watch import lease
+from rankscope.watch.clock import Clock
 from rankscope.watch.lease import Lease
 from rankscope.watch.oom_kills import oom_counter_in, oom_kills
 from rankscope_flight_recorder.readers import py_spy
@@ -60,17 +58,40 @@ def test_an_abort_that_an_earlier_attempt_left_behind_is_not_obeyed(tmp_path):
     assert follower.news == {}
 
 
-def test_the_leader_keeps_out_of_a_folder_that_is_being_emptied(tmp_path, monkeypatch):
-    leader = Lease(tmp_path, "job")
+class HandClock(Clock):
+    seconds = 100.0
 
-    def files_after_an_update_at(second):
-        monkeypatch.setattr(lease, "time", types.SimpleNamespace(monotonic=lambda: second))
+    def now(self):
+        return self.seconds
+
+    def sleep(self, seconds):
+        self.seconds += seconds
+
+
+def test_the_leader_keeps_out_of_a_folder_that_is_being_emptied(tmp_path):
+    clock = HandClock()
+    leader = Lease(tmp_path, "job", clock)
+
+    def files_after(seconds):
+        clock.sleep(seconds)
         leader.update(0)
         return list(tmp_path.iterdir())
 
-    (file,) = files_after_an_update_at(100)
+    (file,) = files_after(0)
     file.unlink()
-    assert [files_after_an_update_at(second) for second in (101, 102, 105)] == [[], [], [file]]
+    assert [files_after(seconds) for seconds in (1, 1, 3)] == [[], [], [file]]
+
+
+def test_the_next_host_takes_over_from_a_leader_that_has_gone_silent(tmp_path):
+    clock = HandClock()
+    Lease(tmp_path, "job", clock).update(0)
+    follower = Lease(tmp_path, "job", clock)
+    leads = []
+    for seconds in (0, 9, 2):
+        clock.sleep(seconds)
+        follower.update(8)
+        leads.append(follower.is_ours)
+    assert leads == [False, False, True]
 
 
 def test_a_refused_ptrace_says_how_to_allow_it(tmp_path, monkeypatch):

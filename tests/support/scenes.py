@@ -21,7 +21,7 @@ from rankscope.launch.job import recording_environment
 catalog.sources()
 gc.freeze()
 statuses = []
-for folder, is_recorded in json.load(open("scenes.json")):
+for folder, is_recorded, variables in json.load(open("scenes.json")):
     if child := os.fork():
         statuses.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
         continue
@@ -35,6 +35,8 @@ for folder, is_recorded in json.load(open("scenes.json")):
     if is_recorded:
         settings = Settings(os.path.abspath("dumps"), disable=("watcher",), dump_mib=2)
         os.environ.update(recording_environment(sys.orig_argv, settings, folder))
+        os.environ.update(variables)
+        sys.argv[0] = variables.get("SCRIPT", script)
         sys.path.insert(0, os.environ["PYTHONPATH"].split(os.pathsep)[0])
         sys.modules.pop("sitecustomize", None)
         import sitecustomize
@@ -49,13 +51,18 @@ else:
 """
 
 
-def play(folder, scripts, *, recorded=True, imports=""):
-    """The `Job` of each script, by its name. `imports` runs once, before them all."""
+def play(folder, scripts, *, recorded=True, imports="", variables=None):
+    """The `Job` of each script, by its name. `imports` runs once, before them all.
+
+    `variables` are by name too, and change those of `rankscope run`.
+    """
     places = {name: folder / str(number) for number, name in enumerate(scripts)}
     for name, place in places.items():
         place.mkdir(parents=True)
         write_script(place, scripts[name])
-    plan = [(str(place), recorded) for place in places.values()]
+    plan = [
+        (str(place), recorded, (variables or {}).get(name, {})) for name, place in places.items()
+    ]
     (folder / "scenes.json").write_text(json.dumps(plan))
     stage = write_script(folder, textwrap.dedent(STAGE).format(imports=imports), "stage.py")
     played = finish([sys.executable, stage], stage)

@@ -63,7 +63,7 @@ def _summary(error: BaseException) -> ErrorSummary:
 
 def _first_member(error: Any) -> BaseException:
     """A task group's own traceback ends in the library. Its first member failed first."""
-    while isinstance(error, getattr(builtins, "BaseExceptionGroup", ())):
+    while issubclass(type(error), getattr(builtins, "BaseExceptionGroup", ())):
         error = error.exceptions[0]
     member: BaseException = error
     return member

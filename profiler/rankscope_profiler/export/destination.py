@@ -1,4 +1,4 @@
-"""Picks the format by the file's name, and replaces the file only once the trace is whole."""
+"""Picks the format by the file's name, and replaces nothing but an earlier export."""
 
 import contextlib
 import gzip
@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import BinaryIO, cast
 
 from rankscope.core.errors import InputError, UsageError
+from rankscope.core.inputs.paths import Inputs
 from rankscope.core.inputs.reading import InputFile
 from rankscope.core.model.run import Run
+from rankscope.core.scratch import private_file
 from rankscope_profiler.export.model import Writer
-from rankscope_profiler.readers import kineto
 
 _SUFFIXES = (".pftrace", ".json", ".json.gz")
+_CHROME_MARK = b'{"exportedBy":"rankscope"'
+_PERFETTO_MARK = b"\x0a\x0c\xfa\x7f\x09rankscope"  # a packet with only field 2047, which is unused
 
 
 def check_destination(path: str | os.PathLike[str]) -> None:
@@ -22,26 +25,30 @@ def check_destination(path: str | os.PathLike[str]) -> None:
         raise UsageError(f"{path}: end the name in .pftrace, or in .json or .json.gz for Chrome")
     if not os.path.isdir(target.parent):
         raise UsageError(f"{path}: the folder {target.parent} does not exist")
-    if os.path.exists(target) and not os.path.isfile(target):
-        raise UsageError(f"{path}: exists and is not a regular file")
+    if not os.path.lexists(target):
+        return
+    if target.is_symlink() or not target.is_file():
+        raise UsageError(f"{path}: exists and is not a regular file; choose another name")
+    if not _is_earlier_export(target):
+        raise UsageError(f"{path}: exists and is not an earlier export; choose another name")
 
 
 @contextlib.contextmanager
 def open_writer(path: str | os.PathLike[str], run: Run) -> Iterator[Writer]:
     check_destination(path)
-    target = Path(os.path.realpath(path))
-    if kineto.READER.name in run.formats and _is_torch_trace(target):
-        raise UsageError(f"{path}: is a torch.profiler trace, which would be lost; pick a new name")
-    partial = target.with_name(f".rankscope-{os.urandom(6).hex()}.partial")
+    target = Path(path)
+    exists = target.exists()
+    named = [file for inputs in run.facts.of(Inputs) for file in inputs.files if file.named_by_user]
+    if exists and any(os.path.realpath(file.path) == os.path.realpath(target) for file in named):
+        raise UsageError(f"{path}: is one of the inputs; choose another name")
     try:
-        with partial.open("xb") as file, _writer(file, Path(path).name.lower()) as writer:
+        with (
+            private_file(target, replace=exists) as file,
+            _writer(file, target.name.lower()) as writer,
+        ):
             yield writer
-        partial.replace(target)
     except OSError as error:
         raise UsageError(f"{path}: cannot be written: {error.strerror or error}") from error
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
 
 
 @contextlib.contextmanager
@@ -51,6 +58,7 @@ def _writer(file: BinaryIO, name: str) -> Iterator[Writer]:
     if name.endswith(".pftrace"):
         from rankscope_profiler.export.perfetto_writer import PerfettoWriter  # a slow import
 
+        file.write(_PERFETTO_MARK)
         yield PerfettoWriter(file)
     elif name.endswith(".gz"):
         with gzip.GzipFile("", "wb", compresslevel=3, fileobj=file, mtime=0) as zipped:
@@ -59,8 +67,7 @@ def _writer(file: BinaryIO, name: str) -> Iterator[Writer]:
         yield ChromeWriter(file)
 
 
-def _is_torch_trace(path: Path) -> bool:
-    file = InputFile(path, str(path))
+def _is_earlier_export(path: Path) -> bool:
     with contextlib.suppress(InputError):
-        return kineto.READER.recognizes(file, file.head())
+        return InputFile(path, str(path)).head().startswith((_CHROME_MARK, _PERFETTO_MARK))
     return False

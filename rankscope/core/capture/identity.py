@@ -13,6 +13,8 @@ ANCESTORS = "RANKSCOPE_ANCESTORS"
 """The tokens of the recorded processes from which this one descends."""
 COMMAND = "RANKSCOPE_COMMAND_ID"
 """Equal each time that `run` starts the same job."""
+MOST_LINKS = 8
+"""A process notes only that many of the links to its dump."""
 
 _RANK_VARIABLES = (
     ("RANK", "WORLD_SIZE"),

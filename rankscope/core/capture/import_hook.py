@@ -73,10 +73,9 @@ class _AnnouncingLoader:
         return getattr, (ModuleSpec("", self._loader), "loader")
 
     def exec_module(self, module: ModuleType) -> None:
-        if module.__spec__ and module.__spec__.loader is self:
-            module.__spec__.loader = self._loader
-        if module.__loader__ is self:  # type: ignore[comparison-overlap]
-            module.__loader__ = self._loader
+        for holder, attribute in ((module.__spec__, "loader"), (module, "__loader__")):
+            if getattr(holder, attribute, None) is self:
+                setattr(holder, attribute, self._loader)
         try:
             self._loader.exec_module(module)
         except BaseException as error:

@@ -62,16 +62,24 @@ def host_folder(output: Path) -> Path:
 
 def host_path(key: str) -> Path:
     """A private name on this host, the same in all of its processes."""
+    name = hashlib.sha256(os.fsencode(f"{socket.gethostname()}:{key}")).hexdigest()[:16]
+    return host_root() / name
+
+
+def host_root() -> Path:
     # By size and not by free space, so that every process on the host chooses alike.
     roomy = (
         os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").total >= _ROOMY_SHARED_MEMORY
     )
-    root = Path("/dev/shm" if roomy else tempfile.gettempdir(), f"rankscope-{os.getuid()}")
+    parent = os.environ.get("RANKSCOPE_HOST_DIR") or (
+        "/dev/shm" if roomy else tempfile.gettempdir()
+    )
+    root = Path(parent, f"rankscope-{os.getuid()}")
     root.mkdir(mode=0o700, exist_ok=True)
     status = root.lstat()
     if status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode):
         raise PermissionError(f"{root} belongs to somebody else")
-    return root / hashlib.sha256(os.fsencode(f"{socket.gethostname()}:{key}")).hexdigest()[:16]
+    return root
 
 
 def filesystem_of(path: Path) -> str:

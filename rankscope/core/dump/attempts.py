@@ -37,6 +37,10 @@ class Attempt:
         return len(self.ranks) == self.world_size
 
     @property
+    def tokens(self) -> set[str]:
+        return {process.token for process in self.ranks.values()}
+
+    @property
     def standing(self) -> int:
         return max(process.standing for process in self.ranks.values())
 
@@ -116,7 +120,7 @@ def sort_into_attempts(processes: Iterable[RecordedProcess]) -> list[Attempt]:
 
 def main_attempt(attempts: Sequence[Attempt]) -> Attempt:
     """The newest, but nothing that ran after a job or beside it may hide how that job ended."""
-    jobs = [attempt for attempt in attempts if not _is_bystander(attempt)] or attempts
+    jobs = jobs_among(attempts)
     runs = jobs[-1].runs - {None}
     if not runs:
         return jobs[-1]
@@ -127,6 +131,12 @@ def main_attempt(attempts: Sequence[Attempt]) -> Attempt:
         if job.has_failed():
             return job
     return programs[-1] if programs[-1].has_failed() or not trainings else trainings[-1]
+
+
+def jobs_among(attempts: Sequence[Attempt]) -> list[Attempt]:
+    """Oldest first, and never none."""
+    jobs = [attempt for attempt in attempts if not _is_bystander(attempt)]
+    return sorted(jobs or attempts, key=lambda attempt: attempt.started)
 
 
 def _is_bystander(attempt: Attempt) -> bool:

@@ -5,12 +5,13 @@ It reads and never maps: a file that shrinks under a mapping would kill the read
 
 import json
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from rankscope.core.dump import layout
 from rankscope.core.dump.layout import Section, SectionKind
+from rankscope.core.dump.snapshots import SECTION_PLACE_AT
 from rankscope.core.errors import InputError
 from rankscope.core.inputs.inflating import DamagedContentError
 from rankscope.core.inputs.reading import InputFile
@@ -45,7 +46,10 @@ class DumpFile:
 
     @property
     def is_cut_short(self) -> bool:
-        return not self._read(min(self.header.file_bytes, 1 << 40) - 1, 1)
+        if self._read(min(self.header.file_bytes, 1 << 40) - 1, 1):
+            return False
+        now = DumpFile(self.file)  # it may have been shrunk since
+        return now.header.file_bytes == self.header.file_bytes or now.is_cut_short
 
     def columns(self, name: str) -> dict[str, str]:
         """Each column's type, up to the first that this release does not know."""
@@ -103,10 +107,10 @@ class DumpFile:
         section = self.sections.get(name)
         if not section:
             return b""
-        return self._read(section.offset, section._replace(head=self._head(section)).used_bytes)
+        return self._read(0, section._replace(head=self._head(section)).used_bytes, section)
 
     def _committed(self, section: Section, record_type: np.dtype[Any]) -> Rows:
-        data = self._read(section.offset, section.used_bytes)
+        data = self._read(0, section.used_bytes, section)
         slots = np.frombuffer(data, f"V{section.slot_bytes}", len(data) // section.slot_bytes)
         wraps = section.kind == SectionKind.WRAPPING
         # A live writer may have overwritten the oldest slots while we were copying them.
@@ -125,9 +129,11 @@ class DumpFile:
         now = self._read(section.described_at + layout.SECTION_HEAD_AT, 8)
         return min(max(section.head, int.from_bytes(now, "little")), 1 << 62)
 
-    def _read(self, offset: int, size: int) -> bytes:
+    def _read(self, offset: int, size: int, section: Section | None = None) -> bytes:
         try:
             with self.file.open() as stream:
+                if section:
+                    offset += self._present_offset(stream, section)
                 if not self.file.gzipped:
                     size = min(size, max(0, stream.seek(0, 2) - offset))
                 stream.seek(max(offset, 0))
@@ -136,6 +142,12 @@ class DumpFile:
             return b""
         except OSError as error:
             raise InputError(self.file.name, error.strerror or str(error)) from error
+
+    def _present_offset(self, stream: BinaryIO, section: Section) -> int:
+        """When its process ends, a dump is replaced by one whose sections lie closer together."""
+        stream.seek(section.described_at + SECTION_PLACE_AT)
+        offset = int.from_bytes(stream.read(8), "little")
+        return offset if 0 < offset < section.offset else section.offset
 
 
 def _record_type(columns: dict[str, str], slot_bytes: int = 0) -> np.dtype[Any]:

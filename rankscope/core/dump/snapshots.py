@@ -1,60 +1,105 @@
-"""Copies a dump that may be in use, leaving out the room that it has not used."""
+"""Copies a dump that may be in use, leaving out the room that it has not used.
 
+A rank calls this when it leaves `profile`, so it needs only the standard library.
+"""
+
+import contextlib
 import os
-import tempfile
+import struct
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from rankscope.core.dump import layout
-from rankscope.core.dump.dump_file import DumpFile
 from rankscope.core.dump.layout import Section, SectionKind
-from rankscope.core.dump.observations import add_observation
-from rankscope.core.inputs.reading import InputFile
+from rankscope.core.dump.observations import layout_of, write_observation
+from rankscope.core.model.ending_notes import Copied
+from rankscope.core.scratch import private_file
 
 # Whatever is referred to is copied after what refers to it, so no copied record dangles.
 _COPIED_LAST = ("groups", "facts", "calls", "stacks", "strings")
+_FILE_BYTES_AT = 16
+SECTION_PLACE_AT = 32
+_SPARE_OBSERVATION_BYTES = 8 * layout.TEXT_SLOT_BYTES
+_FILE_LOCK = struct.Struct("hhqqi4x")
 
 
 def write_snapshot(source: Path, target: Path, *, is_live: bool) -> None:
-    """Replaces `target` in one step."""
-    descriptor, scratch = tempfile.mkstemp(dir=target.parent, prefix=".copying-")
-    try:
-        with open(descriptor, "wb") as copy, source.open("rb", buffering=0) as original:
-            dump = _opened(source)
-            start = original.read(layout.HEADER_BYTES)
-            copy.write(start)
-            names = sorted(
-                dump.sections,
-                key=lambda name: _COPIED_LAST.index(name) if name in _COPIED_LAST else -1,
-            )
-            for name in names:
-                _copy_section(original, copy, dump.sections[name])
-            copy.truncate(os.fstat(original.fileno()).st_size)
+    """Replaces `target` in one step. The copy of a finished dump is as small as its records."""
+    with (
+        _taking_turns(source),
+        source.open("rb", buffering=0) as original,
+        private_file(target, unique=target.stem) as copy,
+    ):
+        header, sections = layout_of(original)
+        size = os.fstat(original.fileno()).st_size
+        original.seek(0)
+        copy.write(original.read(layout.HEADER_BYTES))
+        # Damage must still show in the copy.
+        is_whole = len(sections) == header.section_count and size >= header.file_bytes
+        if is_whole and not is_live:
+            _copy_compactly(original, copy, list(sections.values()))
+            return
+        first = [name for name in sections if name not in _COPIED_LAST]
+        for name in [*first, *_COPIED_LAST]:
+            if name in sections:
+                _copy_section(original, copy, sections[name])
+        copy.truncate(size)
         if is_live:
-            add_observation(Path(scratch), "copied")
-        os.replace(scratch, target)
-    finally:
-        Path(scratch).unlink(missing_ok=True)
+            write_observation(copy, Copied.KIND, {})
 
 
 def refresh_status(source: Path, target: Path) -> None:
     """Updates a copy's heartbeat, threads and notes, which suffices while the rank is idle."""
     with source.open("rb", buffering=0) as original, target.open("r+b") as copy:
         header = original.read(layout.SECTION_BYTES)
-        dump, old = _opened(source), _opened(target)
-        for name in dump.sections.keys() & old.sections.keys() & {"threads", "notes"}:
-            if name == "threads" or dump.sections[name].head != old.sections[name].head:
-                _copy_section(original, copy, dump.sections[name])
+        (_, sections), (_, copied) = layout_of(original), layout_of(copy)
+        for name in sections.keys() & copied.keys() & {"threads", "notes"}:
+            if name == "threads" or sections[name].head != copied[name].head:
+                _copy_section(original, copy, sections[name])
         # These only grow. The last page may have been incomplete.
         for name in ("stacks", "strings"):
-            known = max(0, old.sections[name].used_bytes - 4096)
-            _copy_section(original, copy, dump.sections[name], skip=known)
+            known = max(0, copied[name].used_bytes - 4096)
+            _copy_section(original, copy, sections[name], skip=known)
         copy.seek(0)
         copy.write(header)
 
 
-def _opened(path: Path) -> DumpFile:
-    return DumpFile(InputFile(path, str(path)))
+@contextlib.contextmanager
+def _taking_turns(source: Path) -> Iterator[None]:
+    """A rank and its watcher may both copy, and the older copy must not replace the newer.
+
+    This lock is independent of the `flock` by which a dump shows that its process is alive.
+    """
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(ImportError, AttributeError, OSError):  # as for a read-only file
+            import fcntl
+
+            file = undo.enter_context(source.open("r+b", buffering=0))
+            lock, unlock = (
+                _FILE_LOCK.pack(kind, os.SEEK_SET, 0, 1, 0)
+                for kind in (fcntl.F_WRLCK, fcntl.F_UNLCK)
+            )
+            fcntl.fcntl(file, fcntl.F_OFD_SETLKW, lock)
+            undo.callback(fcntl.fcntl, file, fcntl.F_OFD_SETLK, unlock)  # a fork may share it
+        yield
+
+
+def _copy_compactly(original: BinaryIO, copy: BinaryIO, sections: list[Section]) -> None:
+    """A ring that has not wrapped is valid with any capacity that holds its records."""
+    offset = layout.HEADER_BYTES
+    for section in sections:
+        spare = _SPARE_OBSERVATION_BYTES if section.name == "observations" else 0
+        size = min(section.size, max(section.used_bytes, section.slot_bytes) + spare)
+        original.seek(section.offset)
+        copy.seek(offset)
+        copy.write(original.read(section.used_bytes))
+        copy.seek(section.described_at + SECTION_PLACE_AT)
+        copy.write(struct.pack("<QQ", offset, size))
+        offset += size + -size % 64
+    copy.seek(_FILE_BYTES_AT)
+    copy.write(offset.to_bytes(8, "little"))
+    copy.truncate(offset)
 
 
 def _copy_section(original: BinaryIO, copy: BinaryIO, section: Section, skip: int = 0) -> None:
