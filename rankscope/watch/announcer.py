@@ -56,7 +56,9 @@ class Announcer:
         else:
             with contextlib.suppress(OSError):
                 self._stream.write("\n")
-                print_verdict(run, findings, self._stream, explore)
+                print_verdict(
+                    run, findings, self._stream, explore, had_findings=bool(self._printed)
+                )
         if path is None:
             self.say(f"could not save the verdict in {self._output}")
 
