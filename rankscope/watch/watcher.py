@@ -21,6 +21,7 @@ from rankscope.watch.clock import REAL_CLOCK, Clock
 from rankscope.watch.idle_ranks import IdleRanks
 from rankscope.watch.lease import Lease
 from rankscope.watch.local_ranks import IDLE_AFTER_S, LocalRank, LocalRanks
+from rankscope.watch.request_relay import RequestRelay
 from rankscope_flight_recorder.verdict import failures
 from rankscope_flight_recorder.verdict.waiting.blocking import main_stack, warming_up
 from rankscope_flight_recorder.verdict.waiting.situation import hang_after_ns, situation_of
@@ -54,6 +55,7 @@ class Watcher:
         self.announcer = announcer
         self.lease: Lease | None = None
         self._idle = IdleRanks(self.files, announcer)
+        self._relay = RequestRelay(output, folder)
         self._due = self._analyzed_at = self._clock.now()
         self._cost = 0.0
         self._hanging_since: float | None = None
@@ -86,7 +88,8 @@ class Watcher:
         return self.lease.is_ours
 
     def _look(self) -> bool:
-        self.local.poll(trouble=bool(self.lease and self.lease.news.get("trouble")))
+        has_trouble = bool(self.lease and self.lease.news.get("trouble"))
+        self.local.poll(trouble=has_trouble or self._relay.is_answer_awaited)
         if problem := self.local.mirror_problem:
             self._say_once(
                 problem.errno, f"cannot write to {self.local.output} for now: {problem.strerror}"
@@ -107,6 +110,7 @@ class Watcher:
             return False
         lease = self._renew_lease(attempt)
         self._idle.look(ranks)
+        self._relay.poll()
         if lease.is_ours:
             return self._is_due(ranks) and self._analyze(lease)
         if self.local.run_id not in lease.news.get("runs", ()):
