@@ -3,8 +3,10 @@
 examples:
   rankscope export dumps -o trace.pftrace
   rankscope export dumps -o trace.json.gz --ranks 0-3,7 --steps 100-110
+  rankscope export dumps -o flame.speedscope.json
 
-Open the file at https://ui.perfetto.dev, which reads it in your browser.
+Open a trace at https://ui.perfetto.dev, and a flame graph at https://www.speedscope.app.
+Both read it in your browser.
 """
 
 import argparse
@@ -23,7 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--output",
         required=True,
         metavar="FILE",
-        help=".pftrace for Perfetto; .json or .json.gz for Chrome's format",
+        help=".pftrace for Perfetto; .json or .json.gz for Chrome's format; "
+        ".speedscope.json for a flame graph",
     )
     for what, example in (("ranks", "0-3,7"), ("steps", "100-110")):
         help_text = f"only these {what}, such as {example} (default: all)"
@@ -44,5 +47,7 @@ def execute(arguments: argparse.Namespace) -> int:
     notes = [f"note: {finding.summary}" for finding in findings if finding.kind == Kind.GAP]
     size = byte_size(os.path.getsize(arguments.output))
     notes.append(f"Wrote {counted(count, 'event')} to {arguments.output} ({size}).")
-    print(*map(printable, notes), "Open it at https://ui.perfetto.dev", sep="\n", file=sys.stderr)
+    is_flame_graph = arguments.output.lower().endswith(".speedscope.json")
+    viewer = "https://www.speedscope.app" if is_flame_graph else "https://ui.perfetto.dev"
+    print(*map(printable, notes), f"Open it at {viewer}", sep="\n", file=sys.stderr)
     return 0

@@ -15,7 +15,7 @@ from rankscope.core.scratch import private_file
 from rankscope_profiler.export.model import Writer
 
 _SUFFIXES = (".pftrace", ".json", ".json.gz")
-_CHROME_MARK = b'{"exportedBy":"rankscope"'
+_JSON_MARKS = b'{"exportedBy":"rankscope"', b'{"exporter":"rankscope"'
 _PERFETTO_MARK = b"\x0a\x0c\xfa\x7f\x09rankscope"  # a packet with only field 2047, which is unused
 
 
@@ -35,6 +35,12 @@ def check_destination(path: str | os.PathLike[str]) -> None:
 
 @contextlib.contextmanager
 def open_writer(path: str | os.PathLike[str], run: Run) -> Iterator[Writer]:
+    with open_output(path, run) as file, _writer(file, Path(path).name.lower()) as writer:
+        yield writer
+
+
+@contextlib.contextmanager
+def open_output(path: str | os.PathLike[str], run: Run) -> Iterator[BinaryIO]:
     check_destination(path)
     target = Path(path)
     exists = target.exists()
@@ -42,11 +48,8 @@ def open_writer(path: str | os.PathLike[str], run: Run) -> Iterator[Writer]:
     if exists and any(os.path.realpath(file.path) == os.path.realpath(target) for file in named):
         raise UsageError(f"{path}: is one of the inputs; choose another name")
     try:
-        with (
-            private_file(target, replace=exists) as file,
-            _writer(file, target.name.lower()) as writer,
-        ):
-            yield writer
+        with private_file(target, replace=exists) as file:
+            yield file
     except OSError as error:
         raise UsageError(f"{path}: cannot be written: {error.strerror or error}") from error
 
@@ -69,5 +72,5 @@ def _writer(file: BinaryIO, name: str) -> Iterator[Writer]:
 
 def _is_earlier_export(path: Path) -> bool:
     with contextlib.suppress(InputError):
-        return InputFile(path, str(path)).head().startswith((_CHROME_MARK, _PERFETTO_MARK))
+        return InputFile(path, str(path)).head().startswith((*_JSON_MARKS, _PERFETTO_MARK))
     return False
