@@ -5,14 +5,13 @@ import threading
 import time
 from typing import Any
 
-import psutil
-
 from rankscope.core.dump.reader import run_of
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.text import duration
 from rankscope.watch.announcer import Announcer
 from rankscope.watch.attempt_files import AttemptFiles
 from rankscope.watch.local_ranks import LocalRank
+from rankscope.watch.workers import workers_of
 from rankscope_flight_recorder.readers.py_spy import PySpyError, dump_threads
 from rankscope_flight_recorder.verdict.waiting.blocking import main_stack, warming_up
 from rankscope_flight_recorder.verdict.waiting.situation import situation_of
@@ -78,10 +77,9 @@ class IdleRanks:
 
     def _snapshot(self, rank: LocalRank, pid: int) -> None:
         workers = []
-        with contextlib.suppress(psutil.Error):
-            for child in psutil.Process(pid).children()[:_MOST_WORKERS]:
-                with contextlib.suppress(PySpyError):
-                    workers += dump_threads(child.pid, native=False)[:1]
+        for worker in workers_of(pid)[:_MOST_WORKERS]:
+            with contextlib.suppress(PySpyError):
+                workers += dump_threads(worker, native=False)[:1]
         # The workers' stacks come at once, while unwinding libtorch can take seconds.
         self._snapshots.append((rank, {"threads": workers}))
         try:

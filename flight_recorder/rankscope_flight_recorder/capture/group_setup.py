@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from rankscope.core.capture import identity
+from rankscope.core.capture import membership
 from rankscope.core.capture.source import Source, Unavailable
 from rankscope.core.model.span_kind import SpanKind
 
@@ -44,8 +44,9 @@ class GroupSetup(Source):
 
     def _begin(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
         given = dict(zip(inspect.signature(function).parameters, args, strict=False)) | kwargs
-        if function.__name__ == "init_process_group":
-            self._claim_rank(given.get("rank", -1), given.get("world_size", -1))
+        is_initialised = sys.modules["torch.distributed"].is_initialized()
+        if function.__name__ == "init_process_group" and not is_initialised:
+            membership.begin_joining(self.session, given)
         ranks = given.get("ranks")
         members = sorted(map(int, ranks)) if isinstance(ranks, list | tuple | range) else None
         # Only members wait in `new_group`, and a large job makes thousands of groups.
@@ -70,20 +71,6 @@ class GroupSetup(Source):
             self.session.note("setup_done", raised=raised)
         self.recorder.end_span(span or 0)
         self.session.group_created.emit(None)
-
-    def _claim_rank(self, rank: object, world_size: object) -> None:
-        """Before the call, because it may never return."""
-        if self.session.process.get("initialised"):
-            return
-        from_environment = identity.rank_from_environment() or (None, None)
-        self.session.describe(
-            rank=rank if type(rank) is int and rank >= 0 else from_environment[0],
-            world_size=world_size
-            if type(world_size) is int and world_size > 0
-            else from_environment[1],
-            master=identity.master_address(),
-            standing=identity.Standing.MEMBER,
-        )
 
 
 def _no_calls(_: object) -> collections.Counter[object]:

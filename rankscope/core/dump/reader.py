@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from rankscope.core.capture.placement import DUMP_SUFFIX
 from rankscope.core.dump import layout
-from rankscope.core.dump.attempts import Attempt, sort_into_attempts
+from rankscope.core.dump.attempts import Attempt, main_attempt, sort_into_attempts
 from rankscope.core.dump.collectives import as_they_were, read_collectives, read_groups
 from rankscope.core.dump.derived import DERIVERS
 from rankscope.core.dump.device import marks_are_current, marks_as_they_were, with_native_error
@@ -14,7 +14,9 @@ from rankscope.core.dump.endings import read_ending
 from rankscope.core.dump.recorded_process import RecordedProcess
 from rankscope.core.dump.threads import read_threads
 from rankscope.core.dump.translator import Translator
-from rankscope.core.errors import InputError, NewerFormatError, UsageError
+from rankscope.core.dump.worlds import renumber_peers
+from rankscope.core.errors import InputError, NewerFormatError
+from rankscope.core.inputs.attempt_choice import choose_attempt
 from rankscope.core.inputs.error_messages import with_cause
 from rankscope.core.inputs.reading import InputFile, Reader, ReadOptions
 from rankscope.core.model.collectives import POINT_TO_POINT
@@ -62,22 +64,12 @@ def _read(files: Sequence[InputFile], run: Run, options: ReadOptions) -> None:
     attempts = sort_into_attempts(processes)
     if not attempts:
         raise problems[0] if problems else InputError(files[0].name, "the dump is not a rank's")
-    chosen = _choose(len(attempts), options.attempt)
+    chosen, others = choose_attempt(attempts, options.attempt, main_attempt(attempts))
     for error in problems:
         run.leave_out(error.name, error.cause)
-    for number, attempt in enumerate(attempts, 1):
-        if number != chosen:
-            run.facts.add(OtherAttempt(number, attempt))
-    read_attempt(attempts[chosen - 1], run)
-
-
-def _choose(count: int, asked_for: str | None) -> int:
-    if asked_for is None:
-        return count
-    if not asked_for.isdecimal() or not 1 <= int(asked_for) <= count:
-        there = "only attempt 1" if count == 1 else f"attempts 1 to {count}"
-        raise UsageError(f"there is no attempt {asked_for}: the input holds {there}")
-    return int(asked_for)
+    for number, attempt in others.items():
+        run.facts.add(OtherAttempt(number, attempt))
+    read_attempt(chosen, run)
 
 
 def run_of(attempt: Attempt) -> Run:
@@ -138,6 +130,7 @@ def _read_rank(
     def load(table: Table) -> Rows:
         if table is COLLECTIVES:
             rows = read_collectives(translator, group_ids, rank)
+            renumber_peers(rows, process, group_ids)
             rows = as_they_were(rows, rank.ending.time) if rank.ending.stopped_by_us else rows
         else:
             rows = translator.table(table)

@@ -7,7 +7,7 @@ import weakref
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from rankscope.core.capture.identity import Standing, master_address
+from rankscope.core.capture import membership
 
 if TYPE_CHECKING:
     from rankscope.core.capture.session import Session
@@ -74,7 +74,7 @@ class Groups:
             known.awaits_attempt_id = known.calls != _READ_ATTEMPT_AT_CALLS[-1]
             with contextlib.suppress(RuntimeError, ValueError):
                 store = _c10d()._get_default_store()
-                if "attempt" not in self._session.process and store.check([_ATTEMPT_KEY]):
+                if not self._session.process.get("attempt") and store.check([_ATTEMPT_KEY]):
                     self._session.describe(attempt=store.get(_ATTEMPT_KEY).decode())
 
     def _register(self, group: Any, members: tuple[int, ...]) -> KnownGroup:
@@ -105,15 +105,7 @@ class Groups:
 
     def _become_member(self, group: Any) -> None:
         session = self._session
-        if session.process.get("initialised"):
-            return  # a dump belongs to the first world that its process joined
-        session.describe(
-            rank=group.rank(),
-            world_size=group.size(),
-            master=master_address(),
-            standing=Standing.MEMBER,
-            initialised=True,
-        )
+        membership.joined(session, group.rank(), group.size(), _c10d()._get_default_store())
         if group.rank() == 0:
             attempt = os.urandom(8).hex()
             with contextlib.suppress(RuntimeError, ValueError):
