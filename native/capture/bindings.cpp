@@ -12,6 +12,7 @@
 #include "capture/native_errors.h"
 #include "capture/shield.h"
 #include "module.h"
+#include "operators/span_marks.h"
 #include "python/stacks.h"
 #include "recorder/step_log.h"
 #include "torch/boxed_reduce_op.h"
@@ -74,9 +75,15 @@ void bind_recorder(nb::module_& module) {
       .def("stack", &attributed_stack)
       .def("begin_span",
            [](Recorder& self, uint8_t kind, StringId name) {
-             return self.begin_span(SpanKind{kind}, name, current_stack(self));
+             const RecordId span = self.begin_span(SpanKind{kind}, name, current_stack(self));
+             if (SpanKind{kind} == SpanKind::kUser) mark_span_begin(self, span);
+             return span;
            })
-      .def("end_span", &Recorder::end_span)
+      .def("end_span",
+           [](Recorder& self, RecordId span) {
+             mark_span_end(span);
+             self.end_span(span);
+           })
       .def(
           "ring",
           [](Recorder& self, std::string name, size_t bytes, size_t capacity, std::string columns,
