@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 def sources() -> list[type[Source]]:
     from rankscope_flight_recorder.capture.collectives import Collectives
+    from rankscope_flight_recorder.capture.cpu_allowance import CpuAllowances
     from rankscope_flight_recorder.capture.device_progress import DeviceProgress
     from rankscope_flight_recorder.capture.endings import Endings
     from rankscope_flight_recorder.capture.garbage_collections import GarbageCollections
@@ -23,6 +24,7 @@ def sources() -> list[type[Source]]:
 
     return [
         Collectives,
+        CpuAllowances,
         DeviceProgress,
         Endings,
         GarbageCollections,
