@@ -7,9 +7,11 @@ from typing import Any
 from rankscope import catalog
 from rankscope.core.dump.reader import OtherAttempt, run_of
 from rankscope.core.model.finding import Finding, Kind, Machine, as_json, urgency
+from rankscope.core.model.outcome import EarlierFailure, outcome_of
 from rankscope.core.model.process import Process
 from rankscope.core.model.run import Run
 from rankscope.core.text import capitalized, counted, name_ranks
+from rankscope_flight_recorder.readers.logs import job_findings
 from rankscope_flight_recorder.verdict import failures
 
 SCHEMA = 1
@@ -18,6 +20,8 @@ _MOST_ATTEMPTS_NAMED = 5
 
 def find_all(run: Run) -> list[Finding]:
     findings = [finding for analyze in catalog.analyzers() for finding in analyze(run)]
+    if not has_error(findings):
+        findings += job_findings.last_resort(run)
     # Last, because decoding a table for an analyzer can uncover a gap.
     findings += [*_gaps(run), *_other_attempts(run)]
     return sorted((complete(run, finding) for finding in findings), key=urgency)
@@ -36,7 +40,14 @@ def complete(run: Run, finding: Finding) -> Finding:
 
 
 def json_report(run: Run, findings: Sequence[Finding]) -> dict[str, Any]:
-    return {"schema": SCHEMA, "ranks": sorted(run.ranks), "findings": [*map(as_json, findings)]}
+    result, quote = outcome_of(run)
+    return {
+        "schema": SCHEMA,
+        "ranks": sorted(run.ranks),
+        "outcome": result.value,
+        "outcome_line": str(quote) if quote else None,
+        "findings": [*map(as_json, findings)],
+    }
 
 
 def has_error(findings: Sequence[Finding]) -> bool:
@@ -51,6 +62,8 @@ def _other_attempts(run: Run) -> Iterator[Finding]:
         )
     for other in others[-_MOST_ATTEMPTS_NAMED:]:
         errors = failures.analyze(run_of(other.attempt))
+        if errors:
+            run.facts.add(EarlierFailure())
         outcome = (
             f"ended in a {errors[0].kind}: {errors[0].summary}" if errors else "shows no failure"
         )
