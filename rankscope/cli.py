@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import rankscope
 from rankscope import catalog, completion
 from rankscope.core.errors import RankscopeError
+from rankscope.core.scratch import removing_scratch_on_signals
 from rankscope.core.text import printable
 
 BAD_USAGE_OR_INPUT = 2
@@ -64,7 +65,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         arguments = build_parser(_commands_needed(words)).parse_args(words)
-        status: int = arguments.execute(arguments)
+        with removing_scratch_on_signals():
+            status: int = arguments.execute(arguments)
         sys.stdout.flush()
     except RankscopeError as error:
         print(f"rankscope: {printable(str(error))}", file=sys.stderr)
