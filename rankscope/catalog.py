@@ -19,6 +19,7 @@ COMMANDS = (
     "diff",
     "doctor",
     "export",
+    "kernels",
     "pack",
     "run",
     "stacks",

@@ -13,26 +13,32 @@ if TYPE_CHECKING:
 def sources() -> list[type[Source]]:
     from rankscope_flight_recorder.capture.collectives import Collectives
     from rankscope_flight_recorder.capture.cpu_allowance import CpuAllowances
+    from rankscope_flight_recorder.capture.device_phases import DevicePhases
     from rankscope_flight_recorder.capture.device_progress import DeviceProgress
     from rankscope_flight_recorder.capture.endings import Endings
     from rankscope_flight_recorder.capture.garbage_collections import GarbageCollections
+    from rankscope_flight_recorder.capture.graph_replays import GraphReplays
     from rankscope_flight_recorder.capture.group_setup import GroupSetup
     from rankscope_flight_recorder.capture.nccl_counters import NcclCounters
     from rankscope_flight_recorder.capture.nccl_plugin import NcclPlugin
     from rankscope_flight_recorder.capture.scopes import Scopes
     from rankscope_flight_recorder.capture.stack_samples import StackSamples
+    from rankscope_flight_recorder.capture.symmetric_memory import SymmetricMemory
 
     return [
         Collectives,
         CpuAllowances,
         DeviceProgress,
+        DevicePhases,
         Endings,
         GarbageCollections,
+        GraphReplays,
         GroupSetup,
         NcclCounters,
         NcclPlugin,
         Scopes,
         StackSamples,
+        SymmetricMemory,
     ]
 
 

@@ -7,12 +7,13 @@ from typing import Any
 
 from rankscope.core.capture.events import CollectiveCall
 from rankscope.core.capture.source import Source, Unavailable
+from rankscope.core.capture.torch_graphs import is_capturing
 from rankscope.core.model.collectives import CollectiveFlag, State
 from rankscope_flight_recorder.capture.c10d.calls import CallWriter
 from rankscope_flight_recorder.capture.c10d.groups import Groups, KnownGroup
 from rankscope_flight_recorder.capture.c10d.kernels import KERNELS, Finish
 from rankscope_flight_recorder.capture.c10d.operators import Operator, tensors_at
-from rankscope_flight_recorder.capture.device_progress import DeviceProgress, is_capturing
+from rankscope_flight_recorder.capture.device_progress import DeviceProgress
 
 # Arithmetic on an enum's members is slow, and this runs for every collective.
 _ON_DEVICE = CollectiveFlag.ON_DEVICE.value

@@ -1,20 +1,13 @@
 """Follows how far the rank's device has come, with the marks of native/device/progress.h."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from rankscope.core.capture.source import Source
+from rankscope.core.capture.torch_graphs import graph_classes, is_capturing
 from rankscope.core.model.device_marks import MarkKind
 from rankscope_flight_recorder.capture.guard_slots import guard_slots
-
-_GRAPH_CLASSES = (
-    ("torch.cuda.graphs", "CUDAGraph"),
-    ("torch.xpu.graphs", "XPUGraph"),
-    ("torch.mtia.mtia_graph", "MTIAGraph"),
-    ("torch.accelerator.graphs", "Graph"),
-)
 
 
 class DeviceProgress(Source):
@@ -35,9 +28,8 @@ class DeviceProgress(Source):
         self.on_stop(self.finish)
         self.on_stop(self._end_all_captures)
         self.subscribe(self.session.step_finished, self._mark_step)
-        for module, name in _GRAPH_CLASSES:
-            if graph_class := getattr(sys.modules.get(module), name, None):
-                self._pause_in_captures(graph_class)
+        for graph_class in graph_classes():
+            self._pause_in_captures(graph_class)
 
     def finish(self) -> None:
         self._native.stop()
@@ -50,6 +42,10 @@ class DeviceProgress(Source):
                 self.guard(self._follow)(device)
         return self.running and bool(device == self._device)
 
+    def follow_device_in_use(self) -> None:
+        if self._device is None and (device := self._device_in_use()):
+            self.guard(self._follow)(device)
+
     def _follow(self, device: Any) -> None:
         self._module = getattr(self._torch, device.type)
         device_type = self._module.current_stream(device).device_type
@@ -58,8 +54,8 @@ class DeviceProgress(Source):
 
     def _mark_step(self, step: int) -> None:
         is_time_to_look = step < 8 or not step & (step - 1) or not step % 256
-        if self._device is None and is_time_to_look and (device := self._device_in_use()):
-            self._follow(device)
+        if is_time_to_look:
+            self.follow_device_in_use()
         if self._device is not None and not is_capturing(self._module):
             self._native.mark(MarkKind.STEP, 0)
 
@@ -68,7 +64,7 @@ class DeviceProgress(Source):
         torch = self._torch
         accelerator = getattr(torch._C, "_get_accelerator", lambda: torch.device("cuda"))()
         module: Any = getattr(torch, accelerator.type, None)
-        if not getattr(module, "is_initialized", lambda: False)():
+        if accelerator.type == "cpu" or not getattr(module, "is_initialized", lambda: False)():
             return None
         index = module.current_device()
         # A job that never calls `set_device` may compute on another GPU than the current one.
@@ -114,8 +110,3 @@ class DeviceProgress(Source):
     def _end_all_captures(self) -> None:
         for graph in list(self._capturing):
             self._end_capture(graph)
-
-
-def is_capturing(device_module: Any) -> bool:
-    ask = getattr(device_module, "is_current_stream_capturing", None)
-    return ask is not None and bool(ask())

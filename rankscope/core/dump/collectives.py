@@ -134,6 +134,9 @@ def read_collectives(translator: Translator, group_ids: dict[int, int], rank: Ra
     rows["state"][rows["state"] > max(State)] = State.ISSUED
     _read_marks(rows, are_current=Capability.DEVICE_PROGRESS in rank.capabilities)
     _infer_states(rows, rank.progress)
+    # The marks enclose the whole graph, and its computing must not count as communication.
+    replayed = (rows["flags"] & CollectiveFlag.REPLAYED != 0) & (rows["state"] == State.DONE)
+    rows["start"][replayed] = rows["end"][replayed] = UNKNOWN
     return rows
 
 

@@ -55,7 +55,7 @@ OPEN_STATES = (State.UNFINISHED, State.QUEUED, State.STARTED)
 
 class CollectiveFlag(enum.IntFlag):
     CAPTURED = 1
-    """Issued into a CUDA graph, whose replays are invisible; it has no sequence number."""
+    """Issued into a CUDA graph, so it has no sequence number. Each replay has its own row."""
     COALESCED = 2
     ON_DEVICE = 4
     """It runs on an accelerator, so the host does not wait for it."""
@@ -68,6 +68,8 @@ class CollectiveFlag(enum.IntFlag):
     """It runs on the stream that issued it, so nothing behind it runs until it ends."""
     FOLLOWED = 128
     """It is on the device whose progress is recorded."""
+    REPLAYED = 256
+    """A graph's replay runs it. It has the state of the whole graph, and no times once done."""
 
 
 class TensorSpec(NamedTuple):

@@ -21,3 +21,7 @@ class MarkKind(enum.IntEnum):
 
 DEVICE_TIME_ERROR_NS = 5 * 10**6
 """The most by which a mark's time is wrong on its host's clock: half the period of polling."""
+
+BACKWARD_LABEL = 2 << 56
+REPLAY_LABEL = 3 << 56
+"""The top byte of a label names its source."""

@@ -77,23 +77,31 @@ class Groups:
                 if not self._session.process.get("attempt") and store.check([_ATTEMPT_KEY]):
                     self._session.describe(attempt=store.get(_ATTEMPT_KEY).decode())
 
-    def _register(self, group: Any, members: tuple[int, ...]) -> KnownGroup:
-        name = group.group_name
-        generation = self._generations[name, members]
+    def add_lane(self, group: Any, lane: str) -> int:
+        """A sequence of its own, for calls that no backend of the group carries out."""
+        known = self.known.get(group) or self.add(group)
+        return self._describe(group, f"{group.group_name}/{lane}", known.members)
+
+    def _describe(self, group: Any, name: str, members: tuple[int, ...]) -> int:
+        number = self.log.add_group()
+        self._session.note(
+            "group",
+            keep=True,
+            id=number,
+            name=name,
+            members=_compact(members),
+            generation=self._generations[name, members],
+            description=getattr(group, "group_desc", ""),
+        )
         self._generations[name, members] += 1
-        backends = _backends(group)
-        lanes = list(backends) if len({id(one) for one in backends.values()}) > 1 else [""]
-        ids = {lane: self.log.add_group() for lane in lanes}
-        for lane, number in ids.items():
-            self._session.note(
-                "group",
-                keep=True,
-                id=number,
-                name=f"{name}/{lane}" if lane else name,
-                members=_compact(members),
-                generation=generation,
-                description=getattr(group, "group_desc", ""),
-            )
+        return number
+
+    def _register(self, group: Any, members: tuple[int, ...]) -> KnownGroup:
+        name, backends = group.group_name, _backends(group)
+        if len({id(backend) for backend in backends.values()}) > 1:
+            ids = {lane: self._describe(group, f"{name}/{lane}", members) for lane in backends}
+        else:
+            ids = {"": self._describe(group, name, members)}
         staged = frozenset(lane for lane, backend in backends.items() if _runs_on_host(backend))
         return KnownGroup(ids, ids.get("", 0), members, staged)
 

@@ -16,9 +16,12 @@ _REFUSALS = (RuntimeError, ValueError, TypeError, IndexError, MemoryError)
 
 
 class Kernels:
-    """There is one set for the process, because the dispatcher holds one kernel for each key."""
+    """There is one set for each namespace, because the dispatcher holds one kernel for each key."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self, namespace: str, find: Callable[[], tuple[list[Operator], list[str]]]
+    ) -> None:
+        self._namespace, self._find = namespace, find
         self.observer: Observer | None = None
         self._library: Any = None
         self._calls_in_progress: list[None] = []
@@ -27,9 +30,9 @@ class Kernels:
         """Returns the collectives whose arguments we cannot read."""
         import torch
 
-        operators, unknown = find_operators()
+        operators, unknown = self._find()
         if self._library is None:
-            self._library = torch.library.Library("c10d", "IMPL")
+            self._library = torch.library.Library(self._namespace, "IMPL")
             for operator in operators:
                 kernel = shield(self._kernel_for(operator))
                 self._library.impl(operator.name, kernel, "BackendSelect", with_keyset=True)
@@ -80,4 +83,4 @@ class Kernels:
         return kernel
 
 
-KERNELS = Kernels()
+KERNELS = Kernels("c10d", find_operators)

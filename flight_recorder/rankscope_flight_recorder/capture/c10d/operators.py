@@ -66,33 +66,39 @@ def find_operators() -> tuple[list[Operator], list[str]]:
         if namespace != "c10d" or "." in name:
             continue
         overload = getattr(torch.ops.c10d, name).default
-        at = {argument.name: index for index, argument in enumerate(overload._schema.arguments)}
-        if "process_group" not in at:
+        if all(argument.name != "process_group" for argument in overload._schema.arguments):
             continue
         if name not in _OPERATORS:
             unknown.append(name)
-        op, reads, writes = _OPERATORS.get(name, (Op.UNKNOWN, None, None))
-        known.append(
-            Operator(
-                name=name,
-                op=op,
-                code=int(op),
-                in_place=reads == writes,
-                blocks=op is Op.MONITORED_BARRIER,
-                # `redispatch` is a Python frame around this, which would show in every stack.
-                redispatch=getattr(overload._handle, "redispatch_boxed", overload.redispatch),
-                reads=reads,
-                writes=writes,
-                process_group=at["process_group"],
-                reduce_op=at.get("reduce_op"),
-                peer=next((at[key] for key in ("root_rank", "dst", "src") if key in at), None),
-                tag=at.get("tag"),
-                input_splits=at.get("input_split_sizes"),
-                output_splits=at.get("output_split_sizes"),
-                async_op=at.get("async_op"),
-            )
-        )
+        kind = _OPERATORS.get(name, (Op.UNKNOWN, None, None))
+        known.append(describe_operator(overload, "process_group", *kind))
     return known, unknown
+
+
+def describe_operator(
+    overload: Any, group_argument: str, op: Op, reads: int | None, writes: int | None
+) -> Operator:
+    arguments = overload._schema.arguments
+    at = {argument.name: index for index, argument in enumerate(arguments)}
+    has_boxed_op = "reduce_op" in at and str(arguments[at["reduce_op"]].type) != "str"
+    return Operator(
+        name=overload._schema.name.partition("::")[2],
+        op=op,
+        code=int(op),
+        in_place=reads == writes,
+        blocks=op is Op.MONITORED_BARRIER,
+        # `redispatch` is a Python frame around this, which would show in every stack.
+        redispatch=getattr(overload._handle, "redispatch_boxed", overload.redispatch),
+        reads=reads,
+        writes=writes,
+        process_group=at[group_argument],
+        reduce_op=at["reduce_op"] if has_boxed_op else None,
+        peer=next((at[key] for key in ("root_rank", "dst", "src") if key in at), None),
+        tag=at.get("tag"),
+        input_splits=at.get("input_split_sizes"),
+        output_splits=at.get("output_split_sizes"),
+        async_op=at.get("async_op"),
+    )
 
 
 def tensors_at(args: tuple[Any, ...], position: int | None) -> list[Any]:
