@@ -148,8 +148,11 @@ void add_generators() {
 
 void end(Recorder&, const Call& call) {
   if (!thread.call.is_open()) return;
+  const bool reads_device = std::any_of(call.arguments.begin(), call.arguments.end(),
+                                        [](const Operand& argument) { return !argument.on_host; });
   for (size_t index = 0; index < call.results.size(); ++index) {
-    if (call.op->role == Role::kAllocate || index >= call.meaningful_results) {
+    const bool may_be_on_its_way = reads_device && call.results[index].on_host;
+    if (call.op->role == Role::kAllocate || index >= call.meaningful_results || may_be_on_its_way) {
       thread.call.add_unhashed(RowKind::kOutput, call.results[index]);
     } else {
       thread.call.add(RowKind::kOutput, call.results[index]);

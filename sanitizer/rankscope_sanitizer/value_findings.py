@@ -1,4 +1,4 @@
-"""Races, NaN and drift. Each can cause the next, and is then reported alone."""
+"""Races, NaN, drift and spikes. Each can cause the next, and is then reported alone."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -9,10 +9,13 @@ from rankscope_sanitizer.drift.analysis.verdict import drift_findings
 from rankscope_sanitizer.nan.analysis import verdict as nan
 from rankscope_sanitizer.nan.records import Cause
 from rankscope_sanitizer.race.analysis.verdict import race_findings
+from rankscope_sanitizer.training.analysis.bugs import bug_findings
+from rankscope_sanitizer.training.analysis.spike_text import spike_findings
 
 _EFFECTS = {
     "nan": "It also explains the NaN or infinity at step {}.",
     "drift": "It also explains why a parameter drifts at step {}.",
+    "spike": "It may also explain the spike at step {}.",
 }
 
 
@@ -30,7 +33,12 @@ def analyze(run: Run) -> Iterator[Finding]:
     for finding in drift_findings(run):
         if not _follows_from(finding, causes[:earlier], causes):
             causes.append(finding)
+    earlier = len(causes)
+    for spike in spike_findings(run):
+        if not _follows_from(spike, causes[:earlier], causes):
+            causes.append(spike)
     yield from causes
+    yield from bug_findings(run)
     if not faults:
         yield from nan.hints(run)
 

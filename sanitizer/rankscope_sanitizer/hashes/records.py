@@ -46,3 +46,5 @@ class SiteKind(enum.IntEnum):
     STATE_BEFORE = 7
     STATE_AFTER = 8
     """Both read a buffer, or a parameter and then its optimizer's state, around an update."""
+    COMPILED = 9
+    """The process has compiled kernels, which write tensors without any operator."""

@@ -12,7 +12,8 @@ STEP_COLUMNS = (
     "step:i4,flags:u4,time:tick,loss:f8,rate:f8,gradient:f4,local_gradient:f4,weight:f4,update:f4,"
     "scale:f4,batch_rms:f4,batch_size:u4,batch:u4,generators:u4,local_hash:u4,gradient_hash:u4,"
     "before:u4,after:u4,settings:u4,options:string,states:i4,state_steps:i4,schedule_steps:i4,"
-    "passes:u2,idle:u2,group:i4,forward:stack,backward:stack,optimizer:stack"
+    "passes:u2,idle:u2,group:i4,forward:stack,backward:stack,optimizer:stack,"
+    "built:stack,loader:stack,eval:stack"
 )
 
 
@@ -56,6 +57,11 @@ class StepRow(NamedTuple):
     forward: int
     backward: int
     optimizer: int
+    built: int
+    """Where the optimizer was made."""
+    loader: int
+    eval: int
+    """The last call of a module's `eval`."""
 
 
 class StepFlag(enum.IntFlag):
@@ -68,6 +74,8 @@ class StepFlag(enum.IntFlag):
     BATCH_IS_ACTIVATION = 16
     """The model's input needs a gradient, as that of a later pipeline stage does."""
     IDLE_DROPOUT = 32
+    FOREIGN_OPTIMIZER = 64
+    """It is not one of torch's, and may make up for rounding."""
 
 
 PARAMETERS = "training_parameters"

@@ -64,12 +64,13 @@ class HashCheck:
             for optimizer in self._stepped:
                 self._trained.meet_optimizer(optimizer)
             self._mark_state(SiteKind.STATE_AFTER, list(self._stepped))
-            values.end_hashed_step()
             if has_compiled_kernels():
+                self._mark(SiteKind.COMPILED, "")
                 self._session.gap(
                     "the operators inside compiled kernels are not hashed",
                     "TORCH_COMPILE_DISABLE=1 turns compilation off for one run.",
                 )
+            values.end_hashed_step()
         self._stepped.clear()
         self._on_device.advance()
         self._begin_step(finished)

@@ -49,8 +49,10 @@ class TrainingCheck:
         self._is_reducing = False
         self._scaler: weakref.ref[Any] | None = None
         self._schedule_steps = -1
+        self._built_at: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._eval_stack = 0
+        self._epochs = Epochs(source, self._log.epochs)
         self._hook(source)
-        Epochs(source, self._log.epochs)
 
     def _hook(self, source: Source) -> None:
         session = self._session
@@ -64,6 +66,8 @@ class TrainingCheck:
         wrap(source, torch.amp.GradScaler, "scale", source.guard(self._scales))
         wrap(source, torch.amp.GradScaler, "update", source.guard(self._scaler_updates))
         wrap(source, LRScheduler, "step", source.guard(self._scheduler_steps))
+        wrap(source, torch.optim.Optimizer, "__init__", source.guard(self._optimizer_built))
+        wrap(source, torch.nn.Module, "eval", source.guard(self._mode_switched))
         module_call = torch.nn.Module._wrapped_call_impl.__code__
         values.start_forward_watch(module_call, unseen_hook(source, self._model_called))
         source.on_stop(lambda: values.watch_forward(False))
@@ -93,6 +97,7 @@ class TrainingCheck:
             passes.batches.append(batch := Batch(args, kwargs))
             passes.flags |= StepFlag.BATCH_IS_ACTIVATION if batch.is_activation else 0
         if not passes.forward_stack:
+            passes.loader_stack, passes.eval_stack = self._epochs.last_stack, self._eval_stack
             passes.forward_stack, passes.generators = (
                 self._session.recorder.stack(),
                 self._generators,
@@ -151,7 +156,8 @@ class TrainingCheck:
     def _collective_begins(self, call: CollectiveCall) -> None:
         passes = self._step.passes
         if self._running and call.op not in _SHARING:
-            passes.flags |= StepFlag.EXCHANGED
+            is_metric = all(tensor.numel() <= 1 for tensor in (*call.inputs, *call.outputs))
+            passes.flags |= 0 if is_metric else StepFlag.EXCHANGED
         elif self._is_reducing and call.op in _REDUCTIONS and len(passes.reduced) < _MOST_PASSES:
             unseen(lambda: self._measure_reduced(call.inputs))
 
@@ -183,6 +189,9 @@ class TrainingCheck:
             step.rate = training_loop.learning_rate_of(optimizer.param_groups[0])
             step.options = self._log.options_id(options)
             step.schedule_steps = self._schedule_steps
+            step.built_stack = self._built_at.get(optimizer, 0)
+        if not type(optimizer).__module__.startswith("torch."):
+            step.passes.flags |= StepFlag.FOREIGN_OPTIMIZER
         step.settings = combined_hash(
             [step.settings, training_loop.settings_hash(optimizer, options)]
         )
@@ -200,6 +209,12 @@ class TrainingCheck:
         lowest = self._trained.lowest_data_parallel_rank
         place = finished - 1, capture.now(), -1 if lowest is None else lowest
         self._arrivals.add(step.downloads(), lambda: self._log.write_step(*step.rows(*place)))
+
+    def _optimizer_built(self, optimizer: Any, *_: object, **__: object) -> None:
+        self._built_at[optimizer] = self._session.recorder.stack()
+
+    def _mode_switched(self, *_: object, **__: object) -> None:
+        self._eval_stack = self._session.recorder.stack()
 
     def _scales(self, scaler: Any, *_: object, **__: object) -> None:
         self._scaler = weakref.ref(scaler)

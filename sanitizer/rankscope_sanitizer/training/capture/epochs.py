@@ -31,6 +31,8 @@ class Epochs:
     def __init__(self, source: Source, ring: RecordRing) -> None:
         self._recorder = source.recorder
         self._ring = ring
+        self.last_stack = 0
+        """Of the loop over the loader that was last drawn from."""
         self._epochs: weakref.WeakKeyDictionary[Any, _Epoch] = weakref.WeakKeyDictionary()
         original, drawn = vars(_BaseDataLoaderIter)["_next_index"], source.guard(self._drawn)
 
@@ -54,6 +56,7 @@ class Epochs:
                 step,
                 self._recorder.stack(),
             )
+        self.last_stack = epoch.stack
         if not epoch.shuffles:
             return
         batch = indices if type(indices) is list else [indices]

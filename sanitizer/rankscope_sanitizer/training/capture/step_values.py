@@ -39,6 +39,8 @@ class Passes:
     generators: int = 0
     forward_stack: int = 0
     backward_stack: int = 0
+    loader_stack: int = 0
+    eval_stack: int = 0
     batches: list[Batch] = field(default_factory=list)
     losses: list[Scalar] = field(default_factory=list)
     scale: Scalar | None = None
@@ -61,6 +63,7 @@ class StepValues:
     settings: int = 0
     options: int = 0
     optimizer_stack: int = 0
+    built_stack: int = 0
     states: int = -1
     state_steps: Scalar | int = -1
     schedule_steps: int = -1
@@ -121,6 +124,9 @@ class StepValues:
             forward=passes.forward_stack,
             backward=passes.backward_stack,
             optimizer=self.optimizer_stack,
+            built=self.built_stack,
+            loader=passes.loader_stack,
+            eval=passes.eval_stack,
         )
         return row, values
 
@@ -142,8 +148,9 @@ class StepValues:
                 flags |= _GOT_GRADIENT
             else:
                 flags &= ~_CLEARED_EARLY
-            leftovers = self.leftovers.get(slot)
-            if leftovers and all(tables[id(norms)][slot][0] > 0 for norms in leftovers):
+            leftovers = [tables[id(norms)][slot] for norms in self.leftovers.get(slot, ())]
+            # A gradient that the job assigns, as to a master weight, need not be cleared.
+            if leftovers and min(leftovers)[0] > 0 and leftovers[-1][1] != gradient_hash:
                 flags |= _CARRIED
             sizes = _unscaled(gradient, divisor), as_float32(weight), as_float32(update), moved
             hashes = gradient_hash, before.get(slot, UNKNOWN)[1], after
