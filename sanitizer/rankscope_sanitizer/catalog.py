@@ -16,13 +16,16 @@ def sources() -> list[type[Source]]:
     from rankscope_sanitizer.memory.capture.allocations import Allocations
     from rankscope_sanitizer.memory.capture.cuda_memory import CudaMemory
     from rankscope_sanitizer.memory.capture.leaks import Leaks
+    from rankscope_sanitizer.memory.capture.peaks import PeakMemory
     from rankscope_sanitizer.memory.capture.usage import Usage
+    from rankscope_sanitizer.memory.capture.workers import Workers
     from rankscope_sanitizer.nan.capture.source import Nan
     from rankscope_sanitizer.race.capture.source import Races
     from rankscope_sanitizer.resources.capture.source import Resources
     from rankscope_sanitizer.training.capture.source import Training
 
-    return [Allocations, CudaMemory, Drift, Hashes, Leaks, Nan, Races, Resources, Training, Usage]
+    memory = [Allocations, CudaMemory, Leaks, PeakMemory, Usage, Workers]
+    return [*memory, Drift, Hashes, Nan, Races, Resources, Training]
 
 
 def readers() -> list[Reader]:
