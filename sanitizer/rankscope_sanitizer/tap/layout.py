@@ -20,12 +20,13 @@ _TYPE_IN_BODY, _DEVICE_IN_BODY, _FLAGS_IN_BODY = 104, 106, 109
 _BACKEND_KEY_BITS = 0xFFFF
 _HARMLESS_KEYS = ("Conjugate", "Negative", "AutocastCUDA", "AutocastXPU", "AutocastPrivateUse1")
 
-_INTEGERS = ("bool", "uint8", "int8", "int16", "int32", "int64", "uint16", "uint32", "uint64")
+_WITHOUT_NAN = ("float4_e2m1fn_x2",)
 # The bytes of one float, and the bits, less the sign, of its infinity and of its lowest NaN.
 _FLOATS = {
     "float8_e4m3fn": (1, 0x7F, 0x7F),
     "float8_e5m2": (1, 0x7C, 0x7D),
     "float16": (2, 0x7C00, 0x7C01),
+    "complex32": (2, 0x7C00, 0x7C01),
     "bfloat16": (2, 0x7F80, 0x7F81),
     "float32": (4, 0xFF << 23, (0xFF << 23) + 1),
     "complex64": (4, 0xFF << 23, (0xFF << 23) + 1),
@@ -83,11 +84,8 @@ def _learn() -> None:
         keys | _harmless_keys(),
         _field(torch.empty(0, device="meta"), body + _DEVICE_IN_BODY, "b"),
     )
-    for name in (*_INTEGERS, *_FLOATS):
-        if dtype := getattr(torch, name, None):
-            sample = torch.empty(0, dtype=dtype, device="cpu")
-            number = _field(sample, body + _TYPE_IN_BODY, "H")
-            values.add_type(number, sample.element_size(), *_FLOATS.get(name, (0, 0, 0)))
+    for dtype in {value for value in vars(torch).values() if isinstance(value, torch.dtype)}:
+        _add_type(dtype, body)
     found = values.extent(view._cdata)
     if not found or found[3:] != (
         view.data_ptr(),
@@ -132,6 +130,18 @@ def _learn_scalars() -> None:
     byte, bit = divmod(_only(bits, "numbers"), 8)
     tags = integer[1], boolean[1], string[1], generator[1]
     values.set_scalar_layout(*tags, _only(texts, "strings"), flags_at + byte, bit)
+
+
+def _add_type(dtype: Any, body: int) -> None:
+    """An operator with one operand of a type that is left out would go unseen as a whole."""
+    name = str(dtype).removeprefix("torch.")
+    if name.startswith("q"):  # a quantized tensor counts as wrapped anyway
+        return
+    is_float = (dtype.is_floating_point or dtype.is_complex) and name not in _WITHOUT_NAN
+    # As a view, because making some types warns that they are experimental.
+    sample = torch.empty(dtype.itemsize, dtype=torch.uint8, device="cpu").view(dtype)
+    patterns = _FLOATS.get(name, (dtype.itemsize if is_float else 0, 0, 0))
+    values.add_type(_field(sample, body + _TYPE_IN_BODY, "H"), dtype.itemsize, *patterns)
 
 
 def _learn_calls(one: Any, other: Any) -> tuple[int, ...]:
