@@ -19,7 +19,7 @@ def device_hash(tensor: Any) -> Any:
     which a device adds them up does not matter.
     """
     words = _words_in_memory_order(tensor)
-    weights = _weights(tensor.device, current_stream(tensor.device))
+    weights = _weights_on(tensor.device).for_this_stream()
     if len(words) <= _WIDTH:
         return (words * weights[0, : len(words)]).sum()
     whole_rows = len(words) // _WIDTH
@@ -45,11 +45,22 @@ def _words_in_memory_order(tensor: Any) -> Any:
     return flat.as_strided(flat.shape, (1,)).view(_WORDS.get(flat.element_size(), torch.int32))
 
 
-@functools.lru_cache(maxsize=32)
-def _weights(device: Any, stream: Any) -> Any:
-    """For each stream, since another might use them before they are computed."""
-    numbers = torch.arange(1, 2 * _WIDTH + 1, dtype=torch.int64, device=device)
-    for multiplier in (0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9, 0x14D049BB133111EB):
-        numbers = numbers * multiplier
-        numbers = numbers ^ (numbers >> 29)
-    return (numbers | 1).view(2, _WIDTH)
+class _Weights:
+    def __init__(self, device: Any) -> None:
+        numbers = torch.arange(1, 2 * _WIDTH + 1, dtype=torch.int64, device=device)
+        for multiplier in (0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9, 0x14D049BB133111EB):
+            numbers = numbers * multiplier
+            numbers = numbers ^ (numbers >> 29)
+        self._numbers = (numbers | 1).view(2, _WIDTH)
+        stream = current_stream(device)
+        self._computed = None if stream is None else stream.record_event()
+
+    def for_this_stream(self) -> Any:
+        if self._computed is not None and self._computed.query():
+            self._computed = None
+        if (computed := self._computed) is not None:
+            current_stream(self._numbers.device).wait_event(computed)
+        return self._numbers
+
+
+_weights_on = functools.cache(_Weights)

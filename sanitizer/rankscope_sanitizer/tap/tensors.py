@@ -109,7 +109,7 @@ class Download:
     """Brings numbers from a device's current stream to the host, and never waits for them."""
 
     def __init__(self, numbers: Any) -> None:
-        """`numbers` is a tensor that nobody writes to any more, or a sequence of scalar ones."""
+        """`numbers` is a tensor that nobody writes to any more, or some scalar ones."""
         self.tensor = numbers if torch.is_tensor(numbers) else torch.stack(list(numbers))
         self._device = device = self.tensor.device
         self._event = None
@@ -141,15 +141,14 @@ class Arrivals:
         self._waiting: collections.deque[tuple[Sequence[Download], Callable[[], object]]]
         self._waiting = collections.deque()
 
-    def add(self, downloads: Sequence[Download], action: Callable[[], object]) -> None:
-        self.queue(downloads, action)
-        self.advance()
-
-    def queue(self, downloads: Sequence[Download], action: Callable[[], object]) -> None:
+    def add(
+        self, downloads: Sequence[Download], action: Callable[[], object], hold_back: int = 0
+    ) -> None:
         self._waiting.append((downloads, action))
+        self.advance(hold_back=hold_back)
 
-    def advance(self, *, at_exit: bool = False) -> None:
-        while self._waiting:
+    def advance(self, *, at_exit: bool = False, hold_back: int = 0) -> None:
+        while len(self._waiting) > hold_back:
             downloads, action = self._waiting[0]
             if not all(download.has_arrived(at_exit=at_exit) for download in downloads):
                 return

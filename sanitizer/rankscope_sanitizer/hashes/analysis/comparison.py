@@ -64,7 +64,8 @@ def compare_values(first: Run, second: Run) -> Comparison:
         finding = steps.step_divergence(pairs, step, len(pairs) >= world_size)
     scope = f"{counted(len(measured) or len(hashed), 'step')} on {name_ranks(pairs or sides)}"
     if hashed:
-        scope += f", with every operator in {len(measured.intersection(hashed)) or len(hashed):,} of them"
+        count = len(measured.intersection(hashed)) or len(hashed)
+        scope += f", with every operator in {count:,} of them"
     gaps = [
         Finding(Kind.GAP, capitalized(text))
         for text in _gaps(first, second, {*pairs, *sides}, offset)

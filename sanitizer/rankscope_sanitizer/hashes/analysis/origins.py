@@ -91,25 +91,8 @@ class Search:
     def _explain(self, read: _Read) -> None:
         side, tensor = read.side, read.tensor
         moves_generator = read.moves_generator or tensor.is_generator
-        sources = []
         writers = list(side.trace.writers(tensor, read.call))
-        for call, written in writers:
-            if written.hash == tensor.hash and not sources:
-                sources = [call]
-                break
-            if (
-                written.is_whole_storage
-                and tensor.is_whole_storage
-                and written.hash is not None
-                and call is writers[0][0]
-            ):
-                break  # something that is no operator has changed it since
-            if (
-                call.site.kind == SiteKind.COLLECTIVE
-                or side.is_new(written, call)
-                or (written.hash is None and any(side.is_new(given, call) for given in call.inputs))
-            ):
-                sources.append(call)
+        sources = _sources(side, tensor, writers)
         if delivery := _delivery(read):
             sources = [delivery]
         for call in sources:
@@ -169,6 +152,23 @@ class Search:
                             for tensor in call.inputs
                             if peer.is_new(tensor, call)
                         )
+
+
+def _sources(side: Side, tensor: Tensor, writers: list[tuple[Call, Tensor]]) -> list[Call]:
+    """Those of its writers, the latest first, that can have made the tensor differ."""
+    sources: list[Call] = []
+    for position, (call, written) in enumerate(writers):
+        if written.hash == tensor.hash and not sources:
+            return [call]
+        is_same_memory = written.is_whole_storage and tensor.is_whole_storage and not position
+        if is_same_memory and written.hash is not None:
+            return []  # something that is no operator has changed it since
+        has_new_input = written.hash is None and any(
+            side.is_new(given, call) for given in call.inputs
+        )
+        if call.site.kind == SiteKind.COLLECTIVE or side.is_new(written, call) or has_new_input:
+            sources.append(call)
+    return sources
 
 
 def _hashes(call: Call, *, generators: bool) -> list[int | None]:

@@ -104,12 +104,9 @@ def step_divergence(pairs: dict[int, RankPair], step: int, sees_all: bool) -> Fi
         rank: pairs[rank].histories[1].run.stacks[pairs[rank].rows_at(step)[1][stage.line]]
         for rank in ranks
     }
-    evidence = (
-        list(columns([("second run", *quote_stack(stacks[ranks[0]], pair.histories[1].rank))]))
-        + [""]
-        if stacks[ranks[0]]
-        else []
-    )
+    evidence = []
+    if stack := stacks[ranks[0]]:
+        evidence += [*columns([("second run", *quote_stack(stack, pair.histories[1].rank))]), ""]
     evidence += value_evidence(pair, step)
     if not is_exact:
         evidence.append(

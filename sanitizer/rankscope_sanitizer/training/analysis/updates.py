@@ -101,10 +101,8 @@ def _without_gradient(history: History, idle: list[Parameter], last: Rows) -> Bu
     ran = {history.run.strings[module] for module in modules}
     cut_off = [parameter for parameter in idle if parameter.is_loose or parameter.module in ran]
     names = [parameter.name for parameter in cut_off or idle]
-    summary = (
-        f"{some_names(names)}"
-        f" {verb(names, 'is in the optimizer but never gets', 'are in the optimizer but never get')} a gradient"
-    )
+    are, get = verb(names, "is", "are"), verb(names, "gets", "get")
+    summary = f"{some_names(names)} {are} in the optimizer but never {get} a gradient"
     advice = "If that is intended, freeze them with requires_grad_(False)."
     evidence = []
     if cut_off and cut_off[0].is_loose:
