@@ -38,6 +38,7 @@ class Keepers(Note):
 class GrowingLine:
     stack: StackId
     bytes: int
+    objects: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +54,7 @@ class TracedGrowth(Note):
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerGrowth(TracedGrowth):
-    """The same in one DataLoader worker, with its tensors."""
+    """The same in one DataLoader worker."""
 
     KIND = "worker_growth"
     loader_stack: StackId

@@ -5,8 +5,8 @@ import numpy as np
 from rankscope.core.model.frames import Stack
 from rankscope.core.model.memory_tables import HOLDERS
 from rankscope.core.model.run import Run
-from rankscope.core.model.tables import HOST_DEVICE
-from rankscope_sanitizer.memory.growth import Growth
+from rankscope.core.model.tables import HOST_DEVICE, Rows
+from rankscope_sanitizer.memory.growth import Growth, kept_gain
 from rankscope_sanitizer.memory.history import History
 
 _FEWEST_SAMPLES = 5
@@ -48,9 +48,13 @@ def device_blocks_pile_up(history: History) -> bool:
     return not history.knows("device_blocks") or bool(history.growth("device_blocks", 1))
 
 
-def fills_a_buffer(mapped_gain: float, growth: Growth) -> bool:
-    """Pages of an empty buffer become resident as they are written. A leak has to map more."""
-    return mapped_gain < _LEAST_MAPPED_SHARE * growth.amount
+def fills_a_buffer(turns: Rows, mapped: Rows, growth: Growth) -> bool:
+    """Pages of an empty buffer become resident as they are written. A leak has to map more.
+
+    Only the later half counts, since the buffer itself is mapped as the growth begins.
+    """
+    later = Growth(growth.last_turn - growth.turns // 2, growth.last_turn, growth.amount / 2)
+    return kept_gain(turns, mapped, later) < _LEAST_MAPPED_SHARE * later.amount
 
 
 def _trend(history: History, column: str, during: Growth) -> float:

@@ -4,7 +4,7 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rankscope.core.model.frames import Stack
+from rankscope.core.model.frames import Stack, line_of
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import HOST_DEVICE, UNKNOWN
 from rankscope_sanitizer.memory.growth import Growth
@@ -20,6 +20,8 @@ _HARMLESS_RATE = 1 / 512
 """Of those two amounts, per step: a metric that is kept for each step is no leak."""
 _NEVER_HARMLESS = 64
 _LEAST_TRACED_SHARE = 0.25
+_LEAST_SHARE_OF_A_LINE = 0.05
+_FEWEST_PILING_OBJECTS = 2
 
 
 class Place(enum.Enum):
@@ -46,12 +48,13 @@ class Leak:
     """Lines whose tensors pile up without weighing much themselves."""
     sums: Sequence[Stack] = ()
     """Those that may pile up an autograd graph."""
+    objects: Sequence[Stack] = ()
+    """Those whose Python objects pile up, small themselves."""
     loader: Stack = ()
     """The one that started the workers."""
     keepers: Sequence[Keeper] = ()
     searched_at_step: int = UNKNOWN
-    is_untraceable: bool = False
-    """Python's allocations were traced, and do not explain it."""
+    was_traced: bool = False
 
     @property
     def rank(self) -> Rank:
@@ -65,7 +68,7 @@ class Leak:
     def stack(self) -> Stack:
         """The first place to look."""
         stacks = [line.stack for line in (*self.lines, *self.small_tensors)]
-        return next(filter(None, [*stacks, self.loader]), ())
+        return next(filter(None, [*stacks, *self.sums, *self.objects, self.loader]), ())
 
 
 def matters(growth: Growth, least: int) -> bool:
@@ -87,12 +90,23 @@ def traced_lines(run: Run, notes: Sequence[TracedGrowth], growth: Growth) -> lis
         if traced > 0 and traced >= _LEAST_TRACED_SHARE * note.process_bytes:
             amounts: dict[Stack, float] = {}
             for line in note.lines:
-                stack = run.stacks[line.stack]
-                amounts[stack] = amounts.get(stack, 0) + growth.amount * line.bytes / traced
+                if line.bytes >= _LEAST_SHARE_OF_A_LINE * traced:
+                    stack = run.stacks[line.stack]
+                    amounts[stack] = amounts.get(stack, 0) + growth.amount * line.bytes / traced
             first, last = growth.first_turn, growth.last_turn
             stacks = {stack: Growth(first, last, amount) for stack, amount in amounts.items()}
             return growing_lines(stacks, HOST_DEVICE)
     return []
+
+
+def piling_objects(run: Run, notes: Sequence[TracedGrowth]) -> list[Stack]:
+    """Where the traces explain nothing: the lines whose objects may own what Python cannot see."""
+    longest = max(notes, key=lambda note: note.process_bytes, default=None)
+    lines = sorted(longest.lines if longest else [], key=lambda line: -line.objects)
+    lines = [line for line in lines if any(not at.is_framework for at in run.stacks[line.stack])]
+    fewest = max(_FEWEST_PILING_OBJECTS, lines[0].objects // 3) if lines else 0
+    stacks = [run.stacks[line.stack] for line in lines if line.objects >= fewest]
+    return list({line_of(stack): stack for stack in stacks}.values())
 
 
 def room_for(history: History, column: str) -> int:

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from rankscope.core.model.finding import Finding, Focus, Kind, Location, locate, ranks_of
-from rankscope.core.model.frames import user_frame
+from rankscope.core.model.frames import Stack, user_frame
 from rankscope.core.model.run import Run
 from rankscope.core.model.tables import HOST_DEVICE
 from rankscope.core.quoting import quote_stack
-from rankscope.core.text import byte_size, capitalized, columns, counted
+from rankscope.core.text import byte_size, capitalized, columns, counted, name_ranks
 from rankscope_sanitizer.memory.analysis import wording
 from rankscope_sanitizer.memory.analysis.leak import Leak, Place
 from rankscope_sanitizer.memory.analysis.leaks import leaks_of
@@ -30,6 +30,8 @@ _ADVICE = {
 }
 _SMALL_TENSORS = "Small tensors pile up too, and each may keep its autograd graph alive:"
 _BETWEEN_HOLES = "What these lines allocate stays alive, and keeps the holes from merging:"
+_SUMS = "No backward pass runs these sums. If one is kept, so is the graph of all its terms:"
+_OBJECTS = "Objects from these lines pile up, and may own that memory:"
 _HOLES = "The job has freed that memory, but malloc can neither reuse it nor give it back."
 _UNTRACEABLE = "No Python object or array grows with it, so native code allocates it."
 _HOW_KEPT = {
@@ -79,13 +81,13 @@ def _finding(leaks: Sequence[Leak]) -> Finding:
     rate = byte_size(growth.per_turn)
     is_even = all(byte_size(leak.growth.per_turn) == rate for leak in leaks)
     frame = worst.lines[0].frame if worst.lines else None
+    amount = rate if is_even else f"up to {rate}"
+    summary = f"{wording.ranks_leak(ranks)} {amount} of {what} a {history.unit}"
+    if worst.place is Place.HOLES:
+        summary = f"heap fragmentation takes {amount} a {history.unit} on {name_ranks(ranks)}"
     return Finding(
         Kind.LEAK,
-        capitalized(
-            f"{wording.ranks_leak(ranks)} "
-            f"{'' if is_even else 'up to '}{rate} of {what} a {history.unit}"
-            + (f", allocated at {frame}" if frame else "")
-        ),
+        capitalized(f"{summary}, allocated at {frame}" if frame else summary),
         step=history.step_at(growth.first_turn),
         culprits=ranks,
         locations=_locations(leaks, worst),
@@ -102,30 +104,32 @@ def _finding(leaks: Sequence[Leak]) -> Finding:
 def _locations(leaks: Sequence[Leak], worst: Leak) -> tuple[Location, ...]:
     first = {leak.rank.number: leak.stack for leak in leaks}
     callers = {rank: wording.calling_stack(stack) for rank, stack in first.items()}
-    sums = [{worst.rank.number: stack} for stack in worst.sums[: wording.MOST_LINES]]
+    suspects = [*worst.sums, *worst.objects][: wording.MOST_LINES]
+    piling = [{worst.rank.number: stack} for stack in suspects]
     lines = [*worst.lines, *worst.small_tensors][1 : wording.MOST_LINES]
     others = [{worst.rank.number: line.stack} for line in lines]
     loaders = {leak.rank.number: leak.loader for leak in leaks}
-    return tuple(dict.fromkeys(locate(first, *sums, callers, *others, loaders)))
+    return tuple(dict.fromkeys(locate(first, *piling, callers, *others, loaders)))
 
 
 def _evidence(leak: Leak) -> Iterator[str]:
     if leak.place is Place.HOLES:
         yield _HOLES
     yield from _line_table(leak, leak.lines)
-    if leak.loader:
-        yield "The workers are those of this loop:"
-        yield "  " + "  ".join(quote_stack(leak.loader, leak.rank)).rstrip()
     if leak.small_tensors:
         yield _BETWEEN_HOLES if leak.place is Place.HOLES else _SMALL_TENSORS
         yield from _line_table(leak, leak.small_tensors)
-    if leak.sums:
-        yield "No backward pass runs these sums. If one is kept, so is the graph of all its terms:"
-        shown = leak.sums[: wording.MOST_LINES]
-        yield from (f"  {row}" for row in columns(quote_stack(stack, leak.rank) for stack in shown))
+    yield from _quoted(_SUMS, leak.sums, leak)
+    yield from _quoted(_OBJECTS, leak.objects, leak)
     yield from (_keeper_sentence(keeper, leak.searched_at_step) for keeper in leak.keepers)
-    if leak.is_untraceable and not (leak.keepers or leak.sums or leak.small_tensors):
+    if leak.was_traced and not leak.keepers and leak.stack == leak.loader:
         yield _UNTRACEABLE
+    yield from _quoted("The workers belong to this loop:", [leak.loader], leak)
+
+
+def _quoted(title: str, stacks: Sequence[Stack], leak: Leak) -> list[str]:
+    rows = columns(quote_stack(stack, leak.rank) for stack in stacks[: wording.MOST_LINES] if stack)
+    return [title, *(f"  {row}" for row in rows)] if rows else []
 
 
 def _line_table(leak: Leak, lines: Sequence[HoldingLine]) -> list[str]:
@@ -174,7 +178,7 @@ def _advice(leak: Leak) -> str:
         return "Break the cycle, for example with a weakref, or call `gc.collect()` now and then."
     if ways & {Keeping.GRAPH, Keeping.NODES}:
         return "Keep `.detach()` or `.item()` of the tensor, which lets its graph go."
-    was_searched = leak.keepers or leak.searched_at_step >= 0 or leak.is_untraceable
+    was_searched = leak.keepers or leak.searched_at_step >= 0 or leak.was_traced
     if was_searched or leak.place in (Place.SHARED, Place.HOLES):
         return _ADVICE[leak.place]
     wanted = "what keeps it alive" if leak.lines else "the line, and what keeps it alive"

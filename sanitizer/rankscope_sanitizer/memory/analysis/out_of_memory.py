@@ -49,9 +49,9 @@ def explain(run: Run, finding: Finding) -> Iterator[str]:
     named = finding.culprits or finding.suspects if finding.kind == Kind.CRASH else ()
     for rank in (run.ranks[number] for number in named if number in run.ranks):
         failure = _last_failure(run, rank) if _died_of_it(rank) else None
-        if lines := _at_death(run, rank) or (failure and _account(rank, failure)):
+        account = _at_death(run, rank) or (_account(rank, failure) if failure else [])
+        if lines := [*account, *_holes_in_heap(History(rank))]:
             yield from lines
-            yield from _holes_in_heap(History(rank))
             return
 
 

@@ -11,12 +11,13 @@ from rankscope_sanitizer.memory.analysis.leak import (
     Leak,
     Place,
     matters,
+    piling_objects,
     room_for,
     traced_lines,
 )
 from rankscope_sanitizer.memory.analysis.out_of_memory import ran_out_on_host
 from rankscope_sanitizer.memory.analysis.unused_graphs import sums_with_unused_graphs
-from rankscope_sanitizer.memory.growth import Growth, kept_gain, steady_growth
+from rankscope_sanitizer.memory.growth import Growth, steady_growth
 from rankscope_sanitizer.memory.history import History
 from rankscope_sanitizer.memory.holders import HoldingLine
 from rankscope_sanitizer.memory.notes import Keepers, Keeping, TracedGrowth, WorkerGrowth
@@ -34,8 +35,7 @@ def outside_leak(run: Run, history: History, small_tensors: Sequence[HoldingLine
     if not growth or by_design.follows_the_work(history, growth):
         return None
     mapped = rows["writable"] - rows["free_heap"] - tensors
-    mapped_gain = kept_gain(rows["turn"], mapped, growth)
-    if history.knows("writable") and by_design.fills_a_buffer(mapped_gain, growth):
+    if history.knows("writable") and by_design.fills_a_buffer(rows["turn"], mapped, growth):
         return None
     rank = history.rank
     traces = rank.notes_of(TracedGrowth)
@@ -51,7 +51,8 @@ def outside_leak(run: Run, history: History, small_tensors: Sequence[HoldingLine
         sums=sums_with_unused_graphs(run, rank),
         keepers=[keeper for keeper in search.found if keeper.how in (Keeping.NODES, Keeping.DATA)],
         searched_at_step=search.step,
-        is_untraceable=bool(traces) and not lines,
+        objects=() if lines else piling_objects(run, traces),
+        was_traced=bool(traces),
     )
 
 
@@ -79,8 +80,8 @@ def shared_leak(history: History) -> Leak | None:
         return None
     # Without the private mappings, whose growth is another matter.
     rows = history.rows
-    mapped_gain = kept_gain(rows["turn"], rows["mapped"] - rows["writable"], growth)
-    if history.knows("mapped") and by_design.fills_a_buffer(mapped_gain, growth):
+    mapped = rows["mapped"] - rows["writable"]
+    if history.knows("mapped") and by_design.fills_a_buffer(rows["turn"], mapped, growth):
         return None
     return Leak(history, Place.SHARED, growth, room_for(history, "shared"))
 
@@ -92,20 +93,22 @@ def worker_leaks(run: Run, history: History) -> Iterator[Leak]:
         growth = _growth_of(rows, rows["resident"], LEAST_IN_PROCESS)
         if not growth or by_design.follows_the_work(history, growth):
             continue
-        if by_design.fills_a_buffer(kept_gain(rows["turn"], rows["mapped"], growth), growth):
+        if by_design.fills_a_buffer(rows["turn"], rows["mapped"], growth):
             continue
         stack = int(rows["stack"][0])
         traces = [
             note for note in history.rank.notes_of(WorkerGrowth) if note.loader_stack == stack
         ]
         lines = traced_lines(run, traces, growth)
+        search = next((note for note in reversed(traces) if note.keepers), None)
         yield Leak(
             *(history, Place.WORKERS, growth, room_for(history, "resident")),
             lines=lines,
+            objects=() if lines else piling_objects(run, traces),
             loader=run.stacks[stack],
-            keepers=traces[-1].keepers if lines else (),
-            searched_at_step=traces[-1].step if lines else UNKNOWN,
-            is_untraceable=bool(traces) and not lines,
+            keepers=search.keepers if search else (),
+            searched_at_step=search.step if search else UNKNOWN,
+            was_traced=bool(traces),
         )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from rankscope_sanitizer.memory.capture.cycles import Unnamed
-from rankscope_sanitizer.memory.capture.references import References
+from rankscope_sanitizer.memory.capture.references import References, Root
 from rankscope_sanitizer.memory.capture.storages import GraphWalk, is_plain_tensor, node_of
 from rankscope_sanitizer.memory.notes import Keeper, Keeping
 
@@ -52,6 +52,15 @@ class KeeperSearch:
             for how in Keeping
             for keeper in [keeper for keeper in notable if keeper.how is how][:_MOST_KEEPERS]
         ]
+
+    def holdings(self, first: Root) -> dict[str, tuple[int, int]]:
+        """The bytes and objects that each path holds, in tensors or outside them."""
+        with self._torch._C.DisableTorchFunction():
+            self._visit(self._references.from_user_code(first), with_data=True)
+        holdings: dict[str, tuple[int, int]] = {}
+        for (_, path), amounts in self._amounts.items():
+            holdings[path] = max(amounts, holdings.get(path, amounts))
+        return holdings
 
     def _visit(self, objects: Iterable[object], *, with_data: bool) -> None:
         for value in objects:

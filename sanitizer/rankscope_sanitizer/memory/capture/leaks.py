@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rankscope.core.capture.source import Source
 from rankscope_sanitizer.memory.capture.allocations import Allocations
@@ -17,9 +17,6 @@ from rankscope_sanitizer.memory.notes import (
     TracedGrowth,
     WorkerGrowth,
 )
-
-if TYPE_CHECKING:
-    from rankscope_sanitizer.memory.capture.traced_lines import Gains
 
 _FIRST_SEARCH_AT_RISES = 4
 _RISES_BETWEEN_SEARCHES = 4
@@ -41,7 +38,7 @@ class Leaks(Source):
         self._log = self.session.kept(UsageLog)
         self._search_at: dict[tuple[bool, int], int] = {}
         self._outside_searched_at = 0
-        self._noted_bytes: dict[int, int] = {}
+        self._noted_bytes: dict[tuple[int, bool], int] = {}
         self._tracer, self._reports = GrowthTracer(), WorkerReports()
         self.on_stop(self._tracer.stop)
         self.on_stop(self._reports.close)
@@ -50,32 +47,31 @@ class Leaks(Source):
         self.subscribe(self._log.sampled, self._after_sample)
 
     def _after_sample(self, _: None) -> None:
-        self._tracer.see(self._log.outside, self._note_gains)
+        if gains := self._tracer.see(self._log.outside):
+            lines = self._lines(gains.stacks)
+            self.session.record(TracedGrowth(lines=lines, process_bytes=gains.process_bytes))
         for report in self._reports.received():
             self._note_worker(report)
         self._search_if_due()
 
-    def _note_gains(self, gains: "Gains") -> None:
-        lines = self._lines(gains.lines())
-        self.session.record(TracedGrowth(lines=lines, process_bytes=gains.process_bytes))
-
     def _note_worker(self, report: dict[str, Any]) -> None:
         workers = self.session.sources.get(Workers.name)
         for loader in list(workers.loaders.values()) if isinstance(workers, Workers) else ():
-            gain = report["process_bytes"]
-            is_news = gain > self._noted_bytes.get(loader.stack, 0) * _GROWTH_FOR_ANOTHER_NOTE
+            gain, key = report["process_bytes"], (loader.stack, bool(report["keepers"]))
+            is_news = gain > self._noted_bytes.get(key, 0) * _GROWTH_FOR_ANOTHER_NOTE
             if report["pid"] in loader.pids and is_news:
-                self._noted_bytes[loader.stack] = gain
+                self._noted_bytes[key] = gain
                 note = WorkerGrowth(
                     loader_stack=loader.stack,
-                    lines=self._lines(report["lines"]),
+                    lines=self._lines(report["stacks"]),
                     process_bytes=gain,
                     keepers=[Keeper(*keeper) for keeper in report["keepers"]],
                 )
                 self.session.record(note)
 
-    def _lines(self, stacks: Iterable[tuple[Any, int]]) -> list[GrowingLine]:
-        return [GrowingLine(self.session.intern_frames(frames), size) for frames, size in stacks]
+    def _lines(self, stacks: Iterable[tuple[Any, int, int]]) -> list[GrowingLine]:
+        intern = self.session.intern_frames
+        return [GrowingLine(intern(frames), size, objects) for frames, size, objects in stacks]
 
     def _search_if_due(self) -> None:
         host, cuda = (self.session.sources.get(kind.name) for kind in (Allocations, CudaMemory))
@@ -102,6 +98,7 @@ class Leaks(Source):
             self._search_at[key] = amount.rises * _RISES_BETWEEN_SEARCHES
         from rankscope_sanitizer.memory.capture.keeper_search import KeeperSearch
 
+        self._tracer.stop()  # it would slow the search many times over
         outside = self._log.outside
         keepers = KeeperSearch(is_growing).run(
             tensor_bytes if tensor_bytes >= _LEAST_TENSOR_BYTES else 0,

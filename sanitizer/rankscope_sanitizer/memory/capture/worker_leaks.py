@@ -1,31 +1,29 @@
 """The part of the leaks sanitizer that runs inside DataLoader workers, and its way home."""
 
-import collections
 import functools
 import json
 import multiprocessing
 import os
 import select
 import sys
-import tracemalloc
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
 from rankscope.core.capture.interruptions import contained
 from rankscope.core.capture.source import forwarding
+from rankscope_sanitizer.memory.capture.keeper_search import KeeperSearch
 from rankscope_sanitizer.memory.capture.pace import Pace
 from rankscope_sanitizer.memory.capture.process_usage import read_sizes
-from rankscope_sanitizer.memory.capture.references import References
 from rankscope_sanitizer.memory.capture.rising import Rising
-from rankscope_sanitizer.memory.capture.storages import Storage, is_plain_tensor, storages_in
-from rankscope_sanitizer.memory.capture.traced_lines import Amounts, Gains, GrowthTracer
+from rankscope_sanitizer.memory.capture.traced_lines import Gains, GrowthTracer
 from rankscope_sanitizer.memory.notes import Keeper, Keeping
 
 _RISE_BYTES = 1 << 20
 _SHARE_OF_TIME = 0.01
 _LONGEST_MESSAGE = select.PIPE_BUF - 4  # with its length, it is written whole or not at all
-_FRAMES_SENT = 8
+_FRAMES_SENT = 12
+_LEAST_SHARE = 0.2
 
 
 class WorkerReports:
@@ -72,50 +70,42 @@ class _Watch:
     def __init__(self, reports: Connection) -> None:
         self._reports = reports
         self._memory, self._pace = Rising(_RISE_BYTES), Pace(_SHARE_OF_TIME)
-        self._tracer = GrowthTracer(_traced_tensors)
+        self._tracer = GrowthTracer()
+        self._held_before: dict[str, tuple[int, int]] = {}
         self._batches = 0
 
     def before_batch(self, *_: object) -> None:
         self._batches += 1
         if self._pace.is_due(self._batches):
             with contained():
-                sizes = read_sizes()
-                self._pace.taken(self._batches)
-                self._memory.see(sizes.private + max(sizes.shared, 0))
-                self._tracer.see(self._memory, self._report)
+                self._sample()
 
-    def _report(self, gains: Gains) -> None:
-        lines = [(frames[-_FRAMES_SENT:], size) for frames, size in gains.lines()]
-        keepers = _keepers(gains.by_stack)
+    def _sample(self) -> None:
+        sizes = read_sizes()
+        self._pace.taken(self._batches)
+        self._memory.see(sizes.private + max(sizes.shared, 0))
+        # Both searches lie outside the trace, which would slow them many times over.
+        if self._tracer.is_due(self._memory):
+            self._held_before = _holdings()
+        if gains := self._tracer.see(self._memory):
+            self._report(gains, [] if self._tracer.is_tracing else self._keepers(gains))
+
+    def _keepers(self, gains: Gains) -> list[Keeper]:
+        keepers = []
+        for path, (size, objects) in _holdings().items():
+            gain = size - self._held_before.get(path, (0, 0))[0]
+            if gain >= _LEAST_SHARE * gains.process_bytes:
+                keepers.append(Keeper(Keeping.DATA, path, size, objects))
+        return keepers
+
+    def _report(self, gains: Gains, keepers: list[Keeper]) -> None:
+        stacks = [gain._replace(frames=gain.frames[-_FRAMES_SENT:]) for gain in gains.stacks]
         report = {"pid": os.getpid(), "process_bytes": gains.process_bytes, "keepers": keepers}
-        while len(message := json.dumps({**report, "lines": lines}).encode()) > _LONGEST_MESSAGE:
-            lines.pop()
+        while len(message := json.dumps({**report, "stacks": stacks}).encode()) > _LONGEST_MESSAGE:
+            stacks.pop()
         self._reports.send_bytes(message)
 
 
-def _reachable(references: References) -> Iterator[object]:
+def _holdings() -> dict[str, tuple[int, int]]:
     dataset = sys.modules["torch.utils.data"].get_worker_info().dataset
-    return references.from_user_code(("dataset", "in each worker", dataset))
-
-
-def _traced_tensors() -> Amounts:
-    """tracemalloc sees a tensor's object, but not the storage behind it."""
-    amounts, counted = Amounts(), set[Storage]()
-    with sys.modules["torch"]._C.DisableTorchFunction():
-        for tensor in filter(is_plain_tensor, _reachable(References())):
-            if stack := tracemalloc.get_object_traceback(tensor):
-                storages = set(storages_in(tensor)) - counted
-                counted |= storages
-                amounts[stack] += sum(storage.bytes for storage in storages)
-    return amounts
-
-
-def _keepers(growing: Amounts) -> list[Keeper]:
-    """The variable that leads to most objects of the stack that grows fastest."""
-    references, paths = References(), collections.Counter[str]()
-    for stack, size in growing.most_common(1):
-        for value in _reachable(references):
-            if tracemalloc.get_object_traceback(value) == stack:
-                paths[references.path(value)] += 1
-        return [Keeper(Keeping.DATA, path, size, count) for path, count in paths.most_common(1)]
-    return []
+    return KeeperSearch(lambda _: True).holdings(("dataset", "in each worker", dataset))
