@@ -1,19 +1,11 @@
 """Joins the profiler's figures with the lines that hold memory, which the sanitizer knows."""
 
-from typing import Any
-
 from rankscope.core.model.frames import line_of
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import HOST_DEVICE
 from rankscope_profiler.summary.memory import Holders, MemoryLine
-from rankscope_profiler.summary.overview import summary_json
 
 _MOST_LINES = 50
-
-
-def summary_figures(run: Run) -> dict[str, Any]:
-    """What `rankscope summary --json` prints."""
-    return summary_json(run, memory_holders)
 
 
 def memory_holders(run: Run, rank: Rank) -> Holders | None:

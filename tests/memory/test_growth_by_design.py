@@ -112,3 +112,4 @@ def test_objects_that_own_native_memory_are_named(job):
     (leak,) = findings(job, "handles")
     assert "outside tensors" in leak.summary
     assert job.line("# a handle") in [location.line for location in leak.locations[:3]]
+    assert "`kept[*][*]`" not in "\n".join(leak.evidence)  # large, but no longer growing

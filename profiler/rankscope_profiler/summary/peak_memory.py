@@ -38,6 +38,11 @@ class PeakLine:
     blocks: int | None
     _stack: Stack = field(default=(), compare=False)
 
+    @property
+    def stack(self) -> Stack:
+        """The one through this line that held most."""
+        return self._stack
+
 
 @dataclass(frozen=True)
 class Peak:
@@ -131,7 +136,7 @@ def _described(run: Run, row: np.void, phase: str | None, shares: Shares) -> Pea
         earlier = lines.get((line, role), PeakLine(str(line) if line else None, name, 0, 0, stack))
         blocks = (earlier.blocks or 0) + shares.blocks[stack_id, role]
         lines[line, role] = PeakLine(
-            earlier.name, name, earlier.bytes + size, blocks if line else None, earlier._stack
+            earlier.name, name, earlier.bytes + size, blocks if line else None, earlier.stack
         )
     step, reached_at = known_step(row["step"]), line_of(run.stacks[row["stack"]])
     return Peak(

@@ -2,8 +2,10 @@
 
 from rankscope.core.text import byte_size
 from rankscope_profiler.summary.memory import Holders, Memory
-from rankscope_profiler.summary.peak_memory import Peak, PeakLine
+from rankscope_profiler.summary.peak_memory import Peak
 from rankscope_profiler.summary.text.page import Page, share_cell
+
+NO_LINE = "(no line)"
 
 _NOTABLE_HOST_SHARE = 0.25
 """Of the devices' peak. Below it, the host's tensors are only the batches on their way."""
@@ -44,10 +46,6 @@ def role_label(role: str) -> str:
     return role.replace("_", " ")
 
 
-def line_label(line: PeakLine) -> str:
-    return line.name or "(no line)"
-
-
 def _peak(page: Page, peak: Peak, top: int, *, with_device: bool) -> None:
     page.say(peak_sentence(peak, with_device=with_device))
     roles = {role: size for role, size in peak.bytes_by_role.items() if size}
@@ -58,7 +56,7 @@ def _peak(page: Page, peak: Peak, top: int, *, with_device: bool) -> None:
                 byte_size(line.bytes),
                 share_cell(line.bytes, peak.bytes),
                 role_label(line.role),
-                line_label(line),
+                line.name or NO_LINE,
             )
             for line in peak.lines[:top]
             if line.bytes >= peak.bytes / 200

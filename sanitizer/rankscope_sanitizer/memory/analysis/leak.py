@@ -104,7 +104,7 @@ def piling_objects(run: Run, notes: Sequence[TracedGrowth]) -> list[Stack]:
     longest = max(notes, key=lambda note: note.process_bytes, default=None)
     lines = sorted(longest.lines if longest else [], key=lambda line: -line.objects)
     lines = [line for line in lines if any(not at.is_framework for at in run.stacks[line.stack])]
-    fewest = max(_FEWEST_PILING_OBJECTS, lines[0].objects // 3) if lines else 0
+    fewest = max(_FEWEST_PILING_OBJECTS, lines[0].objects // 2) if lines else 0
     stacks = [run.stacks[line.stack] for line in lines if line.objects >= fewest]
     return list({line_of(stack): stack for stack in stacks}.values())
 

@@ -11,6 +11,7 @@ from rankscope.core.text import byte_size, capitalized, columns, counted, name_r
 from rankscope_sanitizer.memory.analysis import wording
 from rankscope_sanitizer.memory.analysis.leak import Leak, Place
 from rankscope_sanitizer.memory.analysis.leaks import leaks_of
+from rankscope_sanitizer.memory.analysis.out_of_memory import ran_out_on_host
 from rankscope_sanitizer.memory.holders import HoldingLine
 from rankscope_sanitizer.memory.notes import Keeper, Keeping
 from rankscope_sanitizer.resources.analysis.leftovers import LEAST_GROWTH, leftovers_of
@@ -159,7 +160,7 @@ def _keeper_sentence(keeper: Keeper, step: int) -> str:
 
 
 def _outlook(leaks: Sequence[Leak], worst: Leak) -> list[str]:
-    if worst.room < 0:
+    if worst.room < 0 or ran_out_on_host(worst.history):
         return []
     if worst.device == HOST_DEVICE:
         host = worst.rank.process.host

@@ -17,6 +17,10 @@ _LEAST_DATA_BYTES = 256
 _MOST_CYCLE_SEARCHES = 200
 
 
+Holdings = dict[str, tuple[int, int]]
+"""The bytes and objects that each path holds."""
+
+
 class KeeperSearch:
     def __init__(self, is_growing: Callable[[int], bool]) -> None:
         """`is_growing` tells by its address whether a growing stack allocated a block."""
@@ -31,8 +35,13 @@ class KeeperSearch:
         self._amounts: dict[tuple[Keeping, str], tuple[int, int]] = {}
         self._explained = 0
 
-    def run(self, tensor_bytes: int, outside_bytes: int, turns: int) -> list[Keeper]:
-        """Looks only as far as it must to explain most of `tensor_bytes`."""
+    def run(
+        self, tensor_bytes: int, outside_bytes: int, turns: int, earlier: Holdings
+    ) -> list[Keeper]:
+        """Looks only as far as it must to explain most of `tensor_bytes`.
+
+        What a path held `earlier` is no part of the growth outside tensors.
+        """
         with self._torch._C.DisableTorchFunction():
             self._visit(self._references.from_user_code(), with_data=outside_bytes > 0)
             if self._explained < tensor_bytes / 2:
@@ -45,7 +54,7 @@ class KeeperSearch:
         notable = [
             keeper
             for keeper in sorted(keepers, key=lambda keeper: (-keeper.bytes, -keeper.objects))
-            if _is_notable(keeper, tensor_bytes, outside_bytes, turns)
+            if _is_notable(keeper, tensor_bytes, outside_bytes, turns, earlier)
         ]
         return [
             keeper
@@ -53,11 +62,10 @@ class KeeperSearch:
             for keeper in [keeper for keeper in notable if keeper.how is how][:_MOST_KEEPERS]
         ]
 
-    def holdings(self, first: Root) -> dict[str, tuple[int, int]]:
-        """The bytes and objects that each path holds, in tensors or outside them."""
+    def holdings(self, *first: Root) -> Holdings:
         with self._torch._C.DisableTorchFunction():
-            self._visit(self._references.from_user_code(first), with_data=True)
-        holdings: dict[str, tuple[int, int]] = {}
+            self._visit(self._references.from_user_code(*first), with_data=True)
+        holdings: Holdings = {}
         for (_, path), amounts in self._amounts.items():
             holdings[path] = max(amounts, holdings.get(path, amounts))
         return holdings
@@ -139,9 +147,14 @@ class KeeperSearch:
         return size
 
 
-def _is_notable(keeper: Keeper, tensor_bytes: int, outside_bytes: int, turns: int) -> bool:
+def _is_notable(
+    keeper: Keeper, tensor_bytes: int, outside_bytes: int, turns: int, earlier: Holdings
+) -> bool:
     if keeper.how is Keeping.NODES:
         # One step's graph can be large too, but hardly with so many nodes for the growth.
         return outside_bytes > 0 and keeper.objects >= max(turns, outside_bytes >> 15)
-    whole = outside_bytes if keeper.how is Keeping.DATA else tensor_bytes
-    return keeper.bytes >= _LEAST_SHARE * whole > 0
+    if keeper.how is Keeping.DATA:
+        # Half of the growth may have come before the earlier search.
+        gain = keeper.bytes - earlier.get(keeper.path, (0, 0))[0]
+        return gain >= _LEAST_SHARE * outside_bytes / 2 > 0
+    return keeper.bytes >= _LEAST_SHARE * tensor_bytes > 0

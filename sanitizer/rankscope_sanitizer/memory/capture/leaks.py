@@ -39,6 +39,7 @@ class Leaks(Source):
         self._search_at: dict[tuple[bool, int], int] = {}
         self._outside_searched_at = 0
         self._noted_bytes: dict[tuple[int, bool], int] = {}
+        self._held_earlier: dict[str, tuple[int, int]] | None = None
         self._tracer, self._reports = GrowthTracer(), WorkerReports()
         self.on_stop(self._tracer.stop)
         self.on_stop(self._reports.close)
@@ -47,6 +48,10 @@ class Leaks(Source):
         self.subscribe(self._log.sampled, self._after_sample)
 
     def _after_sample(self, _: None) -> None:
+        if self._held_earlier is None and self._tracer.is_due(self._log.outside):
+            from rankscope_sanitizer.memory.capture.keeper_search import KeeperSearch
+
+            self._held_earlier = KeeperSearch(lambda _: False).holdings()
         if gains := self._tracer.see(self._log.outside):
             lines = self._lines(gains.stacks)
             self.session.record(TracedGrowth(lines=lines, process_bytes=gains.process_bytes))
@@ -104,6 +109,7 @@ class Leaks(Source):
             tensor_bytes if tensor_bytes >= _LEAST_TENSOR_BYTES else 0,
             outside.gain if outside.rises >= _FIRST_SEARCH_AT_RISES else 0,
             self._log.steps,
+            self._held_earlier or {},
         )
         self.session.record(Keepers(found=keepers))
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from rankscope.core.capture.interruptions import contained
 from rankscope.core.capture.source import forwarding
-from rankscope_sanitizer.memory.capture.keeper_search import KeeperSearch
+from rankscope_sanitizer.memory.capture.keeper_search import Holdings, KeeperSearch
 from rankscope_sanitizer.memory.capture.pace import Pace
 from rankscope_sanitizer.memory.capture.process_usage import read_sizes
 from rankscope_sanitizer.memory.capture.rising import Rising
@@ -71,7 +71,7 @@ class _Watch:
         self._reports = reports
         self._memory, self._pace = Rising(_RISE_BYTES), Pace(_SHARE_OF_TIME)
         self._tracer = GrowthTracer()
-        self._held_before: dict[str, tuple[int, int]] = {}
+        self._held_before: Holdings = {}
         self._batches = 0
 
     def before_batch(self, *_: object) -> None:
@@ -106,6 +106,6 @@ class _Watch:
         self._reports.send_bytes(message)
 
 
-def _holdings() -> dict[str, tuple[int, int]]:
+def _holdings() -> Holdings:
     dataset = sys.modules["torch.utils.data"].get_worker_info().dataset
     return KeeperSearch(lambda _: True).holdings(("dataset", "in each worker", dataset))
