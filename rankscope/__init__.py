@@ -83,7 +83,10 @@ def export(
     ranks: Iterable[int] | None = None,
     steps: Iterable[int] | None = None,
 ) -> None:
-    """Writes one trace of all ranks: `.pftrace` for Perfetto, `.json` or `.json.gz` for Chrome."""
+    """Writes one trace of all ranks: `.pftrace` for Perfetto, `.json` or `.json.gz` for Chrome.
+
+    A name that ends in `.speedscope.json` gets flame graphs of the stack samples.
+    """
     from rankscope_profiler.export import export as write_trace
 
     _check_path(path)

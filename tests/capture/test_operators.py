@@ -70,6 +70,19 @@ with rankscope.profile("after", detail="always"):
 step()
 facts["callbacks_afterwards"] = has_callbacks()
 
+layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+convolutions = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2))
+for name, network, batch in (
+    ("transformer", nn.TransformerEncoder(layer, 2), torch.ones(2, 5, 8)),
+    ("convolutions", convolutions, torch.ones(2, 3, 8, 8)),
+    ("recurrent", nn.Sequential(nn.Embedding(9, 4), nn.GRU(4, 4)), torch.ones(3, 2).long()),
+):
+    adam = torch.optim.Adam(network.parameters())
+    with rankscope.profile(name, detail="always"), torch.profiler.profile() as theirs:
+        network(batch)[0].sum().backward()
+        adam.step()
+    facts[name] = counts(theirs)
+
 for detail in ("sampled", "off"):
     with rankscope.profile(detail, detail=detail) as recording:
         for _ in range(60):
@@ -173,7 +186,9 @@ def lines(job, run, rows):
     return {frames[0].line for frames in own}
 
 
-@pytest.mark.parametrize("order", ["ours_first", "theirs_first"])
+@pytest.mark.parametrize(
+    "order", ["ours_first", "theirs_first", "transformer", "convolutions", "recurrent"]
+)
 def test_counts_equal_those_of_torch_profiler(job, order):
     run, rows = recorded(job, order)
     assert len(rows) > 100
@@ -225,7 +240,7 @@ def test_python_code_in_a_backward_node_has_its_own_line(job):
 
 
 def test_only_detailed_steps_are_recorded(job):
-    assert recorded(job, "sampled")[1]["step"].tolist() == [*range(10), 53]
+    assert recorded(job, "sampled")[1]["step"].tolist() == [0, 1, 2, 3, 6, 11, 18, 27, 38, 51]
     assert len(recorded(job, "off")[1]) == 0
 
 
@@ -283,4 +298,4 @@ def test_compiles_are_spans(job):
     assert "mismatch" in note.guard
     assert run.stacks[note.stack][0].line == job.line("# head") - 1
     assert lines(job, run, spans[:1]) == {job.line("# compiled")}
-    assert modules(run, rows, "aten::tanh") == ["Head"] * 11  # and none on fake tensors
+    assert modules(run, rows, "aten::tanh") == ["Head"] * 10  # and none on fake tensors

@@ -34,7 +34,7 @@ def test_a_hung_job(tmp_path):
     options = ("--hang-after", "3", "--abort-on-hang")
     job = record_ranks(tmp_path, short_training(then="while rank == 1: time.sleep(1)"), *options)
     assert job.status == 124, job.stderr
-    assert "Ranks 0-1 did not finish" in rankscope_cli("summary", job.dumps).stdout
+    assert rankscope_cli("summary", job.dumps).stdout.startswith("STALL")
     for path in exports(job, tmp_path):
         unended, findings, asleep, endings = query(
             path,

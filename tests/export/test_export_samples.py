@@ -1,6 +1,7 @@
 """Perfetto finds in the export of each public sample exactly what the run holds."""
 
 import pytest
+from support.effort import scaled
 from support.samples import ROOT, shared
 from support.trace_processor import FORMATS, assert_same_as_run
 
@@ -10,8 +11,10 @@ from rankscope_profiler.export import export
 
 def samples():
     data = ROOT.parent / "shared/data"
-    found = [*data.glob("kineto/*"), *data.glob("nsys/*"), *data.glob("flight/nccl_lock*")]
-    return sorted(str(path.relative_to(data)) for path in found) or ["kineto/absent"]
+    paths = [*data.glob("kineto/*"), *data.glob("nsys/*"), *data.glob("flight/nccl_lock*")]
+    traces = sorted(data.glob("kineto/*"), key=lambda path: path.stat().st_size)
+    paths = scaled([*traces[1:2], *data.glob("flight/nccl_lock*")][:2], paths)
+    return sorted(str(path.relative_to(data)) for path in paths) or ["kineto/absent"]
 
 
 @pytest.mark.parametrize("sample", samples())

@@ -4,7 +4,7 @@ import io
 
 import pytest
 from support.command_line import rankscope_cli
-from support.jobs import record_ranks
+from support.jobs import record_ranks, record_script
 from support.profiles import build_run, each_step
 from support.samples import shared
 
@@ -109,3 +109,48 @@ def test_names_from_a_file_stay_text():
     for text in (summary.getvalue(), diff.getvalue()):
         assert "[red]op\\x1b[2J" in text
         assert "\x1b" not in text
+
+
+ATTEMPT = """
+import os, time, torch
+optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=0.1)
+for _ in range(int(os.environ["STEPS"])):
+    optimizer.step()
+assert not os.environ["CRASH"], "out of luck"
+"""
+
+
+def test_two_attempts_of_one_folder_are_compared_and_a_crash_opens_the_summary(tmp_path):
+    first = record_script(tmp_path, ATTEMPT, env={"STEPS": "30", "CRASH": ""})
+    assert "holds one attempt" in rankscope_cli("diff", first.dumps).stderr
+    record_script(tmp_path, ATTEMPT, env={"STEPS": "9", "CRASH": "yes"})
+    counts = [
+        rankscope.summary(rankscope.load(first.dumps, attempt=number))["ranks"][0]["steps"]["count"]
+        for number in (1, 2)
+    ]
+    note = "From {} ordinary steps before and {} after"
+    assert note.format(*counts) in rankscope_cli("diff", first.dumps).stdout
+    backwards = rankscope_cli("diff", first.dumps, "--attempts", "2,1").stdout
+    assert note.format(*counts[::-1]) in backwards
+    headline = rankscope_cli("summary", first.dumps).stdout.splitlines()[0]
+    assert headline.startswith("CRASH at step 9")
+    assert "AssertionError" in headline
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda run: rankscope.load(7),
+        lambda run: rankscope.profile(7),
+        lambda run: rankscope.analyze("dumps"),
+        lambda run: rankscope.summary("dumps"),
+        lambda run: rankscope.summary(run, steps="1-2"),
+        lambda run: rankscope.summary(run, steps=7),
+        lambda run: rankscope.diff(run, None),
+        lambda run: rankscope.diff(run, run, threshold="5"),
+        lambda run: rankscope.export(run, None),
+    ],
+)
+def test_a_wrong_argument_is_a_value_error(call):
+    with pytest.raises(ValueError, match=r"must be|expected"):
+        call(build_run(lambda rank: rank.step(1, 0, 10)))

@@ -6,6 +6,7 @@ from support.profiles import US, build_run, each_step
 from rankscope.core.errors import UsageError
 from rankscope.core.model import tables
 from rankscope.core.model.run import Run
+from rankscope.core.model.tables import SpanKind
 from rankscope_profiler.diff.comparison import compare
 
 
@@ -95,3 +96,65 @@ def test_memory_that_grew_is_a_regression():
     assert compare(holding(1000), holding(1200)).regressions(10) == ["peak_memory"]
     with pytest.raises(UsageError, match="nothing to compare"):
         compare(holding(1000), job(1))
+
+
+def test_noise_that_could_hide_a_regression_is_no_pass():
+    noisy = compare(job(1, steps=8, jitter=0.8), job(2, steps=8, jitter=0.8))
+    assert (noisy.regressions(5), noisy.is_undecided(5)) == ([], True)
+    assert not compare(job(1), job(2)).is_undecided(10)
+    assert not compare(job(1), job(2, gemm=5000)).is_undecided(10)
+
+
+def test_time_without_a_core_is_noise():
+    busy = job(2, extra=2000)
+    busy.ranks[0].steps["descheduled"] = 2100 * US
+    comparison = compare(job(1), busy)
+    assert (comparison.time.verdict, comparison.is_undecided(5)) == ("same", True)
+    assert "waited for a core" in comparison.notes[-1]
+
+
+def training(moved=0, tidy=0, matmul=20_000, sampled_slowdown=1):
+    """Only every fourth step has operators. `moved` lines were added at the top of the file."""
+
+    def is_sampled(step):
+        return step % 4 == 0
+
+    def fill(rank, start, step):
+        scale = sampled_slowdown if is_sampled(step) else 1
+        middle = start + (matmul + 10_000) * scale
+        end = middle + 60_000 * scale
+        rank.host("model", start, middle, SpanKind.USER)
+        if is_sampled(step):
+            rank.host("aten::mm", start, start + matmul * scale, lines=(10 + moved,))
+            rank.host("aten::relu", start + matmul * scale, middle, lines=(11 + moved,))
+            rank.host("MmBackward0", middle, end, SpanKind.BACKWARD, lines=(12 + moved,))
+        rank.sample(middle, middle + 1, 1, 12 + moved)
+        rank.sample(middle + 2, middle + 3, 1, 70 + moved, function="log")
+        if tidy:
+            rank.sample(end, end + 1, tidy // 50_000, 50 + moved, function="tidy")
+
+    lengths = [
+        (70_000 + matmul) * (sampled_slowdown if is_sampled(step) else 1) + tidy + 10
+        for step in range(1, 61)
+    ]
+    return build_run(each_step(fill, lengths, is_sampled))
+
+
+def test_the_function_and_the_lines_that_changed_are_named_though_all_lines_moved():
+    comparison = compare(training(), training(moved=1, tidy=50_000, matmul=40_000))
+    assert changed(comparison.functions) == {"train.py in tidy": "slower"}
+    assert changed(comparison.lines) == {
+        "train.py:51 in tidy": "slower",
+        "train.py:11 in main": "slower",
+    }
+    assert changed(comparison.spans) == {"model": "slower"}
+    assert changed(comparison.phases) == {"forward": "slower", "other": "slower"}
+
+
+def test_the_parts_add_up_to_the_step_however_slow_sampled_steps_are():
+    comparison = compare(training(), training(sampled_slowdown=2))
+    for side in ("before_ns", "after_ns"):
+        parts = sum(getattr(part, side) for part in comparison.phases)
+        assert parts == pytest.approx(getattr(comparison.time, side), abs=5)
+    shares = {part.name: part.after_ns / comparison.time.after_ns for part in comparison.phases}
+    assert shares["backward"] == pytest.approx(2 / 3, abs=0.01)

@@ -4,6 +4,8 @@ import pytest
 from support.profiles import US, build_run, each_step
 
 import rankscope
+from rankscope.core.model.frames import Frame
+from rankscope.core.model.notes import RawNote
 from rankscope.core.model.tables import DeviceKind, SpanKind
 from rankscope_profiler.summary.overview import summarize
 
@@ -161,3 +163,42 @@ def test_recompiles(name, saving):
 def test_first_compiles_and_one_recompile_are_no_hint():
     assert savings(pausing("compile forward", SpanKind.COMPILE, 8000, [2, 3, 4])) == {}
     assert savings(pausing("recompile forward", SpanKind.COMPILE, 8000, [2])) == {}
+
+
+def test_a_recompile_gives_the_guard_that_failed():
+    run = run_of(pausing("recompile forward", SpanKind.COMPILE, 8000, [3, 5, 8]))
+    rank = run.ranks[0]
+    guard = "0/1: stage == 0  # x / stage  # /job/loss.py:9 in forward"
+    fields = {"guard": guard, "stack": run.stacks.intern((Frame("/job/loss.py", 7, "forward"),))}
+    rank.notes = [RawNote("recompile", int(start) + 1, 3, fields) for start in rank.spans["start"]]
+    (hint,) = summarize(run).hints
+    assert hint.line == "loss.py:7 in forward"
+    assert "The guard that failed: stage == 0, from loss.py:9 in forward" in hint.evidence
+
+
+def reading_a_number(blocked, then_idle):
+    def fill(rank, start, step):
+        rank.host("aten::_local_scalar_dense", start + 100, start + 100 + blocked, lines=(30,))
+        rank.host("aten::mm", start + 100 + blocked + then_idle, start + STEP, module="Net")
+
+    return fill
+
+
+def test_a_sync_is_found_without_kernels_if_the_device_then_stands_idle():
+    assert savings(reading_a_number(5000, 2000)) == {"syncs": 2000}
+    assert savings(reading_a_number(5000, 50)) == {}
+    assert savings(reading_a_number(2, 5000)) == {}
+
+
+def reducing_numbers(count, floats=1):
+    def fill(rank, start, step):
+        for at in range(start + 5, start + 200 * count, 200):
+            rank.collective(at, at + 145, floats=floats, stack=rank.stack(48), step=step)
+
+    return fill
+
+
+def test_many_small_collectives_from_one_line():
+    assert savings(*[reducing_numbers(21)] * 2) == {"small_collectives": 3000}
+    assert savings(*[reducing_numbers(4)] * 2) == {}
+    assert savings(*[reducing_numbers(21, floats=50_000)] * 2) == {}

@@ -46,6 +46,12 @@ class RankBuilder:
             **{"thread": MAIN_THREAD, **columns},
         )
 
+    def sample(self, start, end, count, *lines, function="main"):
+        """Stack samples of the training thread."""
+        frames = tuple(Frame("/job/train.py", line, function) for line in lines)
+        stack = self.run.stacks.intern(frames)
+        self.add(tables.SAMPLES, start, end, count=count, thread=MAIN_THREAD, stack=stack)
+
     def launch(self, at, name="cudaLaunchKernel", takes=2):
         """Returns the correlation id."""
         correlation = len(self.rows[tables.OPERATORS]) + 1

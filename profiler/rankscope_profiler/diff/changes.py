@@ -53,8 +53,8 @@ class _Bar(NamedTuple):
     def raised(self, shift: Shift, least_share: float) -> Shift:
         if shift.noise is None:
             return shift
-        floor = max(self.least_ns, (least_share + self.drift) * min(shift.before, shift.after))
-        return shift._replace(noise=max(shift.noise, floor))
+        noise = max(shift.noise, least_share * shift.before) + self.drift * shift.before
+        return shift._replace(noise=max(noise, self.least_ns))
 
 
 def row_changes(before: Measures, after: Measures, time: Change | None) -> list[Change]:

@@ -42,7 +42,7 @@ def write_speedscope(run: Run, selection: Selection, file: BinaryIO) -> int:
         for frame in frames
     ]
     content = {"$schema": _SCHEMA, "shared": {"frames": described}, "profiles": profiles}
-    file.write(json.dumps(content | {"exporter": "rankscope"}, separators=(",", ":")).encode())
+    file.write(json.dumps({"exporter": "rankscope"} | content, separators=(",", ":")).encode())
     return count
 
 

@@ -9,9 +9,9 @@ from rankscope.core.model.collectives import Call, Op, TensorSpec
 from rankscope.core.model.columns import grouped, lengths
 from rankscope.core.model.run import Run
 from rankscope.core.model.tables import UNKNOWN, Rows
+from rankscope.core.timing.arrivals import arrivals
 from rankscope.core.timing.matching import line_up
 from rankscope_profiler.summary.activity import Activity
-from rankscope_profiler.summary.arrivals import arrivals
 
 _BITS = re.compile(r"[a-z]+(\d{1,3})")
 _SPREAD_OVER_RANKS = (Op.ALL_GATHER, Op.REDUCE_SCATTER, Op.ALL_TO_ALL, Op.GATHER, Op.SCATTER)

@@ -7,10 +7,10 @@ import numpy as np
 from rankscope.core.model.columns import sums
 from rankscope.core.model.phase import Phase
 from rankscope.core.model.tables import UNKNOWN, Rows, SpanKind, Table
+from rankscope.core.timing.arrivals import arrivals
 from rankscope.core.timing.intervals import NEVER, Intervals
 from rankscope.core.timing.phases import phases
 from rankscope_profiler.summary.activity import Activity
-from rankscope_profiler.summary.arrivals import arrivals
 from rankscope_profiler.summary.waiting import lost_to_waiting
 
 PARTS = ("data", "forward", "backward", "optimizer", "waiting", "other")

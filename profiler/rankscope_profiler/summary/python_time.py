@@ -7,7 +7,7 @@ import numpy as np
 
 from rankscope.core.model.collectives import CollectiveFlag
 from rankscope.core.model.columns import lengths, named, of_kind, sums
-from rankscope.core.model.frames import Frame, Stack
+from rankscope.core.model.frames import Frame, Stack, in_named_function
 from rankscope.core.model.tables import Rows, SpanKind
 from rankscope.core.timing.intervals import Intervals
 from rankscope_profiler.summary.activity import Activity
@@ -124,7 +124,11 @@ def _callers(stack: Stack) -> tuple[Frame, ...]:
     kept = [position for position, frame in enumerate(stack) if not frame.is_framework]
     if not kept:
         return stack[:1]
-    path = [stack[position] for position in reversed(kept)]
+    path: list[Frame] = []
+    for position in reversed(kept):
+        frame = in_named_function(stack[position], stack)
+        if frame == stack[position] or not path or path[-1].function != frame.function:
+            path.append(stack[position])
     if kept[0]:
         entry = stack[kept[0] - 1]
         path.append(entry._replace(line=0))

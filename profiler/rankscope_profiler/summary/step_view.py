@@ -12,9 +12,9 @@ from rankscope.core.model.frames import line_of
 from rankscope.core.model.phase import Phase
 from rankscope.core.model.tables import UNKNOWN, Rows
 from rankscope.core.model.values import step_values
+from rankscope.core.timing.arrivals import arrivals
 from rankscope.core.timing.phases import startup_steps
 from rankscope_profiler.summary.activity import Activity
-from rankscope_profiler.summary.arrivals import arrivals
 from rankscope_profiler.summary.contrast import UNDIVIDED, Contrast, part_times
 from rankscope_profiler.summary.parts import PARTS, PAUSES, step_parts
 from rankscope_profiler.summary.samples import training_samples

@@ -8,10 +8,10 @@ from rankscope.core.model.columns import lengths, median, percentile
 from rankscope.core.model.frames import line_of
 from rankscope.core.model.phase import Phase
 from rankscope.core.model.tables import UNKNOWN, Rows
+from rankscope.core.timing.arrivals import arrivals
 from rankscope.core.timing.intervals import Intervals
 from rankscope.core.timing.phases import phase_costs, startup_steps
 from rankscope_profiler.summary.activity import Activity
-from rankscope_profiler.summary.arrivals import arrivals
 from rankscope_profiler.summary.contrast import contrast_lines
 from rankscope_profiler.summary.noise import compare_steps
 from rankscope_profiler.summary.parts import PARTS, PAUSES, Breakdown, breakdown, step_parts

@@ -98,10 +98,10 @@ def line_of(stack: Stack) -> Line | None:
     frame, library = user_frame(stack), library_frame(stack)
     if frame is None:
         return None
-    return Line(_in_named_function(frame, stack), library and _in_named_function(library, stack))
+    return Line(in_named_function(frame, stack), library and in_named_function(library, stack))
 
 
-def _in_named_function(frame: Frame, stack: Stack) -> Frame:
+def in_named_function(frame: Frame, stack: Stack) -> Frame:
     """A comprehension counts as a part of the function around it, as it does from Python 3.12."""
     if frame.function not in _COMPREHENSIONS:
         return frame

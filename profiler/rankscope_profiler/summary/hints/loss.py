@@ -46,7 +46,7 @@ class Window:
 
     def saving(self, lost_ns: float, least_share: float) -> Saving | None:
         """None if it is not worth mentioning."""
-        share = min(lost_ns / max(self.times.total, 1), 1)
+        share = min(float(lost_ns) / max(self.times.total, 1), 1)
         each = int(lost_ns / max(self.steps, 1))
         is_worth = share >= least_share and each >= _LEAST_SAVING_NS
         return Saving(each, share, self.steps > 0) if is_worth else None

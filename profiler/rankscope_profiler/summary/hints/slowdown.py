@@ -13,6 +13,7 @@ from rankscope_profiler.summary.trend import step_change
 _LEAST_GROWTH = 0.25
 _WORTH = 0.03
 _MOST_OF_THE_GROWTH = 0.4
+_FROM_SAMPLED_STEPS = ("forward", "backward", "other")  # of which each side may have only one
 _NAMES = {"data": "Loading data", "gc": "Garbage collection", "compile": "Compiling"}
 
 
@@ -28,7 +29,10 @@ def slowdown(activity: Activity) -> Iterator[Loss]:
         for line in change.lines[:1]
         if line.is_clear and _stands_out(line, growth, change.ratio)
     ]
-    if part.name == "waiting" or not (lines or _stands_out(part, growth, change.ratio)):
+    is_sure = part.name not in _FROM_SAMPLED_STEPS or change.ratio >= 2 * _LEAST_GROWTH
+    if part.name == "waiting" or not (
+        lines or (is_sure and _stands_out(part, growth, change.ratio))
+    ):
         return
     window = steps_window(activity, steps.steady)
     later = steps.steady & (steps.rows["step"] >= change.step)
