@@ -165,7 +165,7 @@ def test_a_window_selects(traces, tmp_path):
     [
         (["-o", "out.txt"], "end the name in .pftrace"),
         (["-o", "absent/out.json"], "the folder absent does not exist"),
-        (["-o", "traces/0.json"], "is a torch.profiler trace, which would be lost"),
+        (["-o", "traces/0.json"], "exists and is not an earlier export"),
         (["-o", "out.json", "--ranks", "7"], "none of those ranks; it has ranks 0-2"),
         (["-o", "out.json", "--steps", "70-80"], "none of those steps; it has 0-3"),
         (["-o", "out.json", "--steps", "3-1"], "'3-1' is not a number or a range"),
@@ -185,11 +185,12 @@ def test_a_failed_export_leaves_the_old_file(traces, tmp_path, monkeypatch):
         raise OSError(28, "No space left on device")
 
     path = tmp_path / "out.json"
-    path.write_text("old")
+    export(rankscope.load(traces), path)
+    old = path.read_text()
     monkeypatch.setattr(chrome_writer.ChromeWriter, "add_counter", fail)
     with pytest.raises(UsageError, match="cannot be written: No space left"):
         export(rankscope.load(traces), path)
-    assert (path.read_text(), set(tmp_path.iterdir())) == ("old", {path, traces})
+    assert (path.read_text(), set(tmp_path.iterdir())) == (old, {path, traces})
 
 
 def test_exports_beside_their_input_are_not_read_back(traces):
