@@ -9,6 +9,7 @@ from rankscope.core.text import counted, duration
 from rankscope_profiler.diff.changes import Change, by_size, change_of, part_changes, row_changes
 from rankscope_profiler.diff.line_numbers import MovedLines
 from rankscope_profiler.diff.measures import Side, has_steps, measure
+from rankscope_profiler.diff.memory import PeakChanges, peak_changes
 from rankscope_profiler.summary.noise import compare_steps
 from rankscope_profiler.summary.overview import as_json
 
@@ -40,6 +41,7 @@ class Comparison:
     per_step: bool
     time: Change | None
     peak_memory: Growth | None
+    memory_holders: PeakChanges | None
     phases: list[Change] | None
     functions: list[Change] | None
     lines: list[Change] | None
@@ -81,7 +83,8 @@ def compare(before_run: Run, after_run: Run, *, strict: bool = False) -> Compari
         raise UsageError(
             f"the run {'after' if stepped[0] else 'before'} has no finished step to compare"
         )
-    before = measure(before_run, per_step, MovedLines(before_run, after_run).in_after)
+    moved = MovedLines(before_run, after_run).in_after
+    before = measure(before_run, per_step, moved)
     after = measure(after_run, per_step)
     time, memory = _time_change(before, after, per_step), None
     if before.peak_bytes is not None and after.peak_bytes is not None:
@@ -97,7 +100,8 @@ def compare(before_run: Run, after_run: Run, *, strict: bool = False) -> Compari
     if time and per_step:
         phases = part_changes(before.sections["phases"], after.sections["phases"], time)
     notes = _notes(before, after, time, per_step) if time else []
-    return Comparison(per_step, time, memory, phases, notes=notes, **sections)
+    holders = peak_changes(before_run, after_run, moved) if memory else None
+    return Comparison(per_step, time, memory, holders, phases, notes=notes, **sections)
 
 
 def _time_change(before: Side, after: Side, per_step: bool) -> Change | None:

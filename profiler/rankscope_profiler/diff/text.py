@@ -5,6 +5,7 @@ from typing import TextIO
 from rankscope.core.text import byte_size, counted, duration
 from rankscope_profiler.diff.changes import Change
 from rankscope_profiler.diff.comparison import Comparison, Growth
+from rankscope_profiler.diff.memory import peak_changes_section
 from rankscope_profiler.summary.text.page import Page, change_cell
 
 _STYLES = {"slower": "bold red", "faster": "bold green"}
@@ -33,6 +34,8 @@ def print_comparison(
         _sections(page, comparison, _WORTH_SHOWING * time.before_ns, top)
     if memory := comparison.peak_memory:
         page.heading(_memory(memory))
+    if comparison.memory_holders:
+        peak_changes_section(page, comparison.memory_holders, top)
     if threshold is not None:
         _threshold(page, comparison, threshold)
     page.print(stream)
