@@ -10,7 +10,8 @@ from rankscope.core.dump.attempts import Attempt, sort_into_attempts
 from rankscope.core.dump.reader import run_of
 from rankscope.core.dump.recorded_process import RecordedProcess
 from rankscope.core.errors import InputError
-from rankscope.core.model.finding import Finding, Kind
+from rankscope.core.model.finding import Finding, Kind, as_json
+from rankscope.core.model.lasting import Reported
 from rankscope.core.model.process import Fate
 from rankscope.core.model.run import Run
 from rankscope.core.text import duration, name_ranks
@@ -202,6 +203,7 @@ class Watcher:
         path = None
         if self.announcer.is_new(findings):
             path = self.announcer.during_the_run(run, findings)
+            self._remember(findings)
             lease.news.update(verdict=path and path.name, runs=self._runs)
             if run.missing_ranks:
                 self.announcer.say(
@@ -216,6 +218,16 @@ class Watcher:
                 lasted = duration((self._clock.now() - self._hanging_since) * 1e9)
                 self.announcer.say(f"the wait ended after about {lasted}, so it was only a pause")
             self._hanging_since = None
+
+    def _remember(self, findings: list[Finding]) -> None:
+        """A job may go on after a mismatch, until its rings hold no trace of it."""
+        attempt = self._sorted[1]
+        tokens = attempt.tokens if attempt else set()
+        keepers = [rank for rank in self.local.living if rank.process.token in tokens]
+        for finding in findings:
+            if keepers and finding.kind is Kind.MISMATCH:
+                with contextlib.suppress(OSError, InputError):
+                    keepers[0].record(Reported(finding=as_json(finding)))
 
     def _may_yet_arrive(self, run: Run, findings: list[Finding]) -> bool:
         ranks = run.ranks
