@@ -1,10 +1,10 @@
 """Say what got slower or larger.
 
+Given one folder, it compares the last two attempts in it.
+
 examples:
   rankscope diff dumps-main dumps-branch
   rankscope diff before.json.gz after.json.gz --threshold 5
-  rankscope diff dumps                  (its last two attempts)
-  rankscope diff dumps --attempts 1,3
 
 exit status: 0 compared, 1 past the threshold, 2 bad usage or unreadable input,
 3 too much noise to tell whether the threshold was passed

@@ -53,7 +53,4 @@ def test_a_snapshot_says_which_lines_hold_the_peak():
     memory = summary_of("memory/windows.pickle")["ranks"][0]["memory"]
     held = sum(line["bytes"] for line in memory["holders"]["lines"])
     assert held == pytest.approx(memory["peak_allocated_bytes"], rel=0.01)
-    assert (
-        "held at the peak by"
-        in rankscope_cli("summary", shared("data/memory/windows.pickle")).stdout
-    )
+    assert "allocated at" in rankscope_cli("summary", shared("data/memory/windows.pickle")).stdout

@@ -180,10 +180,6 @@ def _gaps(run: Run, has_error: bool) -> list[str]:
     return gaps
 
 
-def summary_json(run: Run, holders: FindHolders | None = None) -> dict[str, Any]:
-    return as_json(summarize(run, holders=holders))
-
-
 def as_json(report: object) -> dict[str, Any]:
     return {"schema": SCHEMA, **_as_plain(report)}
 

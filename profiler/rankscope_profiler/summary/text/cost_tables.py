@@ -98,8 +98,10 @@ def _gpu(page: Page, gpu: Gpu, title: str, remark: str, top: int) -> None:
             f"{duration(gpu.exposed_comm_ns)} ({gpu.exposed_comm_ns / gpu.comm_ns:.0%}) is exposed."
         )
     several = len({stream.device for stream in gpu.streams}) > 1
-    header = ("device", "stream", "busy", "idle", "launch delay", "queue", "idle because of")
-    page.table(header, (_stream_row(stream, several) for stream in gpu.streams[:top]))
+    header = ("device", "stream", "busy", "idle", "delay", "queue", "idle because of")
+    page.table(
+        header, (_stream_row(stream, several) for stream in gpu.streams[:top]), keep_start=True
+    )
 
 
 def _stream_row(stream: Stream, show_device: bool) -> tuple[str, ...]:
@@ -132,7 +134,7 @@ def _collectives(page: Page, costs: list[CollectiveCost], title: str, top: int) 
     error = sum(cost.clock_error_ns or 0 for cost in costs)
     page.heading(title, f"clock error ±{duration(error)}" if error else "")
     header = ("count", "size", "time", "waiting", "transfer", "bus rate", "collective")
-    page.table(header, map(_collective_row, costs[:top]))
+    page.table(header, map(_collective_row, costs[:top]), keep_start=True)
     if any(cost.total_ns and _is_partial(cost) for cost in costs[:top]):
         page.say(
             "Not all of a group's ranks are in the input, so a transfer may include waiting.", "dim"

@@ -9,7 +9,7 @@ from typing import NamedTuple, TextIO
 from rich.console import Console
 from rich.text import Text
 
-from rankscope.core.text import columns, duration, printable
+from rankscope.core.text import columns, duration, printable, shortened
 
 _INDENT = "  "
 _NARROWEST_NAME = 16
@@ -24,6 +24,7 @@ class _Line(NamedTuple):
     remark: str = ""
     name_at: int | None = None
     """In a row of a table, where the name begins. A row is cut, and a sentence wrapped."""
+    keeps_start: bool = False
 
 
 class Page:
@@ -38,8 +39,13 @@ class Page:
     def say(self, sentence: str, style: str = "") -> None:
         self._lines.append(_Line(printable(sentence), style, _INDENT))
 
-    def table(self, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-        """The last column is the name, which may be long. Columns with nothing in them go."""
+    def table(
+        self, header: Sequence[str], rows: Iterable[Sequence[str]], *, keep_start: bool = False
+    ) -> None:
+        """Columns with nothing in them go. The last is the name, which is cut to fit.
+
+        The end of a path or a line says more than its start. For other names, `keep_start`.
+        """
         cells = [[printable(cell) for cell in row] for row in rows]
         if not cells:
             return
@@ -48,7 +54,8 @@ class Page:
         lines = columns(table, right_aligned=len(header) - 1)
         for position, (line, row) in enumerate(zip(lines, table, strict=True)):
             name_at = len(line) - len(row[-1].strip())
-            self._lines.append(_Line(line, "" if position else "dim", _INDENT, name_at=name_at))
+            style = "" if position else "dim"
+            self._lines.append(_Line(line, style, _INDENT, "", name_at, keep_start))
 
     def print(self, stream: TextIO) -> None:
         """Lines fit a terminal, or $COLUMNS. In a file or a pipe they stay whole."""
@@ -66,7 +73,8 @@ def _fitted(line: _Line, width: int | None) -> list[Text]:
     if line.name_at is not None:
         numbers, name = line.text[: line.name_at], line.text[line.name_at :]
         room = max(width - len(line.indent + numbers), _NARROWEST_NAME)
-        return [Text(line.indent + numbers + _cut(name, room), line.style)]
+        name = shortened(name, room) if line.keeps_start else _cut(name, room)
+        return [Text(line.indent + numbers + name, line.style)]
     wrapped = [Text(text, line.style) for text in _wrapped(line.text, line.indent, width)]
     return wrapped + [Text(text, "dim") for text in _wrapped(line.remark, _INDENT, width)]
 
@@ -84,7 +92,6 @@ def _wrapped(text: str, indent: str, width: int) -> list[str]:
 
 
 def _cut(name: str, room: int) -> str:
-    """The end of a path or a line says more than its start."""
     if len(name) <= room:
         return name
     head = room // 4
