@@ -9,6 +9,9 @@ from pathlib import Path
 import pytest
 from support.jobs import finish, under_run
 
+from rankscope.core.model.phase import Phase
+from rankscope.core.timing.phases import phases
+
 STEPS = 8
 FAULTY_STEP = 5
 LAUNCHERS = {
@@ -16,7 +19,13 @@ LAUNCHERS = {
     # Without --multi_gpu it starts one process. The script itself asks for the CPU.
     "accelerate": ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2"],
     "transformers": ["-m", "torch.distributed.run", "--nproc-per-node", "2"],
+    "deepspeed": ["-m", "torch.distributed.run", "--nproc-per-node", "2"],
     "ray": [],
+}
+PHASES = {
+    "lightning": {Phase.EVALUATION, Phase.CHECKPOINT},
+    "transformers": {Phase.EVALUATION, Phase.CHECKPOINT},
+    "deepspeed": {Phase.CHECKPOINT},
 }
 # With no network but loopback, and no process left once the command has ended.
 ISOLATED = [
@@ -73,9 +82,11 @@ def assert_blames_rank_one(job, kind):
 def test_a_healthy_job_has_its_steps_and_no_finding(start, framework):
     job = start(framework)
     assert_healthy(job, 0, STEPS)
-    assert job.findings("info") == [] or {one.kind for one in job.findings("info")} == {"hint"}
+    assert {finding.kind for finding in job.findings("info")} <= {"hint", "pause"}
     assert len(list(job.dumps.glob("*.rsdump"))) == 2
-    if framework in ("lightning", "transformers"):
+    recorded_phases = {row["kind"] for row in phases(job.load())[0]} - {Phase.STARTUP}
+    assert recorded_phases == PHASES.get(framework, set())
+    if framework in ("lightning", "transformers", "deepspeed"):
         assert_healthy(start(framework, steps=STEPS + 4), STEPS, STEPS + 4)  # from its checkpoint
 
 

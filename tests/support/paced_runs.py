@@ -3,6 +3,7 @@
 `program(rank, step)` yields a step's actions. Times are milliseconds, and lines are in train.py.
 
     "work", time, line      on the host; a Phase in place of "work" records that phase too
+    "operator", time, line, length    work on a tensor of that length
     "kernel", time, line    queued on the device
     "sync", line            the host waits for the device
     op, line[, peer]        a collective or message, and the wait for it
@@ -28,6 +29,7 @@ MS = 10**6
 _ORIGIN = 1000 * MS
 _TRANSFER = MS
 _PID = 100
+OPERATOR = tables.SpanKind.OPERATOR
 
 
 def data_parallel(delays, work=20):
@@ -79,7 +81,7 @@ class _Player:
                     getattr(self, f"_{action}")(*arguments)
             self.host += 1000
             self.device = max(self.device, self.host) + 1000 * self.job.on_device
-            self._add(tables.STEPS, None, start=began, end=self.host)
+            self._add(tables.STEPS, None, start=began, end=self.host, detailed=1)
             if self.job.on_device:
                 mark = {"queued": self.host, "reached": self.device, "kind": MarkKind.STEP}
                 self._add(tables.DEVICE_MARKS, 30, **mark)["step"] += 1
@@ -104,12 +106,18 @@ class _Player:
     def _work(self, time, line):
         self._stay(self.host + int(time * MS * self.job.vary()), line)
 
+    def _operator(self, time, line, length):
+        start, intern = self.host, self.job.run.strings.intern
+        self._work(time, line)
+        call = {"name": intern("aten::mm"), "shapes": intern(f"float32[8, {length}]")}
+        self._add(tables.OPERATORS, line, start=start, end=self.host, kind=OPERATOR, **call)
+
     def _kernel(self, time, line):
         self.device = max(self.device, self.host) + int(time * MS * self.job.vary())
 
     def _sync(self, line):
         name = self.job.run.strings.intern("aten::_local_scalar_dense")
-        call = {"start": self.host, "end": self.device, "kind": tables.SpanKind.OPERATOR}
+        call = {"start": self.host, "end": self.device, "kind": OPERATOR}
         self._add(tables.OPERATORS, line, name=name, thread=_PID, **call)
         self._stay(self.device, line)
 

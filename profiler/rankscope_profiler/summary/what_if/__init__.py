@@ -1,0 +1,1 @@
+"""What the job would gain if its ranks had equal work, and why they do not."""
