@@ -12,11 +12,11 @@ JOB = """
 import os, torch, torch.distributed as dist, rankscope
 from rankscope.core.capture import self_tests
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-runs, really_run = [], self_tests._run
+runs, really_run = [], self_tests.run_self_test
 
 for version, self_test in (("9.0", really_run), ("9.1", lambda _: really_run("no_such_module"))):
     torch.__version__ = version
-    self_tests._run = lambda module: runs.append(version) or self_test(module)
+    self_tests.run_self_test = lambda module, **_: runs.append(version) or self_test(module)
     for _ in range(2):
         with rankscope.profile(version):
             dist.all_reduce(torch.ones(1))
