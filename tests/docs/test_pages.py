@@ -15,7 +15,7 @@ from rankscope import catalog
 from rankscope.cli import build_parser
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-NEED_A_TERMINAL_OR_A_JOB = ("demo", "doctor", "stacks", "tui")
+NEED_A_TERMINAL_OR_A_JOB = ("demo", "doctor", "kernels", "stacks", "tui")
 PLACEHOLDER = re.compile(r"\[.*|[A-Z]+(\.\.\.)?|\.\.\.")
 
 RUN_BLOCKS = """
