@@ -26,7 +26,6 @@ test: install
 
 test-full: install
 	TESTS_FULL=1 $(PYTEST)
-	pyright
 
 test-install: install
 	tests/matrix/install

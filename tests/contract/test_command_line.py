@@ -14,14 +14,14 @@ from rankscope.completion import SHELLS
 ARGUMENTS = {
     "analyze": "PATH --attempt --json",
     "demo": "-o --output",
-    "diff": "BEFORE AFTER --threshold --json --top",
+    "diff": "BEFORE AFTER --attempts --threshold --json --top",
     "doctor": "-o --output",
     "export": "PATH --attempt -o --output --ranks --steps",
     "pack": "PATH -o --output",
     "run": "-o --output --detail --sanitize --disable --hang-after --abort-on-hang --on-hang "
     "--keep -- COMMAND...",
     "stacks": "PID",
-    "summary": "PATH --attempt --json --rank --top",
+    "summary": "PATH --attempt --json --rank --steps --top",
     "tui": "PATH --attempt",
 }
 RUN_OPTIONS = [one for one in command_parsers()["run"]._actions[1:] if one.option_strings]

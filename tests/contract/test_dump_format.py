@@ -13,6 +13,7 @@ from support.jobs import run_script
 from support.manual import table_rows
 from support.samples import ROOT
 
+from rankscope.core.capture.settings import Settings
 from rankscope.core.model.collectives import CollectiveFlag, Op, State
 from rankscope.core.model.tables import DeviceKind, SpanKind
 from rankscope_sanitizer.drift import records as drift
@@ -96,6 +97,12 @@ def notes_of(sections):
     return [note for ring in rings for note in ring.texts().values()]
 
 
+def slot_bytes_for(columns):
+    """A record's number, and its columns padded to 8 bytes."""
+    layout = "".join(CODES[column.split(":")[1]] for column in columns)
+    return struct.calcsize(f"Q{layout}0Q")
+
+
 def names_in(cell):
     return re.findall(r"`([^`]+)`", cell)
 
@@ -127,9 +134,9 @@ def fresh(tmp_path_factory):
     return sections_of(next(job.dumps.glob("*.rsdump")).read_bytes())
 
 
-def test_the_frozen_dumps_have_records_in_every_section(documented, frozen):
+def test_the_frozen_dumps_have_records_in_every_section_of_their_time(documented, frozen):
     filled = {name for sections in frozen for name, section in sections.items() if section.head}
-    assert filled == documented.keys()
+    assert filled == {name for sections in frozen for name in sections} <= documented.keys()
 
 
 def test_no_frozen_column_has_gone_or_changed_its_type(documented, frozen):
@@ -143,10 +150,16 @@ def test_todays_sections_are_as_documented(documented, fresh):
     assert written == {name: documented.get(name) for name in written}
 
 
-def test_all_sections_fit_into_one_dump(documented, frozen):
-    slot_bytes = {name: one.slot_bytes for sections in frozen for name, one in sections.items()}
-    sizes = [slot_bytes[name] * capacity for name, (_, capacity, _) in documented.items()]
-    assert (32 << 10) + sum(size + 63 for size in sizes) <= 32 << 20
+def test_all_sections_fit_into_one_dump(documented, frozen, fresh):
+    slot_bytes = {name: slot_bytes_for(columns) for name, (_, _, columns) in documented.items()}
+    for sections in (*frozen, fresh):
+        slot_bytes.update({name: section.slot_bytes for name, section in sections.items()})
+    sizes = {name: slot_bytes[name] * row[1] + 63 for name, row in documented.items()}
+    headers = 512 * (len(sizes) + 1)
+    assert headers + sum(sizes.values()) <= Settings(sanitize=("all", "hashes")).dump_bytes
+    # Only the sanitizers that record values make the dump larger.
+    others = [size for name, size in sizes.items() if not re.search("training|hash", name)]
+    assert headers + sum(others) <= Settings().dump_bytes == 32 << 20
 
 
 def test_every_note_and_key_of_a_process_is_documented(frozen, fresh):

@@ -13,11 +13,12 @@ from rankscope.recording import Recording
 
 SIGNATURES = {
     "analyze": "(run)",
+    "diff": "(before, after, *, threshold=None)",
     "export": "(run, path, *, ranks=None, steps=None)",
     "load": "(*paths, attempt=None)",
     "profile": "(output=None, *, detail=None, sanitize=(), hang_after=None)",
     "span": "(name)",
-    "summary": "(run)",
+    "summary": "(run, *, steps=None)",
 }
 
 

@@ -9,6 +9,7 @@ import pytest
 from support.command_line import command_parsers, rankscope_cli
 from support.jobs import run_script
 from support.manual import PAGES, blocks, command_lines, tokens
+from support.samples import ROOT
 from support.synthetic_dumps import SECOND, SyntheticDump
 
 from rankscope import catalog
@@ -16,6 +17,7 @@ from rankscope.cli import build_parser
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 NEED_A_TERMINAL_OR_A_JOB = ("demo", "doctor", "kernels", "stacks", "tui")
+SEVERAL_ATTEMPTS = ROOT / "tests/contract/dumps/faults.tar.gz"
 PLACEHOLDER = re.compile(r"\[.*|[A-Z]+(\.\.\.)?|\.\.\.")
 
 RUN_BLOCKS = """
@@ -62,7 +64,9 @@ def try_command(dumps, tmp_path_factory, monkeypatch):
         if words[0] in NEED_A_TERMINAL_OR_A_JOB or "-" in inputs or arguments.get("attempt"):
             return
         monkeypatch.chdir(tmp_path_factory.mktemp("command"))
-        reply = rankscope_cli(*(dumps if word in inputs else word for word in words))
+        compares_attempts = words[0] == "diff" and not arguments["after"]
+        source = SEVERAL_ATTEMPTS if compares_attempts else dumps
+        reply = rankscope_cli(*(source if word in inputs else word for word in words))
         assert reply.status == 0, (words, reply.stderr)
 
     return try_command
