@@ -1,3 +1,0 @@
-"""Moved."""
-
-from rankscope.core.timing.arrivals import arrivals as arrivals
