@@ -11,6 +11,7 @@ from rankscope.core.model.outcome import EarlierFailure, outcome_of
 from rankscope.core.model.process import Process
 from rankscope.core.model.run import Run
 from rankscope.core.text import capitalized, counted, name_ranks
+from rankscope_flight_recorder.earlier import with_earlier_mismatches
 from rankscope_flight_recorder.readers.logs import job_findings
 from rankscope_flight_recorder.verdict import failures
 
@@ -22,6 +23,7 @@ def find_all(run: Run) -> list[Finding]:
     findings = [finding for analyze in catalog.analyzers() for finding in analyze(run)]
     if not has_error(findings):
         findings += job_findings.last_resort(run)
+    findings = with_earlier_mismatches(run, findings)
     # Last, because decoding a table for an analyzer can uncover a gap.
     findings += [*_gaps(run), *_other_attempts(run)]
     return sorted((complete(run, finding) for finding in findings), key=urgency)

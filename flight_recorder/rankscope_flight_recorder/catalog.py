@@ -15,6 +15,7 @@ def sources() -> list[type[Source]]:
     from rankscope_flight_recorder.capture.cpu_allowance import CpuAllowances
     from rankscope_flight_recorder.capture.device_phases import DevicePhases
     from rankscope_flight_recorder.capture.device_progress import DeviceProgress
+    from rankscope_flight_recorder.capture.digests import CollectiveDigests
     from rankscope_flight_recorder.capture.endings import Endings
     from rankscope_flight_recorder.capture.garbage_collections import GarbageCollections
     from rankscope_flight_recorder.capture.graph_replays import GraphReplays
@@ -27,6 +28,7 @@ def sources() -> list[type[Source]]:
 
     return [
         Collectives,
+        CollectiveDigests,
         CpuAllowances,
         DeviceProgress,
         DevicePhases,

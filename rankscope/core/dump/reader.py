@@ -20,6 +20,8 @@ from rankscope.core.inputs.attempt_choice import choose_attempt
 from rankscope.core.inputs.error_messages import with_cause
 from rankscope.core.inputs.reading import InputFile, Reader, ReadOptions
 from rankscope.core.model.collectives import POINT_TO_POINT
+from rankscope.core.model.columns import remap
+from rankscope.core.model.lasting import DIGESTS, FIRST_CALLS
 from rankscope.core.model.notes import RawNote
 from rankscope.core.model.process import Capability, Process
 from rankscope.core.model.run import Gap, Rank, Run
@@ -136,6 +138,8 @@ def _read_rank(
             rows = translator.table(table)
         if table is DEVICE_MARKS and rank.ending.stopped_by_us:
             rows = marks_as_they_were(rows, rank.ending.time)
+        if table in (DIGESTS, FIRST_CALLS):
+            rows["group"] = remap(rows["group"], lambda local: group_ids.get(local, 0))
         # A writer may be in the middle of a record on each thread, and a copy may catch it moving.
         is_copy = any(note.kind == "copied" for note in rank.notes)
         if dump.torn.get(table.name, 0) > 1 + len(rank.threads) and not is_copy:
