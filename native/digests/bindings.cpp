@@ -26,6 +26,7 @@ struct Digest {
   uint64_t weighted;  // of each signature times its sequence number
   uint32_t group;
   int32_t step;
+  uint64_t is_itemized;  // each signature in the sums is among the first calls
 };
 
 struct FirstCall {
@@ -81,7 +82,8 @@ class Digests {
 
   Ring& digest_ring(const char* name, SectionKind kind) {
     return log_.recorder.file.ring({name, sizeof(Digest), 1 << 11,
-                                    "seq:i8,coverage:u8,sum:u8,weighted:u8,group:u4,step:i4",
+                                    "seq:i8,coverage:u8,sum:u8,weighted:u8,group:u4,step:i4,"
+                                    "is_itemized:u8",
                                     kind});
   }
 
@@ -97,7 +99,8 @@ class Digests {
                     before.sum + signature.hash,
                     before.weighted + signature.hash * record.seq,
                     record.group,
-                    record.step};
+                    record.step,
+                    has_room(first_calls_)};
     if (is_milestone(++state.count) && has_room(milestones_)) {
       milestones_.push(state.digest);
     } else if (state.count % kRecentEvery == 0) {
@@ -106,10 +109,6 @@ class Digests {
     if (has_room(first_calls_) && state.signatures.insert(signature.hash).second) {
       first_calls_.push(FirstCall{record.seq, signature.hash, record.group, record.step,
                                   record.stack, log_.recorder.strings.intern(signature.text)});
-      if (first_calls_.head() + 1 ==
-          first_calls_.capacity()) {  // the last row says that it is full
-        first_calls_.push(FirstCall{0, 0, 0, record.step, 0, 0});
-      }
     }
   }
 

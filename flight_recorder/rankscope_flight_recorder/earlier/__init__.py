@@ -28,6 +28,8 @@ def with_earlier_mismatches(run: Run, findings: list[Finding]) -> list[Finding]:
         present = _same_cause(earlier, merged)
         if present is None:
             merged.append(earlier)
+        elif earlier.culprits and not present.culprits and earlier.step == present.step:
+            merged[merged.index(present)] = earlier  # the other saw too few ranks to decide
         elif _is_before(earlier, present):
             line = f"The ranks had differed before, by step {earlier.step}: {earlier.summary}."
             merged[merged.index(present)] = replace(present, evidence=(*present.evidence, line))

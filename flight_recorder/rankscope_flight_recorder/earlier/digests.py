@@ -22,6 +22,7 @@ class _Sums(NamedTuple):
     sum: int
     weighted: int
     step: int
+    is_itemized: bool
 
 
 class _Difference(NamedTuple):
@@ -42,8 +43,8 @@ def digest_mismatches(run: Run) -> Iterator[Finding]:
         history_of: dict[int, _History] = {}
         for number in run.ranks.keys() & run.groups[group].members:
             rows = run.ranks[number].table(DIGESTS, keep=False)
-            for seq, coverage, total, weighted, _, step in rows[rows["group"] == group].tolist():
-                history_of.setdefault(number, {})[seq, coverage] = _Sums(total, weighted, step)
+            for seq, coverage, total, weighted, _, *rest in rows[rows["group"] == group].tolist():
+                history_of.setdefault(number, {})[seq, coverage] = _Sums(total, weighted, *rest)
         if history_of and (finding := _compare(run, group, history_of)):
             yield finding
 
@@ -70,9 +71,7 @@ def _compare(run: Run, group: int, history_of: dict[int, _History]) -> Finding |
     unseen = max(0, len(run.groups[group].members) - len(history_of))
     for point in sorted(set.intersection(*map(set, history_of.values()))):
         sums = {rank: history[point] for rank, history in history_of.items()}
-        sides = vote(
-            {rank: (total, weighted) for rank, (total, weighted, _) in sums.items()}, unseen
-        )
+        sides = vote({rank: (side.sum, side.weighted) for rank, side in sums.items()}, unseen)
         if len(sides.sides) > 1:
             return _explain(run, group, range(agreed_until + 1, point[0] + 1), sides, sums)
         agreed_until = point[0]
@@ -87,7 +86,7 @@ def _explain(
     difference = _single_difference(
         calls[odd[0]], calls[usual[0]], sums[odd[0]], sums[usual[0]], stretch
     )
-    if not difference and all(_saw_all_until(run, rank, sums[rank].step) for rank in calls):
+    if not difference and all(sums[rank].is_itemized for rank in calls):
         difference = _first_new_call(calls[odd[0]], calls[usual[0]], stretch)
     seq = difference.seq if difference else stretch.start
     if all(_still_holds(run, rank, group, seq) for rank in sums):
@@ -155,12 +154,6 @@ def _first_new_call(
         if odd is None or usual is None or odd["signature"] != usual["signature"]:
             return _Difference(seq, odd, usual)
     return None
-
-
-def _saw_all_until(run: Run, rank: int, step: int) -> bool:
-    """A row without a signature marks the step in which the table filled up."""
-    rows = run.ranks[rank].table(FIRST_CALLS)
-    return not (rows["step"][rows["signature"] == 0] <= step).any()
 
 
 def _still_holds(run: Run, rank: int, group: int, seq: int) -> bool:

@@ -18,6 +18,7 @@ DIGESTS = Table(
             ("weighted", "<u8"),  # of each signature times its sequence number
             ("group", "<i4"),
             ("step", "<i4"),
+            ("is_itemized", "?"),  # FIRST_CALLS had not filled up by then
         ]
     ),
 )
