@@ -3,7 +3,6 @@
 examples:
   rankscope export dumps -o trace.pftrace
   rankscope export dumps -o trace.json.gz --ranks 0-3,7 --steps 100-110
-  rankscope export dumps -o flame.speedscope.json
 
 Open a trace at https://ui.perfetto.dev, and a flame graph at https://www.speedscope.app.
 Both read it in your browser.
