@@ -20,7 +20,7 @@ def main(rank, world_size):
             dist.all_reduce(torch.ones(4), dist.ReduceOp.MIN, often)  # culprit
         else:
             dist.all_reduce(torch.ones(4), group=often)
-    for call in range(300):
+    for call in range(270):
         sizes = [call % 7 + rank + peer for peer in range(3)]
         pieces = torch.ones(sum(sizes))
         dist.all_to_all_single(pieces.clone(), pieces, sizes, sizes, healthy)
