@@ -6,9 +6,10 @@ import numpy as np
 
 from rankscope.core.model.collectives import CollectiveFlag
 from rankscope.core.model.columns import median
-from rankscope.core.model.tables import UNKNOWN
+from rankscope.core.model.tables import UNKNOWN, Rows
 from rankscope.core.timing.arrivals import arrivals
 from rankscope.core.timing.intervals import Intervals
+from rankscope.core.timing.step_times import step_times
 from rankscope_profiler.summary.activity import Activity
 
 _WORTH_NAMING = 0.05
@@ -17,7 +18,7 @@ _LEAD_OVER_THE_NEXT = 2
 
 @dataclass(frozen=True)
 class Waiting:
-    """Over the collectives that are lined up with another rank's, after the start-up."""
+    """Over the collectives that are lined up with another rank's, in ordinary steps."""
 
     collectives: int
     span_ns: int
@@ -47,6 +48,9 @@ def lost_to_waiting(activity: Activity) -> Intervals:
     starts, ends = rows["start"], rows["start"] + split["waiting"]
     on_device = waited & (rows["flags"] & CollectiveFlag.ON_DEVICE.value != 0)
     lost = Intervals.union(starts[on_device], ends[on_device]) - activity.compute
+    if len(lost) and not len(activity.compute) and (times := step_times(activity.run)):
+        # Without kernels, only the timeline tells which waits the device computed beside.
+        lost &= times.timeline(activity.run, times.ranks.index(activity.rank)).held
     if (on_host := waited & ~on_device).any():
         idle = np.maximum(starts[on_host], activity.idle_since(ends[on_host]))
         lost |= Intervals.union(idle, ends[on_host])
@@ -55,14 +59,17 @@ def lost_to_waiting(activity: Activity) -> Intervals:
 
 def waiting_figures(activity: Activity) -> Waiting | None:
     rows, split = activity.rank.collectives, arrivals(activity.run)[activity.rank.number]
-    begins = 0 if activity.steps.steady.all() else activity.steps.rows["end"][0]
-    is_steady, is_split = rows["start"] >= begins, split["waiting"] != UNKNOWN
+    steps, is_split = activity.steps, split["waiting"] != UNKNOWN
+    # A device may reach a collective several steps after its host issued it.
+    issued = np.where(rows["issued"] > 0, rows["issued"], rows["start"])
+    is_steady = np.append(steps.steady, True)[steps.position_of(issued)] & steps.keeps(issued)
     chosen, unsplit = is_steady & is_split, Intervals.of(rows, is_steady & ~is_split)
     if not chosen.any():
         return None
     rows, split = rows[chosen], split[chosen]
     errors = split["error"][split["waiting"] > 0]
     span = Intervals.of(rows).span
+    span -= int(Intervals.of(steps.rows, ~steps.steady).within(*_bounds(rows))[0])
     return Waiting(
         collectives=len(rows),
         span_ns=max(span, int(activity.steps.lengths[activity.steps.steady].sum())),
@@ -75,21 +82,29 @@ def waiting_figures(activity: Activity) -> Waiting | None:
     )
 
 
+def _bounds(rows: Rows) -> tuple[Rows, Rows]:
+    return rows["start"].min(keepdims=True), rows["end"].max(keepdims=True)
+
+
 def waited_for(ranks: dict[int, Waiting]) -> WaitedFor | None:
     """Nobody, unless one rank stands out. One that is late because it waited itself does not."""
     if len(ranks) < 2:
         return None
     # What every rank waits, as in the bubbles of a pipeline, was passed on by nobody.
-    least = min(own.waited_ns for own in ranks.values())
-    least += min(own.unsplit_ns for own in ranks.values())
+    least = min(waits.waited_ns for waits in ranks.values())
+    least += min(waits.unsplit_ns for waits in ranks.values())
     net = {
-        number: own.caused_ns - (own.waited_ns + own.unsplit_ns - least)
-        for number, own in ranks.items()
+        number: waits.caused_ns - (waits.waited_ns + waits.unsplit_ns - least)
+        for number, waits in ranks.items()
     }
     number, runner_up = sorted(net, key=lambda number: -net[number])[:2]
-    own = ranks[number]
-    bars = (_WORTH_NAMING * own.span_ns, _LEAD_OVER_THE_NEXT * net[runner_up], own.caused_ns / 2)
+    waits = ranks[number]
+    bars = (
+        _WORTH_NAMING * waits.span_ns,
+        _LEAD_OVER_THE_NEXT * net[runner_up],
+        waits.caused_ns / 2,
+    )
     if net[number] <= max(bars):
         return None
     error = max(other.clock_error_ns for other in ranks.values())
-    return WaitedFor(number, own.caused_ns, own.last_in, own.collectives, error)
+    return WaitedFor(number, waits.caused_ns, waits.last_in, waits.collectives, error)

@@ -27,13 +27,13 @@ def for_the_whole_job(
     if steps is None:
         return losses
     rows = {rank.number: row for row, rank in enumerate(steps.times.ranks)}
-    by_name: dict[str, dict[int, Loss]] = {}
+    by_cause: dict[object, dict[int, Loss]] = {}
     for number, rank_losses in losses.items():
         for loss in rank_losses:
-            by_name.setdefault(loss.name, {})[number] = loss
+            by_cause.setdefault((loss.name, loss.place), {})[number] = loss
     result: dict[int, list[Loss]] = {number: [] for number in (*losses, *rows)}
     explained: set[int] = set()
-    for hit in by_name.values():
+    for hit in by_cause.values():
         # What all ranks lose, the job loses too.
         if hit.keys() < rows.keys() and all(loss.saving.per_step for loss in hit.values()):
             explained.update(hit)
