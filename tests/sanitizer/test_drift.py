@@ -2,6 +2,8 @@ import pytest
 from support.torch_release import needs_fsdp2
 from support.value_cases import Cases
 
+import rankscope
+
 
 @pytest.fixture(scope="module")
 def cases(tmp_path_factory):
@@ -38,10 +40,33 @@ def test_the_odd_rank_and_its_line_are_named(cases, case, culprit, step, words):
     assert finding.locations[0].line == cases.line(case)
 
 
-def test_nobody_is_convicted_when_all_replicas_part_alike(cases):
-    (finding,) = cases.findings("unsynchronised")
+@pytest.mark.parametrize(
+    ("case", "step", "words"),
+    [("unsynchronised", 1, "DDP does not synchronise"), ("codebook", 5, "was kept equal")],
+)
+def test_all_replicas_are_convicted_of_a_fault_that_they_share(cases, case, step, words):
+    (finding,) = cases.findings(case)
+    assert (finding.culprits, finding.suspects, finding.step) == ((0, 1), (), step)
+    assert words in finding.summary
+    assert finding.locations[0].line == cases.line(case)
+
+
+def test_nobody_is_convicted_when_all_replicas_part_for_no_known_reason(cases):
+    (finding,) = cases.findings("noisy_gradients")
     assert (finding.culprits, finding.suspects, finding.step) == ((), (0, 1), 1)
     assert "gradients differed" in "\n".join(finding.evidence)
+
+
+def test_ranks_without_a_dump_could_overturn_a_vote(cases):
+    def verdict_from(*seen):
+        files = [path for rank in seen for path in cases.folder.glob(f"two_of_five/*/*rank{rank}*")]
+        findings = rankscope.analyze(rankscope.load(*files))
+        (drift,) = [finding for finding in findings if finding.kind == "drift"]
+        return drift.culprits, drift.suspects
+
+    assert verdict_from(0, 1, 2, 3, 4) == ((3, 4), ())
+    assert verdict_from(0, 3, 4) == ((), (0,))
+    assert verdict_from(0, 3) == ((), (0, 3))
 
 
 @pytest.mark.parametrize(
@@ -58,7 +83,7 @@ def test_nobody_is_convicted_when_all_replicas_part_alike(cases):
     ],
 )
 def test_what_differs_on_purpose_is_no_drift(cases, case):
-    assert cases.findings(case, "drift") == []
+    cases.assert_healthy(case)
 
 
 def test_a_sum_on_a_device_depends_on_the_values_and_not_on_their_layout(cases):

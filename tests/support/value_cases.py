@@ -1,7 +1,8 @@
 """Records many small jobs after one `import torch`: each is a function `case(rank)` of a file.
 
 Its decorator, `@ranks(n)`, says on how many forked gloo ranks it runs, and `# <- case` marks the
-line that a finding must name. What it returns is kept as JSON.
+line that a finding must name. What it returns is kept as JSON. With `twice=True` it is
+`case(rank, second)`, and its two runs are two attempts in one folder.
 """
 
 import gc
@@ -11,15 +12,24 @@ import runpy
 import sys
 from pathlib import Path
 
+import numpy as np
+
 import rankscope
+from rankscope.core.inputs.reading import ReadOptions
+from rankscope.core.model.tables import Table
+from rankscope.loading import load_run
 from support.jobs import finish, write_script
 
 JOBS = Path(__file__).parents[1] / "sanitizer" / "jobs"
 
 
-def ranks(count, *, sanitize=None):
+_PROOF_OF_WORK = {"drift": "drift_sums", "training": "training_steps", "hashes": "hashes"}
+"""A table that each sanitizer fills in any job that trains."""
+
+
+def ranks(count, *, sanitize=None, detail="off", twice=False):
     def mark(case):
-        case.ranks, case.sanitize = count, sanitize
+        case.ranks, case.sanitize, case.detail, case.twice = count, sanitize, detail, twice
         return case
 
     return mark
@@ -27,21 +37,41 @@ def ranks(count, *, sanitize=None):
 
 class Cases:
     def __init__(self, folder, name, sanitize):
-        self.folder, self.file = folder, JOBS / name
-        script = write_script(folder, "from support.value_cases import main\nmain()")
+        self.folder, self.file, self._sanitize = folder, JOBS / name, sanitize
+        script = write_script(folder, "import torch\nfrom support.value_cases import main\nmain()")
         search = {"PYTHONPATH": str(Path(__file__).parents[1])}
         self.job = finish([sys.executable, script, self.file, sanitize], script, search)
         assert self.job.status == 0, self.job.stderr
+        self._findings, self._stragglers = {}, set()
+
+    def run(self, case, attempt=None):
+        failure = self.folder / case / "failure"
+        assert not failure.exists(), failure.read_text()
+        run = load_run([self.folder / case / "dumps"], ReadOptions(attempt))
+        assert not [gap.text for gap in run.gaps if "source" in gap.text]
+        assert not run.missing_ranks
+        return run
 
     def findings(self, case, *kinds):
         """Errors and warnings, unless kinds are named."""
-        failure = self.folder / case / "failure"
-        assert not failure.exists(), failure.read_text()
-        found = rankscope.analyze(rankscope.load(self.folder / case / "dumps"))
-        broken = [one.summary for one in found if "source" in one.summary and one.kind == "gap"]
-        assert not broken
-        found = [one for one in found if one.kind != "straggler"]  # a busy machine makes those
-        return [one for one in found if (one.kind in kinds if kinds else one.severity != "info")]
+        if case not in self._findings:
+            self._findings[case] = rankscope.analyze(self.run(case))
+        findings = [finding for finding in self._findings[case] if finding.kind != "straggler"]
+        # A busy machine can make a real straggler now and then, but not in job after job.
+        if len(findings) < len(self._findings[case]):
+            self._stragglers.add(case)
+        assert len(self._stragglers) <= 3, self._stragglers
+        if kinds:
+            return [finding for finding in findings if finding.kind in kinds]
+        return [finding for finding in findings if finding.severity != "info"]
+
+    def assert_healthy(self, case):
+        """No alarm of any kind, and not because nothing was checked."""
+        assert self.findings(case) == []
+        for name in self._sanitize.split(","):
+            table = Table(_PROOF_OF_WORK[name], np.dtype([("step", "<i4")]))
+            for rank in self.run(case):
+                assert len(set(rank.table(table, keep=False)["step"].tolist())) >= 3
 
     def result(self, case, rank=0):
         assert not self.findings(case, "crash")
@@ -65,20 +95,23 @@ def main():
             folder = Path(name).resolve()
             folder.mkdir()
             try:
-                mp.start_processes(_run_rank, (case, folder), case.ranks, start_method="fork")
+                for arguments in [(False,), (True,)] if case.twice else [()]:
+                    job = case, folder, arguments
+                    mp.start_processes(_run_rank, job, case.ranks, start_method="fork")
             except Exception as error:
                 (folder / "failure").write_text(str(error))
 
 
-def _run_rank(rank, case, folder):
+def _run_rank(rank, case, folder, arguments):
     import torch
     import torch.distributed as dist
 
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(case.ranks))
     sanitize = sys.argv[2].split(",") if case.sanitize is None else case.sanitize
-    with rankscope.profile(folder / "dumps", sanitize=sanitize, detail="off"):
-        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=case.ranks)
+    with rankscope.profile(folder / "dumps", sanitize=sanitize, detail=case.detail):
+        store = f"file://{folder}/store{sum(arguments)}"
+        dist.init_process_group("gloo", store, rank=rank, world_size=case.ranks)
         torch.manual_seed(0)
-        (folder / f"result{rank}").write_text(json.dumps(case(rank)))
+        (folder / f"result{rank}").write_text(json.dumps(case(rank, *arguments)))
         dist.barrier()
         dist.destroy_process_group()

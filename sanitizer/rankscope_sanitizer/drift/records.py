@@ -5,6 +5,9 @@ one number for each *slot* of the series, with 0 for "not known".
 """
 
 import enum
+from dataclasses import dataclass
+
+from rankscope.core.model.notes import Note, StackId
 
 SLOTS = "drift_slots"
 SLOT_COLUMNS = "series:u4,slot:u4,name:string,signature:string,replicas:u4,kind:u4"
@@ -45,3 +48,13 @@ class Target(enum.IntEnum):
     GRADIENT = 1
     OPTIMIZER = 2
     OTHER = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnreducedBackward(Note):
+    """The last backward pass before an optimizer's step ran no all_reduce, under DDP."""
+
+    KIND = "unreduced_backward"
+    KEEP = True
+
+    stack: StackId

@@ -27,7 +27,8 @@ def train(model, rank, *, before=nothing, after=nothing, steps=8, optimizer=None
     generator = torch.Generator().manual_seed(rank)
     for step in range(steps):
         optimizer.zero_grad()
-        model(torch.randn(4, 8, generator=generator)).square().mean().backward()
+        loss = model(torch.randn(4, 8, generator=generator)).square().mean()
+        loss.backward()  # <- unsynchronised
         before(step)
         if step != skip:
             optimizer.step()  # <- skipped_step learning_rate
@@ -231,6 +232,32 @@ def unsynchronised(rank):
     model = DDP(network())
     with model.no_sync():
         train(model, rank, after=lambda _: dist.all_reduce(torch.ones(1)))
+
+
+@ranks(2)
+def noisy_gradients(rank):
+    model = DDP(network())
+    train(model, rank, before=lambda _: model.module[0].bias.grad.add_(rank))
+
+
+@ranks(2)
+def codebook(rank):
+    inner = network()
+    inner.register_buffer("codes", torch.ones(3))
+
+    def after(step):
+        inner.codes.mul_(0.9)
+        if step == 4:
+            inner.codes[0] = rank  # <- codebook
+
+    train(DDP(inner, broadcast_buffers=False), rank, after=after)
+
+
+@ranks(5)
+def two_of_five(rank):
+    model = DDP(network())
+    bias = model.module[0].bias
+    train(model, rank, steps=5, after=lambda step: rank > 2 and step == 2 and bias.data.add_(1))
 
 
 @ranks(3)

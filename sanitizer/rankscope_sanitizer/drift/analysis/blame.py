@@ -9,6 +9,7 @@ import numpy as np
 from rankscope.core.model.frames import Stack
 from rankscope.core.model.run import Run
 from rankscope.core.model.tables import Rows
+from rankscope.core.model.vote import vote
 from rankscope_sanitizer.drift.analysis.divergence import Divergence, Side
 from rankscope_sanitizer.drift.records import Target
 from rankscope_sanitizer.tap.reading import Line, line_of
@@ -49,6 +50,7 @@ class Blame(NamedTuple):
     reference: list[Side]
     lines: dict[int, list[Difference]]
     """For each odd rank, or for one of the suspects: the most telling first."""
+    suspects: tuple[int, ...] = ()
 
 
 class Judge:
@@ -58,17 +60,32 @@ class Judge:
 
     def blame(self, divergence: Divergence) -> Blame:
         first, second, *more = divergence.camps
-        if len(first) > len(second):
+        camp_of = {side.copy.rank: at for at, camp in enumerate(divergence.camps) for side in camp}
+        unseen = self._unseen_replicas(divergence)
+        outcome = vote(camp_of, unseen)
+        if outcome.is_decisive:
             odd = [side for camp in (second, *more) for side in camp]
             return Blame(odd, first, {one.copy.rank: self._compare(one, first[0]) for one in odd})
-        if not more:
-            for odd, others in ((first, second), (second, first)):
+        # A line that only one side ran convicts nobody if the unseen ranks may all have run it.
+        if not more and not unseen:
+            for odd, others in ((second, first), (first, second)):
                 lines = {one.copy.rank: self._compare(one, others[0]) for one in odd}
                 if all(self._convicts(lines[one.copy.rank], one, others[0]) for one in odd):
                     return Blame(odd, others, lines)
                 if all(_left_a_fixed_setting(one, others[0]) for one in odd):
                     return Blame(odd, others, lines)
-        return Blame([], first, {second[0].copy.rank: self._compare(second[0], first[0])})
+        lines = {second[0].copy.rank: self._compare(second[0], first[0])}
+        return Blame([], first, lines, outcome.suspects)
+
+    def _unseen_replicas(self, divergence: Divergence) -> int:
+        """The ranks without a dump that share a group with all these replicas, or might."""
+        missing = set(self._run.missing_ranks)
+        if not missing:
+            return divergence.unchecked
+        ranks = {side.copy.rank for side in divergence.sides}
+        groups = [group.members for group in self._run.groups if ranks <= set(group.members)]
+        members = min(groups, key=len, default=tuple(missing))
+        return divergence.unchecked + len(missing.intersection(members))
 
     def ever_ran(self, side: Side, activity: Activity) -> bool:
         stacks = np.unique(side.copy.history.writers()["stack"]).tolist()

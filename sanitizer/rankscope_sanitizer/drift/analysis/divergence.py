@@ -40,6 +40,8 @@ class Divergence:
     """The ranks that agree with each other, the most first."""
     is_lasting: bool
     """They were not made equal again, and stayed apart for longer than ever before."""
+    unchecked: int
+    """The replicas that have no check of that moment."""
 
     @property
     def sides(self) -> list[Side]:
@@ -75,7 +77,7 @@ def divergences(
         longest_healed = max(longest_healed, end - start)
         if is_talking:
             camps = _camps(copies, alignment.rows, sums[:, moment], before, moment)
-            yield Divergence(tensor, camps, is_lasting)
+            yield Divergence(tensor, camps, is_lasting, len(copies) - sum(map(len, camps)))
 
 
 def _camps(

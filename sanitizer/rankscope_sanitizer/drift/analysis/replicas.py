@@ -66,6 +66,12 @@ class Replicas:
             yield "every gradient is the same", whole_model
 
 
+def changed_in_step(copy: Copy, until: int) -> bool:
+    """Whether it changed several times up to that row, at which its replicas were still equal."""
+    column = copy.history.column(copy.slot)[: until + 1]
+    return len(np.unique(column[column != 0])) >= _CHANGES_IN_STEP
+
+
 def _first_distinct(column: Rows, count: int) -> tuple[int, ...]:
     return tuple(dict.fromkeys(column[column != 0][: 2 * FIRST_CHECKS].tolist()))[:count]
 

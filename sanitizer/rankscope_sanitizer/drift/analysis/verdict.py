@@ -1,11 +1,13 @@
 """One finding for each cause of drift, however many tensors it then spread to."""
 
+import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rankscope.core.model.finding import Finding, Kind, locate, ranks_of
 from rankscope.core.model.run import Run
+from rankscope.core.quoting import quote_stack
 from rankscope.core.text import columns, counted, name_ranks
 from rankscope_sanitizer.drift.analysis.blame import (
     Activity,
@@ -18,8 +20,9 @@ from rankscope_sanitizer.drift.analysis.blame import (
 from rankscope_sanitizer.drift.analysis.divergence import Divergence, Side, divergences
 from rankscope_sanitizer.drift.analysis.history import Copy, TensorKey, copies_by_tensor
 from rankscope_sanitizer.drift.analysis.replicas import Replicas
+from rankscope_sanitizer.drift.analysis.shared_faults import shared_fault, was_kept_equal
 from rankscope_sanitizer.drift.records import Target
-from rankscope_sanitizer.tap.reading import line_of, place_cells
+from rankscope_sanitizer.tap.reading import line_of
 
 _MOST_LINES, _MOST_EPISODES = 2, 16
 _COUNTER = re.compile(r"(u?int\d+|bool)\[1?\]")
@@ -90,10 +93,10 @@ def _drifts(
 def _is_fault(drift: Drift, judge: Judge) -> bool:
     divergence, writer = drift.divergence, drift.writer
     if divergence.tensor.is_buffer:
-        return not _is_statistic(drift, judge)
+        return was_kept_equal(divergence) or not _is_statistic(drift, judge)
     # Local SGD lets all replicas part, and averages them now and then.
-    is_minority = 0 < 2 * len(drift.culprits) < len(divergence.sides)
-    if is_minority and not gradients_differ(drift.blame.odd[0], drift.blame.reference[0]):
+    largest, second, *_ = divergence.camps
+    if len(largest) > len(second) and not gradients_differ(second[0], largest[0]):
         return True
     return divergence.is_lasting or bool(
         drift.culprits and writer and not writer.activity.is_optimizer_step
@@ -140,6 +143,10 @@ def _finding(run: Run, cause: Sequence[Drift], judge: Judge) -> Finding:
         for at in range(_MOST_LINES)
     ]
     odd = (blame.odd or divergence.camps[1])[0]
+    if not culprits and (
+        shared := shared_fault(run, divergence, judge, _has_own_line(cause[0], odd))
+    ):
+        return dataclasses.replace(shared, evidence=(*shared.evidence, *_history(cause, odd)))
     # With no line of its own, there is still the optimizer's step, or the line that made it.
     usual = [one for one in judge.activities(odd).values() if one.target is Target.TENSOR]
     last = max(usual, key=lambda one: (one.calls > 0, one.is_optimizer_step), default=None)
@@ -151,7 +158,7 @@ def _finding(run: Run, cause: Sequence[Drift], judge: Judge) -> Finding:
         summary,
         _first_step(cause[0], odd),
         culprits,
-        () if culprits else everyone,
+        () if culprits else blame.suspects or everyone,
         ranks_of(set(everyone) - set(culprits)) if culprits else (),
         locations=tuple(dict.fromkeys(locate(*sides, fallback))),
         evidence=tuple(_evidence(cause, odd, common)),
@@ -179,8 +186,7 @@ def _first_step(drift: Drift, odd: Side) -> int:
 
 
 def _evidence(cause: Sequence[Drift], odd: Side, common: Sequence[Activity]) -> Iterator[str]:
-    divergence, blame = cause[0]
-    other = blame.reference[0]
+    blame = cause[0].blame
     who, peers = name_ranks([odd.copy.rank]), name_ranks(one.copy.rank for one in blame.reference)
     rows = [("all replicas", one) for one in common]
     for difference in blame.lines[odd.copy.rank][:_MOST_LINES]:
@@ -193,10 +199,17 @@ def _evidence(cause: Sequence[Drift], odd: Side, common: Sequence[Activity]) -> 
         rows.append((ran, difference.activity))
     rank = odd.copy.history.rank
     yield from columns(
-        (ran, f"{one.operator} {_WROTE_TO[one.target]}", *place_cells(one.stack, rank))
+        (ran, f"{one.operator} {_WROTE_TO[one.target]}", *quote_stack(one.stack, rank))
         for ran, one in rows
     )
     yield from [""] if rows else []
+    yield from _history(cause, odd)
+
+
+def _history(cause: Sequence[Drift], odd: Side) -> Iterator[str]:
+    divergence, blame = cause[0]
+    other = blame.reference[0]
+    who, peers = name_ranks([odd.copy.rank]), name_ranks(side.copy.rank for side in blame.reference)
     equal, unequal = other.steps
     state = f"were equal before step {equal}, and differed" if equal >= 0 else "already differed"
     yield f"The copies of {divergence.tensor.signature} {state} before step {unequal}."

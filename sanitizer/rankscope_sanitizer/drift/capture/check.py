@@ -30,9 +30,13 @@ from rankscope_sanitizer.drift.capture.writers import (
     SCHEDULER,
     Site,
 )
+from rankscope_sanitizer.drift.records import UnreducedBackward
 from rankscope_sanitizer.tap import models, tensors
 from rankscope_sanitizer.tap.compiled import has_compiled_kernels
 from rankscope_sanitizer.tap.operators import open_tap
+from rankscope_sanitizer.tap.training_loop import watch_backward
+
+_MOST_NOTES = 8
 
 
 class DriftCheck:
@@ -45,6 +49,8 @@ class DriftCheck:
         self._positions: collections.Counter[str] = collections.Counter()
         self._own_sites: collections.Counter[Site] = collections.Counter()
         self._reductions = Reductions()
+        self._unreduced_backward = 0
+        self._noted_backwards: set[int] = set()
         self._is_paused = False
         self._has_optimizer: bool | None = None
         self._backward_nodes = values.backward_nodes_run()
@@ -54,6 +60,7 @@ class DriftCheck:
         for scheduler in (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau):
             self._watch_method(scheduler, "step", SCHEDULER)
         self._watch_method(torch.optim.Optimizer, "load_state_dict", OPTIMIZER_LOAD)
+        watch_backward(source, self._backward_begins)
         source.on_stop(values.stop_write_sites)
         values.start_write_sites()
 
@@ -67,6 +74,8 @@ class DriftCheck:
             return
         if call.op is Op.ALL_REDUCE:
             self._reductions.add(call)
+            if torch._C._current_graph_task_id() >= 0:
+                self._unreduced_backward = 0
             if not self._has_optimizer and self._backward_nodes != values.backward_nodes_run():
                 self._backward_nodes = values.backward_nodes_run()
                 tensors.unseen(self._check_without_optimizer)
@@ -79,11 +88,22 @@ class DriftCheck:
         due = self._catalog.due_at(optimizer)
         tensors.unseen(lambda: self._check(due))
         self._reductions.close()
+        if any(series.is_in_ddp for series in due):
+            self._note_unreduced_backward()
         # Nearly half of a step's operators run in here, and one line stands for them all.
         if due and _runs_only_torch_code(optimizer, [*args[1:], *kwargs.values()]):
             self._own_sites[self._session.recorder.stack(), OPTIMIZER_STEP] += 1
             self._is_paused = True
             values.stop_write_sites()
+
+    def _backward_begins(self, _: object) -> None:
+        self._unreduced_backward = self._session.recorder.stack()
+
+    def _note_unreduced_backward(self) -> None:
+        stack, noted = self._unreduced_backward, self._noted_backwards
+        if stack and stack not in noted and len(noted) < _MOST_NOTES:
+            noted.add(stack)
+            self._session.record(UnreducedBackward(stack=stack))
 
     def _resume(self, *_: object) -> None:
         if self._is_paused:

@@ -37,6 +37,7 @@ class Series:
         self._name = name if log.series_named[name] == 1 else f"{name}#{log.series_named[name]}"
         self._root = None if root is None else weakref.ref(root)
         self._slot_count = self._checks = 0
+        self.is_in_ddp = False
         self._tensors: list[Slot] = []
         self._named: dict[tuple[Kind, str], int] = {}
         self._newcomers: list[tuple[str, Kind, Callable[[], Any], int | None]] = []
@@ -55,6 +56,7 @@ class Series:
     def look_for_members(self) -> None:
         if self._root and (root := self._root()) is not None:
             for member in models.members_of(root):
+                self.is_in_ddp |= member.lowest_replica is not None
                 if not member.is_statistic:
                     kind = Kind.BUFFER if member.is_buffer else Kind.PARAMETER
                     self.add(member.name, kind, member.tensor, member.lowest_replica)

@@ -54,7 +54,8 @@ class Search:
         self._step = step
         self._waiting: list[_Read] = []
         self._visited: set[tuple[Call, bool]] = set()
-        self._collectives: set[tuple[int, bool]] = set()
+        self._sent: dict[tuple[int, bool], list[_Read]] = {}
+        self._explained: set[tuple[Side, int, bool]] = set()
         self._origins: list[Origin] = []
         self.changes_results = False
 
@@ -65,7 +66,10 @@ class Search:
         self.changes_results = bool(self._waiting or self._origins)
         seeds = list(self._waiting)
         while self._waiting:
-            self._explain(self._waiting.pop())
+            read = self._waiting.pop()
+            if (key := (read.side, read.tensor.row, read.moves_generator)) not in self._explained:
+                self._explained.add(key)
+                self._explain(read)
         for side in unequal:
             self._origins += _unequal_results_of_equal_calls(side, self._step)
         origins = self._origins or [Origin(seed.side, seed.call, None) for seed in seeds]
@@ -93,6 +97,10 @@ class Search:
         moves_generator = read.moves_generator or tensor.is_generator
         writers = list(side.trace.writers(tensor, read.call))
         sources = _sources(side, tensor, writers)
+        # Later writers may have replaced all that a collective delivered, as in DDP's buckets.
+        sources[1:] = [
+            call for call in sources[1:] if call.is_operator or self._sent_to(side, call)
+        ]
         if delivery := _delivery(read):
             sources = [delivery]
         for call in sources:
@@ -134,24 +142,19 @@ class Search:
             Cause.RNG if unequal and all(tensor.is_generator for tensor in unequal) else Cause.CODE
         )
 
-    def _sent_to(self, side: Side, collective: Call) -> Iterator[_Read]:
-        if (collective.arguments, side.is_second) in self._collectives:
-            return
-        self._collectives.add((collective.arguments, side.is_second))
-        for peer in self._sides.values():
-            peer = peer if side.is_second else peer.opposite
-            for step in {
-                collective.step - 1,
-                collective.step,
-                collective.step + 1,
-            } & peer.trace.ranges.keys():
-                for call in peer.trace.step(step).of_kind(SiteKind.COLLECTIVE):
-                    if call.arguments == collective.arguments:
-                        yield from (
-                            _Read(peer, call, tensor)
-                            for tensor in call.inputs
-                            if peer.is_new(tensor, call)
-                        )
+    def _sent_to(self, side: Side, collective: Call) -> list[_Read]:
+        """What any rank gave to it that the other run did not have."""
+        key = collective.arguments, side.is_second
+        if key not in self._sent:
+            self._sent[key] = []
+            for of_second_run in self._sides.values():
+                peer = of_second_run if side.is_second else of_second_run.opposite
+                for call in peer.trace.collectives_near(collective.step).get(
+                    collective.arguments, ()
+                ):
+                    new = [tensor for tensor in call.inputs if peer.is_new(tensor, call)]
+                    self._sent[key] += [_Read(peer, call, tensor) for tensor in new]
+        return self._sent[key]
 
 
 def _sources(side: Side, tensor: Tensor, writers: list[tuple[Call, Tensor]]) -> list[Call]:

@@ -114,6 +114,7 @@ class Trace:
         self.ranges = dict(self._whole_steps())
         """The rows of each step that is there from its start."""
         self.step = functools.cache(self._step)
+        self.collectives_near = functools.cache(self._collectives_near)
 
     def contents(self, step: int) -> Rows:
         """Equal for two steps in which the same calls read and wrote the same."""
@@ -144,6 +145,14 @@ class Trace:
         return np.sort(
             self._rows["place"][rows].astype(np.uint64) << np.uint64(32) | rows.astype(np.uint64)
         )
+
+    def _collectives_near(self, step: int) -> dict[int, list[Call]]:
+        """By key. Two ranks may count the same collective to neighbouring steps."""
+        by_key: dict[int, list[Call]] = {}
+        for near in {step - 1, step, step + 1} & self.ranges.keys():
+            for call in self.step(near).of_kind(SiteKind.COLLECTIVE):
+                by_key.setdefault(call.arguments, []).append(call)
+        return by_key
 
     def _whole_steps(self) -> Iterator[tuple[int, tuple[int, int]]]:
         """The last step may have no end, because the process was killed in it."""
