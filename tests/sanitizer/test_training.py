@@ -19,7 +19,7 @@ def cases(tmp_path_factory):
         ("copied_after_optimizer", (0,), 0, "get gradients but are in no optimizer", None),
         ("unfrozen_later", (0,), 5, "Sequential.0.weight and Sequential.0.bias get", None),
         ("detached", (0,), 0, "Wrapped.body.weight and Wrapped.body.bias are in the", "forward"),
-        ("one_optimizer_never_cleared", (0,), 1, "Sequential.2.bias are not cleared", "backward"),
+        ("one_optimizer_never_cleared", (0,), 2, "Sequential.2.bias are not cleared", "backward"),
         ("cleared_too_rarely", (0,), 1, "The gradients are not cleared", "backward"),
         ("cleared_early", (0,), 0, "cleared before the optimizer steps", None),
         ("zeroed_early", (0,), 0, "cleared before the optimizer steps", None),

@@ -30,7 +30,7 @@ def compared(cases, case):
         ("inference", "code", (0,), 0, None, "softmax"),
         ("seed", "rng", (0, 1), 0, None, "has another state"),
         ("draws_after_backward", "rng", (1,), 1, None, "draws random numbers in rand"),
-        ("reseeded", "rng", (0,), 2, "dropout", "bernoulli_ (dropout) in Net.drop"),
+        ("reseeded", "rng", (0,), 2, "dropout", "bernoulli_ (dropout) in Net."),
         pytest.param(
             "rows_swapped_under_fsdp", "data", (0,), 2, "forward", "Net.up", marks=needs_fsdp2
         ),

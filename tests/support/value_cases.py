@@ -9,6 +9,7 @@ import gc
 import json
 import os
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -88,9 +89,11 @@ def main():
     import torch.multiprocessing as mp
 
     os.environ["RANKSCOPE_DISABLE"] = "watcher"  # one more process for each case
+    cases = runpy.run_path(sys.argv[1])
+    _import_what_ranks_need()
     gc.freeze()  # or each rank would copy the whole heap at its first collection
     wanted = os.environ.get("CASES", "").split()  # to debug a few
-    for name, case in runpy.run_path(sys.argv[1]).items():
+    for name, case in cases.items():
         if hasattr(case, "sanitize") and (not wanted or name in wanted):
             folder = Path(name).resolve()
             folder.mkdir()
@@ -100,6 +103,14 @@ def main():
                     mp.start_processes(_run_rank, job, case.ranks, start_method="fork")
             except Exception as error:
                 (folder / "failure").write_text(str(error))
+
+
+def _import_what_ranks_need():
+    import torch
+
+    with rankscope.profile("warm-up", sanitize=sys.argv[2].split(",")):
+        torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()
+    shutil.rmtree("warm-up")
 
 
 def _run_rank(rank, case, folder, arguments):

@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 import threading
@@ -269,6 +270,7 @@ class Flipper(TorchDispatchMode):
 @ranks(2, sanitize=[])
 def flips(rank):
     def run(name, flipper):
+        gc.collect()  # the previous trial's model
         with rankscope.profile(f"flips/{name}", sanitize=["hashes"], detail="always"):
             torch.manual_seed(0)
             model = DDP(Net())

@@ -1,6 +1,5 @@
 """Decides what is measured at each point of a step. Every hook here runs `unseen`."""
 
-import sys
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +19,12 @@ from rankscope_sanitizer.tap.operators import open_tap
 from rankscope_sanitizer.tap.tensors import Arrivals, local_part, unseen, unseen_hook
 from rankscope_sanitizer.tap.trained_tensors import TrainedTensors
 from rankscope_sanitizer.training.capture.epochs import Epochs
-from rankscope_sanitizer.training.capture.forward import Batch, Layers
+from rankscope_sanitizer.training.capture.forward import (
+    Batch,
+    Layers,
+    frames_of_model_caller,
+    is_updating_statistics,
+)
 from rankscope_sanitizer.training.capture.measures import Norms, Scalar, combined_hash
 from rankscope_sanitizer.training.capture.parameters import Parameters
 from rankscope_sanitizer.training.capture.step_values import Passes, StepValues
@@ -51,6 +55,7 @@ class TrainingCheck:
         self._schedule_steps = -1
         self._built_at: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._eval_stack = 0
+        self._call_sites: dict[int, int] = {}
         self._epochs = Epochs(source, self._log.epochs)
         self._hook(source)
 
@@ -98,10 +103,14 @@ class TrainingCheck:
             passes.flags |= StepFlag.BATCH_IS_ACTIVATION if batch.is_activation else 0
         if not passes.forward_stack:
             passes.loader_stack, passes.eval_stack = self._epochs.last_stack, self._eval_stack
-            passes.forward_stack, passes.generators = (
-                self._session.recorder.stack(),
-                self._generators,
-            )
+            passes.forward_stack, passes.generators = self._call_site(), self._generators
+
+    def _call_site(self) -> int:
+        stack = self._session.recorder.stack()
+        if stack not in self._call_sites:
+            frames = frames_of_model_caller()
+            self._call_sites[stack] = self._session.intern_frames(frames) if frames else stack
+        return self._call_sites[stack]
 
     def _layers_of(self, module: Any) -> Layers:
         known = self._layers.get(id(module))
@@ -112,7 +121,7 @@ class TrainingCheck:
         return known[1]
 
     def _evaluates(self, layers: Layers, batch: Batch, drops_out: bool) -> None:
-        if _is_updating_statistics():
+        if is_updating_statistics():
             return
         flags = EvaluationFlag(0)
         for flag, is_set in (
@@ -122,7 +131,7 @@ class TrainingCheck:
             (EvaluationFlag.DROPPED_OUT, drops_out),
         ):
             flags |= flag if is_set else 0
-        place = self._number, self._session.recorder.stack(), self._session.intern(layers.name)
+        place = self._number, self._call_site(), self._session.intern(layers.name)
         self._arrivals.add(
             batch.norms.downloads, lambda: self._log.evaluations.push(*place, batch.hash(), flags)
         )
@@ -232,11 +241,3 @@ class TrainingCheck:
 
 def _is_inside_backward() -> bool:
     return bool(torch._C._current_graph_task_id() >= 0)
-
-
-def _is_updating_statistics() -> bool:
-    """torch's `update_bn` runs a model in training mode and without gradients on purpose."""
-    frame: Any = sys._getframe()
-    while frame and frame.f_globals.get("__name__") != "torch.optim.swa_utils":
-        frame = frame.f_back
-    return frame is not None and frame.f_code.co_name == "update_bn"

@@ -1,7 +1,10 @@
 """What a call of the model is given, and which mode it runs in. Use these inside `unseen`."""
 
 import collections
+import itertools
 import math
+import sys
+import traceback
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -10,6 +13,7 @@ import torch
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 
+from rankscope.core.model.frames import Frame
 from rankscope_sanitizer.tap import models
 from rankscope_sanitizer.tap.tensors import local_part
 from rankscope_sanitizer.training.capture.measures import Norms, combined_hash, combined_norm
@@ -109,3 +113,26 @@ def _count(layers: "list[weakref.ref[Any]]", training: bool) -> int:
 def _is_trainable(module: Any) -> bool:
     members = models.members_of(module)
     return any(not member.is_buffer and member.tensor().requires_grad for member in members)
+
+
+def frames_of_model_caller() -> list[tuple[str, int, str]]:
+    """Up to the outermost module call. None if a framework made it: its own lines say more."""
+    # Without this frame, which would refer to itself and keep the others alive.
+    frames = list(traceback.walk_stack(sys._getframe(1)))[::-1]
+    module_call = torch.nn.Module._wrapped_call_impl.__code__
+    outside = itertools.takewhile(lambda pair: pair[0].f_code is not module_call, frames)
+    callers = [
+        Frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in outside
+    ]
+    nearest = next((frame for frame in reversed(callers) if not frame.is_framework), None)
+    if nearest is None or not nearest.is_user_code:
+        return []
+    return [(frame.file, frame.line, frame.function) for frame in callers]
+
+
+def is_updating_statistics() -> bool:
+    """torch's `update_bn` runs a model in training mode and without gradients on purpose."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_globals.get("__name__") != "torch.optim.swa_utils":
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_name == "update_bn"
