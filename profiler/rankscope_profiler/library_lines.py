@@ -18,14 +18,15 @@ _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
 def explain(run: Run, finding: Finding) -> Iterator[str]:
     """Evidence for any finding that has a location inside a library."""
-    sentences: dict[str, None] = {}
+    sentences: dict[str, int] = {}
     for location in finding.locations:
         rank = run.ranks.get(location.ranks[0]) if location.ranks else None
         if rank and (sentence := describe(run, rank, location.stack)):
-            sentences[sentence] = None
+            sentences.setdefault(sentence, rank.number)
         if len(sentences) == _MOST_LINES:
             break
-    yield from sentences
+    for sentence, number in sentences.items():
+        yield f"Rank {number}: {sentence}" if len(finding.locations) > 1 else sentence
 
 
 def describe(run: Run, rank: Rank, stack: Stack) -> str:

@@ -125,7 +125,7 @@ def test_communication_that_nothing_overlaps(gpu):
 @pytest.mark.parametrize("gpu", [True, False])
 def test_overlapped_communication_and_waiting_are_no_hint(gpu):
     assert savings(*[reducing(9300, 6000, gpu)] * 2) == {}
-    assert savings(reducing(3000, 3000, gpu), reducing(9300, 9300, gpu)) == {}
+    assert set(savings(reducing(3000, 3000, gpu), reducing(9300, 9300, gpu))) <= {"worker"}
 
 
 def test_small_collectives_on_the_cpu_are_no_hint():

@@ -26,6 +26,7 @@ from rankscope_profiler.summary.step_view import StepView, StepViews
 from rankscope_profiler.summary.steps import Steps, step_figures
 from rankscope_profiler.summary.tally import Cost
 from rankscope_profiler.summary.waiting import WaitedFor, Waiting, waited_for, waiting_figures
+from rankscope_profiler.summary.what_if.losses import for_the_whole_job
 
 SCHEMA = 1
 _UNTIMELY = (Fate.EXCEPTION, Fate.SIGNAL, Fate.VANISHED)
@@ -140,13 +141,14 @@ def summarize(
         losses[rank.number] = losses_of(activity) if steps is None or len(activity.steps) else []
         if path is None and path_of in (None, rank.number):
             path = critical_path(activity)
+    wanted = None if steps is None else np.array(steps)
     problems = [_problem(finding) for finding in findings if finding.severity != "info"]
     return Summary(
         findings=problems,
         ranks=ranks,
         waited_for=waited_for({rank.rank: rank.waiting for rank in ranks if rank.waiting}),
         critical_path=path,
-        hints=merged(run, losses),
+        hints=merged(run, for_the_whole_job(run, losses, wanted)),
         gaps=_gaps(run, any(problem.severity == "error" for problem in problems)),
     )
 
