@@ -366,7 +366,7 @@ def test_the_end_of_a_recording_lets_running_kernels_finish(host):
 @pytest.mark.parametrize("limit", ["time", "records"])
 def test_a_step_that_never_ends_is_not_traced_for_ever(host, limit):
     start(host, "sampled", window_ns=1 if limit == "time" else NEVER_NS)
-    host.play(['kernel 1 2 1 7 1 "replayed"'] * (1 if limit == "time" else 1 << 16))
+    host("cupti replay", 1 if limit == "time" else 1 << 16)
     wait_until(lambda: host("cupti enabled_kinds") == 0)
     assert "step 0 was too long to trace" in gaps(host.load())
     host("step 1")

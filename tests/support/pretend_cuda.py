@@ -40,7 +40,7 @@ def pretend_graphs(on_capture=lambda graph, is_capturing: None, on_replay=lambda
     torch.cuda.is_current_stream_capturing = lambda: False
 
 
-def pretend_graphs_on(accelerator):
+def pretend_graphs_on(accelerator, after_replay=lambda: None):
     """Graphs of `accelerator.kernel` and `dist.all_reduce`. A replay bypasses the dispatcher."""
     kernel, all_reduce = accelerator.kernel, dist.all_reduce
 
@@ -67,6 +67,7 @@ def pretend_graphs_on(accelerator):
     def on_replay(graph):
         for function, argument in graph.nodes:
             function(argument)
+        after_replay()
 
     pretend_graphs(on_capture, on_replay)
 

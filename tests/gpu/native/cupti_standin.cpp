@@ -205,6 +205,15 @@ void launch(std::istream& words, bool running) {
   }
 }
 
+// The kernels of a graph share the one call that launched it.
+void replay(int kernels) {
+  const int64_t start = device_time();
+  add_call("cudaGraphLaunch", start, start + 1, ++state.correlation);
+  for (int index = 0; index < kernels; ++index) {
+    add_kernel("replayed", start + 1, start + 2, state.correlation, 7, 1, false);
+  }
+}
+
 void flush(bool forced) {
   std::lock_guard one_at_a_time(state.delivery);
   std::vector<Buffer> due;
@@ -261,6 +270,8 @@ extern "C" long standin(const char* line) {
   if (command == "thread_ids") return state.thread_ids;
   if (command == "launch" || command == "launch_endless")
     launch(words, command != "launch");
+  else if (command == "replay")
+    replay((words >> number, number));
   else if (command == "end_kernels")
     end_kernels();
   else if (command == "end_kernels_at_flush")

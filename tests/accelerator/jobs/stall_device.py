@@ -1,0 +1,28 @@
+"""ranks=3 kind=stall culprits=2 step=14 says=device|GPU
+
+A kernel on rank 2 never ends. Its host runs far ahead, while rank 0's, which logs, is behind.
+"""
+
+import accelerator
+import torch
+import torch.distributed as dist
+from accelerator import device
+from torch import nn
+
+rank, world = accelerator.join()
+model = nn.parallel.DistributedDataParallel(
+    nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 4)).to(device)
+)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+for step in range(400):
+    batch = torch.randn(16, 32).to(device, non_blocking=True)
+    accelerator.kernel(3600 if rank == 2 and step == 14 else 0.05)
+    loss = model(batch).square().mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    if rank == 0:
+        print(f"step {step} loss {loss:.4f}", flush=True)
+torch.accelerator.synchronize()
+dist.destroy_process_group()
