@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 
 def sources() -> list[type[Source]]:
+    from rankscope_flight_recorder.capture.caught_errors import CaughtErrors
     from rankscope_flight_recorder.capture.collectives import Collectives
     from rankscope_flight_recorder.capture.cpu_allowance import CpuAllowances
     from rankscope_flight_recorder.capture.device_phases import DevicePhases
@@ -27,6 +28,7 @@ def sources() -> list[type[Source]]:
     from rankscope_flight_recorder.capture.symmetric_memory import SymmetricMemory
 
     return [
+        CaughtErrors,
         Collectives,
         CollectiveDigests,
         CpuAllowances,
@@ -54,9 +56,15 @@ def analyzers() -> list[Analyzer]:
     from rankscope_flight_recorder.readers.logs import reports
     from rankscope_flight_recorder.stragglers import findings as stragglers
     from rankscope_flight_recorder.stragglers import pauses
-    from rankscope_flight_recorder.verdict import failures
+    from rankscope_flight_recorder.verdict import failures, last_rank
 
-    return [reports.analyze, stragglers.analyze, pauses.analyze, failures.analyze]
+    return [
+        reports.analyze,
+        stragglers.analyze,
+        pauses.analyze,
+        failures.analyze,
+        last_rank.analyze,
+    ]
 
 
 def explainers() -> list[Explainer]:

@@ -13,6 +13,7 @@
 #include "capture/shield.h"
 #include "module.h"
 #include "operators/span_marks.h"
+#include "python/caught_errors.h"
 #include "python/stacks.h"
 #include "recorder/step_log.h"
 #include "torch/boxed_reduce_op.h"
@@ -52,6 +53,15 @@ StackId intern_frames(Recorder& recorder, const std::vector<FrameTuple>& outermo
 RecordId write_record(Ring& ring, const nb::bytes& record, RecordId id) {
   if (record.size() != ring.record_words() * 8) throw nb::value_error("wrong size of record");
   return ring.write_words(id ? id : ring.claim(1), record.c_str(), ring.record_words());
+}
+
+void watch_errors_of(const std::vector<nb::type_object>& types,
+                     const std::vector<nb::bytes>& ignored) {
+  std::vector<PyTypeObject*> raw_types;
+  for (const auto& type : types) raw_types.push_back(reinterpret_cast<PyTypeObject*>(type.ptr()));
+  std::vector<std::string> folders;
+  for (const auto& folder : ignored) folders.emplace_back(view(folder));
+  watch_caught_errors(raw_types, folders);
 }
 
 void bind_recorder(nb::module_& module) {
@@ -135,6 +145,8 @@ void bind(nb::module_& module) {
   module.def("stop_heartbeat", &stop_heartbeat);
   module.def("set_sampling", &set_sampling);
   module.def("on_collection", &on_collection);
+  module.def("watch_caught_errors", &watch_errors_of);
+  module.def("unwatch_caught_errors", &unwatch_caught_errors);
   module.def("watch_native_errors", &watch_native_errors);
   module.def("watch_endings", &watch_endings);
   module.def("unwatch_signals", &unwatch_signals);

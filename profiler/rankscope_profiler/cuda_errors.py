@@ -8,7 +8,7 @@ import numpy as np
 from rankscope.core.model.finding import Finding, Kind
 from rankscope.core.model.frames import user_frame
 from rankscope.core.model.kernel_windows import KERNEL_WINDOWS, WindowEnd
-from rankscope.core.model.process import Fate
+from rankscope.core.model.process import Capability, Fate
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import UNKNOWN, DeviceKind, Rows, TimeFlag
 from rankscope.core.text import columns, shortened
@@ -77,7 +77,11 @@ def _why_not_the_last(rank: Rank) -> str | None:
 
 
 def _not_traced(rank: Rank) -> str:
-    how = "--detail always" if rank.process.is_recorded else "`rankscope run --detail always`"
+    how = (
+        "--detail always"
+        if Capability.HEARTBEAT in rank.capabilities
+        else "`rankscope run --detail always`"
+    )
     return f"No launches of that step were recorded; {how} records those of every step."
 
 

@@ -26,7 +26,7 @@ from rankscope.core.capture.kernel_requests import (
 )
 from rankscope.core.errors import InputError, UsageError
 from rankscope.core.model.kernel_windows import KERNEL_WINDOWS
-from rankscope.core.model.process import Fate
+from rankscope.core.model.process import Capability, Fate
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import UNKNOWN, DeviceKind
 from rankscope.core.ranges import parse_numbers
@@ -72,7 +72,7 @@ def _running_ranks(folder: Path, chosen: list[int]) -> list[int]:
     running = [
         rank.number
         for rank in run
-        if rank.process.is_recorded and rank.ending.fate in _MAY_BE_RUNNING
+        if Capability.HEARTBEAT in rank.capabilities and rank.ending.fate in _MAY_BE_RUNNING
     ]
     if not running or not folder.is_dir():
         raise InputError(str(folder), "no job is recording into this folder now")

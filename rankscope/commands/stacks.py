@@ -12,13 +12,14 @@ import sys
 
 from rankscope.core.model.finding import Kind
 from rankscope.core.model.frames import Stack, user_frame
+from rankscope.core.model.process import Capability
 from rankscope.core.model.run import Run
 from rankscope.core.text import name_ranks, printable
 from rankscope.report import print_findings
 from rankscope.verdict import complete
 from rankscope_flight_recorder.readers.live_job import find_ranks, sample_job
-from rankscope_flight_recorder.verdict.waiting.blocking import main_stack
-from rankscope_flight_recorder.verdict.waiting.stack_groups import odd_stack
+from rankscope_flight_recorder.verdict import failures
+from rankscope_flight_recorder.verdict.standing.activity import main_stack
 
 _MOST_FRAMES = 14
 
@@ -31,7 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     run, is_moving = sample_job(find_ranks(arguments.pid))
-    finding = None if is_moving else odd_stack(run)
+    for rank in () if is_moving else run:
+        rank.capabilities |= Capability.AFTER_FAILURE  # the user looks because the job hangs
+    finding = next(iter(failures.analyze(run)), None)
     if finding:
         print_findings([complete(run, finding)], sys.stdout)
     else:

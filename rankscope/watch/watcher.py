@@ -19,13 +19,13 @@ from rankscope.verdict import complete
 from rankscope.watch.announcer import Announcer
 from rankscope.watch.attempt_files import AttemptFiles
 from rankscope.watch.clock import REAL_CLOCK, Clock
+from rankscope.watch.hangs import Hopes, longest_wait_ns
 from rankscope.watch.idle_ranks import IdleRanks
 from rankscope.watch.lease import Lease
 from rankscope.watch.local_ranks import IDLE_AFTER_S, LocalRank, LocalRanks
 from rankscope.watch.request_relay import RequestRelay
 from rankscope_flight_recorder.verdict import failures
-from rankscope_flight_recorder.verdict.waiting.blocking import main_stack, warming_up
-from rankscope_flight_recorder.verdict.waiting.situation import hang_after_ns, situation_of
+from rankscope_flight_recorder.verdict.standing.positions import hang_after_ns
 
 POLL_S = 0.2
 _ANALYZE_EVERY_S = 2.0
@@ -56,6 +56,7 @@ class Watcher:
         self.announcer = announcer
         self.lease: Lease | None = None
         self._idle = IdleRanks(self.files, announcer)
+        self._hopes = Hopes(self._say_once)
         self._relay = RequestRelay(output, folder)
         self._due = self._analyzed_at = self._clock.now()
         self._cost = 0.0
@@ -177,10 +178,11 @@ class Watcher:
         self._due = began + pause
         lease.news["trouble"] = longest >= hang_after_ns(run) / 2
         self._tell(run, findings, lease, hangs=hangs and bool(findings))
+        self._hopes.tell_of_last_ranks(run)
         # Until they have all called `init_process_group`, hosts may have different leaders.
         if any(rank.ending.stopped_by_us for rank in run):
             return True
-        return hangs and bool(findings) and not self._may_yet_arrive(run, findings)
+        return hangs and bool(findings) and not self._hopes.remain(run, self.local.living)
 
     def _examine(self) -> _Examined | None:
         """It changes nothing, since it is left behind if the output folder stalls."""
@@ -190,7 +192,7 @@ class Watcher:
         if not attempts:
             return None
         run = run_of(attempts[-1])
-        longest = _longest_wait(run)
+        longest = longest_wait_ns(run)
         # The launcher usually ends a job that has crashed, and then the verdict comes anyway.
         findings = [
             complete(run, one)
@@ -229,38 +231,7 @@ class Watcher:
                 with contextlib.suppress(OSError, InputError):
                     keepers[0].record(Reported(finding=as_json(finding)))
 
-    def _may_yet_arrive(self, run: Run, findings: list[Finding]) -> bool:
-        ranks = run.ranks
-        for finding in (one for one in findings if one.kind == Kind.STALL):
-            # Where the whole script runs inside an import, the waiting ranks are "importing" too.
-            usual = {warming_up(main_stack(ranks[one])) for one in finding.victims[:1]}
-            for number in ranks.keys() & {*finding.culprits, *finding.suspects}:
-                state = warming_up(main_stack(ranks[number]))
-                if state and state not in usual and ranks[number].ending.fate is not Fate.VANISHED:
-                    self._say_once(
-                        (number, state, finding.step),
-                        f"rank {number} is still {state}, so the job goes on",
-                    )
-                    return True
-        return False
-
     def _say_once(self, key: object, message: str) -> None:
         if key not in self._said:
             self._said.add(key)
             self.announcer.say(message)
-
-
-def _longest_wait(run: Run) -> int:
-    """Of the ranks that still run, less the time in which the waiting rank was stopped."""
-    longest = -1
-    for number, waits in situation_of(run).waits.items():
-        rank = run.ranks[number]
-        if rank.ending.fate not in (Fate.RUNNING, Fate.UNKNOWN):
-            continue
-        freezes = [
-            (one.time, one.data["frozen_ns"]) for one in rank.notes if "frozen_ns" in one.data
-        ]
-        for wait in (one for one in waits if one.lasted >= 0):
-            frozen = sum(min(max(0, end - wait.since), lasted) for end, lasted in freezes)
-            longest = max(longest, wait.lasted - frozen, 0)
-    return longest

@@ -5,6 +5,7 @@ import os
 import numpy as np
 
 import rankscope
+from rankscope.core.inputs.error_messages import with_cause
 from rankscope.core.model.collectives import (
     Call,
     CollectiveFlag,
@@ -15,7 +16,8 @@ from rankscope.core.model.collectives import (
     TensorSpec,
 )
 from rankscope.core.model.frames import Frame
-from rankscope.core.model.process import Ending, Fate, Process, ThreadState
+from rankscope.core.model.kernel_waits import KernelWait
+from rankscope.core.model.process import Capability, Ending, Fate, Process, ThreadState
 from rankscope.core.model.run import Run
 from rankscope.core.model.tables import COLLECTIVES
 
@@ -50,9 +52,8 @@ class BuiltRun:
         self._rows = {number: [] for number in self.everyone}
         for number in self.everyone:
             rank = self.run.rank(number)
-            rank.process = Process(
-                host="host", pid=100 + number, clock="host", last_seen=NOW, is_recorded=True
-            )
+            rank.capabilities = Capability.HEARTBEAT | Capability.SPLITS
+            rank.process = Process(host="host", pid=100 + number, clock="host", last_seen=NOW)
             rank.ending = Ending(Fate.RUNNING)
 
     def issue(
@@ -92,11 +93,12 @@ class BuiltRun:
             self._rows[number].append(row)
         return self
 
-    def stands_at(self, ranks, *frames):
+    def stands_at(self, ranks, *frames, blocker=None, other_end=()):
         for number in ranks:
-            self.run.ranks[number].threads = [
-                ThreadState(100 + number, "", frames, True, 100 * SECOND)
-            ]
+            pid = 100 + number
+            wait = blocker and KernelWait(pid, 0, blocker, list(other_end))
+            thread = ThreadState(pid, "", frames, True, 100 * SECOND, kernel_wait=wait)
+            self.run.ranks[number].threads = [thread]
         return self
 
     def ends(self, ranks, fate, after, **details):
@@ -112,6 +114,8 @@ class BuiltRun:
         return self.ends(ranks, Fate.EXCEPTION, after, **error)
 
     def findings(self):
+        for rank in self.run:
+            rank.ending = with_cause(rank.ending)
         for number, rows in self._rows.items():
             if number in self.run.ranks:
                 self.run.ranks[number].provide(

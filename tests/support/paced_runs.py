@@ -21,7 +21,7 @@ from rankscope.core.model.collectives import CollectiveFlag, Group, Op, State
 from rankscope.core.model.device_marks import MarkKind
 from rankscope.core.model.frames import Frame
 from rankscope.core.model.phase import Phase
-from rankscope.core.model.process import Ending, Fate, Process
+from rankscope.core.model.process import Capability, Ending, Fate, Process
 from rankscope.core.model.run import Run
 from rankscope.core.timing.phases import PHASES
 
@@ -155,9 +155,8 @@ class _Player:
     def _finish(self):
         rank = self.job.run.rank(self.number)
         last = max(self.host, self.device) + MS
-        rank.process = Process(
-            host="host", pid=_PID, clock="host", last_seen=last, is_recorded=True
-        )
+        rank.capabilities = Capability.HEARTBEAT | Capability.SPLITS
+        rank.process = Process(host="host", pid=_PID, clock="host", last_seen=last)
         rank.ending = Ending(Fate.DETACHED, last)
         for table, events in self.rows.items():
             rows = table.rows(len(events))

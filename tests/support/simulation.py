@@ -82,6 +82,10 @@ class Simulation:
             ready.extend(self._advance(ready.popleft()))
         return self._conclude()
 
+    @property
+    def has_finished(self):
+        return all(rank.fate == "finished" for rank in self._ranks)
+
     def _advance(self, rank):
         """Issues its next call, and returns the ranks that this lets go on."""
         call = rank.next_call(self._random)

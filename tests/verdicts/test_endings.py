@@ -1,7 +1,7 @@
 """Who is to blame when ranks end, and how they end misleads."""
 
 import pytest
-from support.built_runs import IN_TORCH, NOW, SECOND, BuiltRun, line, script
+from support.built_runs import IN_TORCH, NOW, SECOND, BuiltRun, line
 
 from rankscope.core.model.collectives import Op, State
 from rankscope.core.model.frames import Frame
@@ -54,26 +54,38 @@ def test_a_majority_that_asked_to_exit_is_still_to_blame():
     assert job.verdicts() == [("crash", (1, 2), ())]
 
 
+def test_a_normal_end_through_sys_exit_is_not_leaving_early():
+    job = exits(cut_off(trained(3), [0], at=50), [1, 2], 0, line(60))
+    assert job.verdicts() == [("mismatch", (0,), ())]
+
+
+def test_ctrl_c_convicts_nobody_though_the_first_rank_then_kills_the_others():
+    job = trained(3).ends([1, 2], Fate.VANISHED, 0)
+    job.ends([0], Fate.EXCEPTION, 1, error_type="KeyboardInterrupt", stack=(line(5),))
+    assert job.verdicts() == []
+
+
+def test_a_kill_long_before_ctrl_c_is_still_a_crash():
+    job = trained(2).ends([1], Fate.VANISHED, 0)
+    job.ends([0], Fate.EXCEPTION, 30, error_type="KeyboardInterrupt", stack=(line(5),))
+    assert job.verdicts() == [("crash", (1,), ())]
+
+
+def test_the_word_runtime_does_not_make_a_timeout():
+    job = stopped(cut_off(trained(3), [0, 2]), [1]).stands_at([1], line(7))
+    job.raises([0, 2], f"gloo runtime error: {LOST}", IN_TORCH, line(10), after=0.1)
+    assert job.verdicts() == [("crash", (1,), ())]
+
+
+def test_kills_on_hosts_whose_clocks_nothing_aligns_have_no_order():
+    job = BuiltRun(3).ends([0], Fate.VANISHED, 0).ends([1], Fate.VANISHED, 5)
+    job.run.ranks[1].process.clock = job.run.ranks[1].process.host = "far"
+    assert job.verdicts() == [("crash", (), (0, 1))]
+
+
 def test_of_two_the_one_that_left_is_to_blame_only_if_the_call_was_due():
-    assert exits(cut_off(trained(2), [0]), [1]).verdicts() == [("crash", (1,), ())]
+    assert exits(cut_off(trained(2), [0]), [1]).verdicts() == [("mismatch", (1,), ())]
     assert exits(cut_off(trained(2), [0], at=50), [1]).verdicts() == [("mismatch", (), (0, 1))]
-
-
-@pytest.mark.parametrize(
-    ("test", "culprits"),
-    [
-        ("rank == 0", (0,)),
-        ("step % 9 == 0 and dist.get_rank() == 0", (0,)),
-        ("accelerator.is_main_process", (0,)),
-        ("rank != 1", ()),
-        ("rank == 0 or verbose", ()),
-    ],
-)
-def test_a_call_in_rank_zeros_own_branch_is_its_fault(tmp_path, test, culprits):
-    job = trained(2)
-    at = script(tmp_path, f"if {test}:\n    dist.all_reduce(loss)\n")
-    cut_off(job, [0], stack=job.run.stacks.intern((IN_TORCH, at(2))))
-    assert [one.culprits for one in exits(job, [1]).findings()] == [culprits]
 
 
 def test_ranks_that_turn_a_timeout_into_their_own_error_are_victims():
@@ -89,7 +101,7 @@ def test_a_call_that_fails_at_once_is_not_blamed_on_a_slow_peer():
 
 def test_a_job_that_swallows_every_error_still_has_its_culprit():
     job = exits(trained(3).issue([0, 2], end=THEN + 1000), range(3), after=1)
-    assert job.verdicts() == [("crash", (1,), ())]
+    assert job.verdicts() == [("mismatch", (1,), ())]
 
 
 @pytest.mark.parametrize("code", [0, 1])

@@ -1,10 +1,7 @@
-import os
-
 import pytest
-from support.built_runs import IN_TORCH, BuiltRun, tensor
+from support.built_runs import IN_TORCH, BuiltRun, line, tensor
 
 from rankscope.core.model.collectives import Call, Op
-from rankscope.core.model.frames import Frame
 
 
 def same(spec, reduce_op=""):
@@ -154,18 +151,11 @@ def test_a_message_of_another_type_is_pinned_on_the_side_that_changed():
     assert finding.culprits == (0,)
 
 
-@pytest.mark.parametrize(("line", "ran_out"), [(3, False), (4, True)])
-def test_only_a_call_after_the_loop_means_too_few_batches(tmp_path, line, ran_out):
-    script = tmp_path / "train.py"
-    script.write_text("for batch in loader:\n    loss.backward()\n    barrier()\nbarrier()\n")
-    os.utime(script, (0, 0))
+@pytest.mark.parametrize(("at", "ran_out"), [(1, False), (4, True)])
+def test_only_a_call_below_the_step_means_too_few_batches(at, ran_out):
     job = BuiltRun(3)
-    in_backward = job.run.stacks.intern(
-        (IN_TORCH._replace(function="backward"), Frame(str(script), 2, "main"))
-    )
+    in_backward = job.run.stacks.intern((IN_TORCH._replace(function="backward"), line(2)))
     for step in range(4):
         job.issue([0, 1] if step == 3 else range(3), step=step, stack=in_backward)
-    job.issue(
-        [2], Op.BARRIER, step=3, stack=job.run.stacks.intern((Frame(str(script), line, "main"),))
-    )
+    job.issue([2], Op.BARRIER, step=3, at=at)
     assert ("rank 2 ran 3 steps" in job.findings()[0].summary) == ran_out

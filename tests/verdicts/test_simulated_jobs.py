@@ -1,15 +1,15 @@
 """On simulated jobs of 2 to 512 ranks, no innocent rank is blamed and no healthy job alarms."""
 
-import os
 import random
 
 import pytest
+from support.effort import scaled
 from support.simulation import FAULTS, MILLISECOND, Fault, Simulation
 
 import rankscope
 
-SEEDS = range(int(os.environ.get("SIMULATED_SEEDS", "100")))
-"""Set it higher for a longer search. Every hundredth job has 512 ranks."""
+SEEDS = scaled(range(1, 17), range(100))
+"""Every hundredth job has 512 ranks."""
 
 
 def random_job(seed, fault_count):
@@ -66,6 +66,9 @@ def test_no_innocent_rank_is_a_culprit(seed, fault_count, tmp_path):
     culprits = {rank for finding in findings for rank in finding.culprits}
     assert culprits <= {fault.rank for fault in job.faults}, (job, missing, findings)
     assert sum(finding.severity == "error" for finding in findings) <= fault_count
+    if not missing and not job.has_finished:
+        suspects = {rank for finding in findings for rank in finding.suspects}
+        assert (culprits | suspects) & {fault.rank for fault in job.faults}, (job, findings)
 
 
 KINDS = {
@@ -75,7 +78,7 @@ KINDS = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("sizes", [(2, 1, 2), (2, 3, 2), (4, 2, 3)])
+@pytest.mark.parametrize("sizes", scaled([(2, 3, 2)], [(2, 1, 2), (2, 3, 2), (4, 2, 3)]))
 @pytest.mark.parametrize("kind", FAULTS)
 def test_each_fault_is_pinned_on_its_rank(kind, sizes, tmp_path):
     job = Simulation(*sizes, steps=20, faults=(Fault(kind, 3, 6, -2),))

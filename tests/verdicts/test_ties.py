@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from support.built_runs import IN_TORCH, SECOND, BuiltRun, line, script
+from support.built_runs import IN_TORCH, SECOND, BuiltRun, line
 
 from rankscope.core.model.collectives import Op, State
-from rankscope.core.model.process import Note
+from rankscope.core.model.notes import RawNote
 from rankscope.core.model.span_kind import SpanKind
 from rankscope.core.model.tables import SPANS
 
@@ -37,16 +37,6 @@ def test_sister_groups_decide_for_a_pair():
     job = BuiltRun(4).issue(range(4)).issue([0, 1], at=11, members=[0, 1])
     job.issue([2], at=11, members=[2, 3]).issue([3], Op.BARRIER, at=12, members=[2, 3])
     assert job.verdicts() == [("mismatch", (3,), ())]
-
-
-@pytest.mark.parametrize(("between", "culprits"), [("pass", (0,)), ("else:", ())])
-def test_rank_zeros_branch_decides_unless_the_others_have_theirs(tmp_path, between, culprits):
-    indent = "    " * (between == "else:")
-    at = script(tmp_path, f"if rank == 0:\n    evaluate()\n{between}\n{indent}barrier()\n")
-    job = BuiltRun(2)
-    job.issue([0], Op.BROADCAST, stack=job.run.stacks.intern((at(2),)))
-    job.issue([1], Op.BARRIER, stack=job.run.stacks.intern((at(4),)))
-    assert [one.culprits for one in job.findings()] == [culprits]
 
 
 def test_a_changed_tag_is_a_broken_habit():
@@ -86,10 +76,15 @@ def test_calls_of_new_group_that_differ_are_a_mismatch(calls, stuck, blame):
         spans["name"] = job.run.strings.intern("new_group")
         spans["name"][0] = job.run.strings.intern("init_process_group")
         rank.provide("spans", spans)
+        first = {"function": "init_process_group", "number": 1}
+        rank.notes = [RawNote("setup", SECOND - 1, 0, first), RawNote("setup_done", SECOND, 0, {})]
         for members, start in zip(groups, spans["start"][1:].tolist(), strict=True):
             if rank.number in members:
                 data = {"function": "new_group", "members": members, "number": 1}
-                rank.notes += [Note("setup", start - 1, 0, data), Note("setup_done", start, 0, {})]
+                rank.notes += [
+                    RawNote("setup", start - 1, 0, data),
+                    RawNote("setup_done", start, 0, {}),
+                ]
         if rank.number in stuck:
             rank.notes.pop()
     job.issue(set(job.everyone) - set(stuck), state=State.STARTED)

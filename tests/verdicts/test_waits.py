@@ -1,11 +1,12 @@
 """Waits as an accelerator makes them, where the host runs ahead and ends may be unknown."""
 
 import pytest
-from support.built_runs import IN_TORCH, NOW, SECOND, BuiltRun, line, script
+from support.built_runs import IN_TORCH, NOW, SECOND, BuiltRun, line
 
 from rankscope.core.model.collectives import Op, State
 from rankscope.core.model.frames import Frame
-from rankscope.core.model.process import Ending, Fate
+from rankscope.core.model.kernel_waits import Blocker
+from rankscope.core.model.process import Ending, Fate, ThreadState
 
 IN_SYNC = Frame("/env/site-packages/torch/cuda/__init__.py", 1, "synchronize")
 
@@ -33,7 +34,7 @@ def test_a_gpu_that_never_got_there_is_named():
         .issue([2], state=State.QUEUED, on_device=True)
     )
     (finding,) = ahead(job, range(3), State.QUEUED).findings()
-    assert finding.culprits == (2,) and "the GPU never got there" in finding.summary
+    assert finding.culprits == (2,) and "device of rank 2 never got to" in finding.summary
 
 
 def test_started_everywhere_is_a_hang_with_nobody_to_blame():
@@ -62,7 +63,7 @@ def test_waits_are_followed_across_groups_to_several_culprits():
     job.issue([2], state=State.STARTED, members=[2, 4]).issue(
         [3], state=State.STARTED, members=[3, 5]
     )
-    job.stands_at([4], line(7)).stands_at([5], line(8))
+    job.stands_at([4], line(7), blocker=Blocker.SLEEP).stands_at([5], line(8), blocker=Blocker.LOCK)
     assert job.verdicts() == [("stall", (4,), ()), ("stall", (5,), ())]
 
 
@@ -107,26 +108,53 @@ def test_a_job_that_is_killed_whole_has_no_culprit():
     assert job.verdicts() == [("crash", (), ())]
 
 
-def test_a_rank_that_polls_its_call_is_waiting(tmp_path):
-    at = script(tmp_path, "while not work.is_completed():\n    time.sleep(0.01)\n")
-    job = BuiltRun(2).issue([0], state=State.STARTED).stands_at([0], at(2)).stands_at([1], line(7))
+def test_a_rank_that_polls_its_call_is_waiting():
+    job = (
+        BuiltRun(2).issue([0], state=State.STARTED).stands_at([0], line(2), blocker=Blocker.POLLING)
+    )
+    assert job.stands_at([1], line(7)).verdicts() == [("stall", (1,), ())]
+
+
+def beside_a_stuck_rank(**wait):
+    job = BuiltRun(3).issue([2], state=State.STARTED).stands_at([0], line(7), blocker=Blocker.SLEEP)
+    (finding,) = job.stands_at([1], line(2), **wait).findings()
+    return finding.culprits, finding.suspects, finding.victims
+
+
+def test_a_rank_at_the_store_is_a_victim_where_another_is_stuck():
+    assert beside_a_stuck_rank(blocker=Blocker.STORE) == ((0,), (), (1, 2))
+
+
+@pytest.mark.parametrize("blocker", [Blocker.SOCKET, Blocker.PIPE, Blocker.FILE_LOCK])
+@pytest.mark.parametrize("other_end", [[100, 1], [555, 100, 1]])
+def test_a_wait_leads_to_the_rank_or_worker_at_its_other_end(blocker, other_end):
+    job = BuiltRun(3).issue([2], state=State.STARTED, members=[1, 2])
+    job.stands_at([0], line(7), blocker=Blocker.SLEEP)
+    job.stands_at([1], line(2), blocker=blocker, other_end=other_end)
+    worker = ThreadState(555, "", (line(40),), worker_pid=555)
+    job.run.ranks[0].threads.append(worker)
+    (finding,) = job.findings()
+    assert (finding.culprits, finding.victims) == ((0,), (1, 2))
+    assert finding.locations[0].line == (40 if 555 in other_end else 7)
+
+
+@pytest.mark.parametrize("blocker", [None, Blocker.POLLING, Blocker.SOCKET, Blocker.SHARED_LOCK])
+def test_a_wait_whose_other_end_may_be_a_rank_makes_a_suspect(blocker):
+    assert beside_a_stuck_rank(blocker=blocker) == ((0,), (1,), (2,))
+    job = BuiltRun(3).issue([2], state=State.STARTED, members=[1, 2]).stands_at([0], line(7))
+    assert job.stands_at([1], line(2), blocker=blocker).verdicts() == [("stall", (), (0, 1))]
+
+
+@pytest.mark.parametrize("blocker", [Blocker.STORE, Blocker.POLLING, Blocker.SOCKET])
+def test_with_no_rank_free_to_answer_the_one_that_waits_is_the_culprit(blocker):
+    job = BuiltRun(2).issue([0], state=State.STARTED).stands_at([1], line(2), blocker=blocker)
     assert job.verdicts() == [("stall", (1,), ())]
 
 
-@pytest.mark.parametrize(
-    "source",
-    [
-        "\nplan = store.get('plan')\n",
-        "while not os.path.exists(ready):\n    time.sleep(1)\n",
-        "\nfcntl.flock(cache, fcntl.LOCK_EX)\n",
-    ],
-)
-def test_a_rank_at_the_store_or_a_file_is_a_victim_where_another_is_stuck(tmp_path, source):
-    at = script(tmp_path, source)
-    job = BuiltRun(3).issue([2], state=State.STARTED).stands_at([0], line(7)).stands_at([1], at(2))
-    assert [(one.culprits, one.victims) for one in job.findings()] == [((0,), (1, 2))]
-    alone = BuiltRun(2).issue([0], state=State.STARTED).stands_at([1], at(2))
-    assert [one.culprits for one in alone.findings()] == [(1,)]
+def test_a_server_outside_the_job_excuses_nobody():
+    job = BuiltRun(3).issue([2], state=State.STARTED, members=[1, 2]).stands_at([0], line(7))
+    job.stands_at([1], line(2), blocker=Blocker.SOCKET, other_end=[4242, 1])
+    assert job.verdicts() == [("stall", (1,), ())]
 
 
 def test_of_several_open_calls_the_one_that_the_rank_stands_in_is_shown():

@@ -12,7 +12,7 @@ from rankscope.core.model.run import Run
 from rankscope.core.timing.matching import ABSENT
 from rankscope_flight_recorder.verdict import wording
 from rankscope_flight_recorder.verdict.mismatch.signatures import ROOTED
-from rankscope_flight_recorder.verdict.waiting.blocking import main_stack
+from rankscope_flight_recorder.verdict.standing.activity import main_stack
 from rankscope_tui.code import last_seen
 from rankscope_tui.looks import BAD, MUTED, ROLES, joined, plain
 from rankscope_tui.models.sheets import FINISHED, NO_RECORD, NOT_KEPT, Fold, Sheet

@@ -14,6 +14,7 @@ from rankscope_flight_recorder.capture.c10d.groups import Groups, KnownGroup
 from rankscope_flight_recorder.capture.c10d.kernels import KERNELS, Finish
 from rankscope_flight_recorder.capture.c10d.operators import Operator, tensors_at
 from rankscope_flight_recorder.capture.device_progress import DeviceProgress
+from rankscope_flight_recorder.notes import CallWhileHandling
 
 # Arithmetic on an enum's members is slow, and this runs for every collective.
 _ON_DEVICE = CollectiveFlag.ON_DEVICE.value
@@ -113,7 +114,7 @@ class Collectives(Source):
         """A barrier in a `finally` turns one rank's exception into a hang that hides it."""
         self._last_handled = id(error)
         stack = self.session.intern_traceback(error.__traceback__)
-        self.session.note("handling", error=repr(error)[:200], stack=stack)
+        self.session.record(CallWhileHandling(error=repr(error)[:200], stack=stack))
 
     def _device_flags(self, device: Any, known: KnownGroup, process_group: Any) -> int:
         if "device" not in self.session.process:

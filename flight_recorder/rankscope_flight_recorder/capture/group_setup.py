@@ -10,6 +10,7 @@ from typing import Any
 from rankscope.core.capture import membership
 from rankscope.core.capture.source import Source, Unavailable
 from rankscope.core.model.span_kind import SpanKind
+from rankscope_flight_recorder.notes import SetupBegan, SetupEnded
 
 
 class GroupSetup(Source):
@@ -53,13 +54,15 @@ class GroupSetup(Source):
         if members is None or self.session.process["rank"] in members:
             calls = self.session.kept(_no_calls)
             calls[key := (function.__name__, str(members))] += 1
-            self.session.note(
-                "setup",
+            began = SetupBegan(
                 function=function.__name__,
                 members=members,
                 number=calls[key],
+                place=sys.modules["torch.distributed.distributed_c10d"]._world.group_count,
+                is_local=bool(given.get("use_local_synchronization")),
                 stack=self.recorder.stack(),
             )
+            self.session.record(began)
             self._noted = True
         return self.recorder.begin_span(
             SpanKind.GROUP_SETUP, self.session.intern(function.__name__)
@@ -68,7 +71,7 @@ class GroupSetup(Source):
     def _end(self, span: int | None, raised: bool) -> None:
         if self._noted:
             self._noted = False
-            self.session.note("setup_done", raised=raised)
+            self.session.record(SetupEnded(raised=raised))
         self.recorder.end_span(span or 0)
         self.session.group_created.emit(None)
 

@@ -4,16 +4,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rankscope.core.model.collectives import POINT_TO_POINT, Op, TensorSpec
-from rankscope.core.model.frames import Stack, user_frame
+from rankscope.core.model.frames import user_frame
 from rankscope.core.model.run import Rank, Run
-from rankscope.core.source_lines import source_line
-from rankscope.core.text import counted, name_ranks, shortened
+from rankscope.core.text import counted, name_ranks
 
 MOST_ROWS = 8
 SAME_CALLS = (
     "Every rank must make the same calls: give each the same number of batches, and stop together."
 )
-_LONGEST_SOURCE = 70
 
 
 def operation(row: Any) -> str:
@@ -40,14 +38,6 @@ def tensors(specs: tuple[TensorSpec, ...]) -> str:
 def payload(run: Run, row: Any) -> str:
     call = run.calls[row["call"]]
     return tensors((row["op"] != Op.SCATTER and call.inputs) or call.outputs)
-
-
-def place(rank: Rank, stack: Stack) -> tuple[str, str]:
-    """The user's frame in a stack, and its source text if this machine has that."""
-    frame = user_frame(stack)
-    if frame is None:
-        return "", ""
-    return str(frame), shortened(source_line(frame, rank.process.last_seen), _LONGEST_SOURCE)
 
 
 def call_at(run: Run, rank: Rank, row: int) -> str:

@@ -12,7 +12,7 @@ from rankscope.core.dump.derived import DERIVERS
 from rankscope.core.dump.device import marks_are_current, marks_as_they_were, with_native_error
 from rankscope.core.dump.endings import read_ending
 from rankscope.core.dump.recorded_process import RecordedProcess
-from rankscope.core.dump.threads import read_threads
+from rankscope.core.dump.threads import read_threads, with_kernel_waits
 from rankscope.core.dump.translator import Translator
 from rankscope.core.dump.worlds import renumber_peers
 from rankscope.core.errors import InputError, NewerFormatError
@@ -110,7 +110,6 @@ def _read_rank(
         started=process.started,
         last_seen=process.last_seen,
         step=dump.header.step,
-        is_recorded=True,
         versions=process.get("versions", dict) or {},
     )
     rank.capabilities = Capability.HEARTBEAT | Capability.SPLITS
@@ -120,6 +119,7 @@ def _read_rank(
         rank.process.step = abort.step
     rank.thread_names = _thread_names(rank)
     rank.threads = read_threads(process, translator, rank.notes, rank.thread_names)
+    rank.threads = with_kernel_waits(rank, translator.run)
     _name_main_thread(rank, rank.process.training_thread)
     rank.ending = with_cause(
         with_native_error(read_ending(process, translator, rank.notes, rank.main_thread), rank)

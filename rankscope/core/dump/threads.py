@@ -8,8 +8,10 @@ from rankscope.core.dump.dump_file import DumpFile
 from rankscope.core.dump.recorded_process import RecordedProcess
 from rankscope.core.dump.translator import Translator
 from rankscope.core.model.frames import Frame, user_frame
+from rankscope.core.model.kernel_waits import KernelWaits
 from rankscope.core.model.notes import RawNote
 from rankscope.core.model.process import ThreadState
+from rankscope.core.model.run import Rank, Run
 
 
 def thread_rows(dump: DumpFile) -> list[list[int]]:
@@ -42,10 +44,22 @@ def read_threads(
     ]
     if snapshots:
         # Observations bear the time of the last heartbeat, so this one says that none followed.
-        last_beat = next((one.time for one in notes if one.kind == "aborted"), process.last_seen)
+        last_beat = next((note.time for note in notes if note.kind == "aborted"), process.last_seen)
         is_newest = snapshots[-1].time >= last_beat
         _add_snapshot(threads, _observed(snapshots[-1], pid), pid, is_newest)
     return list(threads.values())
+
+
+def with_kernel_waits(rank: Rank, run: Run) -> list[ThreadState]:
+    """What the kernel said of a thread holds while it stays on that line, in that step."""
+    notes = [note for note in rank.notes_of(KernelWaits) if note.step == rank.process.step]
+    waits = {wait.thread: wait for note in notes for wait in note.threads}
+    threads = []
+    for thread in rank.threads:
+        wait = waits.get(thread.id)
+        is_current = wait and user_frame(run.stacks[wait.stack]) == user_frame(thread.stack)
+        threads.append(dataclasses.replace(thread, kernel_wait=wait) if is_current else thread)
+    return threads
 
 
 def _add_snapshot(

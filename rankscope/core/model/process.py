@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from rankscope.core.model.causes import Cause, Detail
 from rankscope.core.model.frames import Stack
+from rankscope.core.model.kernel_waits import KernelWait
 from rankscope.core.model.tables import UNKNOWN
 from rankscope.core.text import shortened
 
@@ -38,8 +39,6 @@ class Process:
     """The last heartbeat, or the last thing that the input shows of it."""
     step: int = UNKNOWN
     versions: dict[str, str] = field(default_factory=dict)
-    is_recorded: bool = False
-    """By rankscope: `last_seen` is a heartbeat, and an all_to_all without splits is an even one."""
 
 
 class Quote(NamedTuple):
@@ -99,6 +98,12 @@ class Ending:
     detail: Detail | None = None
     """`with_cause` in core/inputs/error_messages.py sets both."""
 
+    @property
+    def has_failed(self) -> bool:
+        if self.fate is Fate.EXITED:
+            return bool(self.exit_code)
+        return self.fate in (Fate.EXCEPTION, Fate.SIGNAL, Fate.VANISHED)
+
 
 @dataclass(frozen=True)
 class ThreadState:
@@ -112,3 +117,4 @@ class ThreadState:
     """Every sample from then on found this stack."""
     worker_pid: int | None = None
     """Set if the thread belongs to a child of the rank, such as a DataLoader worker."""
+    kernel_wait: KernelWait | None = None

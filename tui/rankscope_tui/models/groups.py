@@ -7,9 +7,9 @@ from rankscope.core.model.collectives import POINT_TO_POINT, Group
 from rankscope.core.model.finding import Finding
 from rankscope.core.model.run import Run
 from rankscope.core.timing.matching import line_up
+from rankscope_flight_recorder.verdict.job_state import job_state
 from rankscope_flight_recorder.verdict.mismatch.divergence import Divergence
 from rankscope_flight_recorder.verdict.mismatch.search import first_divergence, root_divergences
-from rankscope_flight_recorder.verdict.waiting.situation import situation_of
 from rankscope_tui.models.sheets import Sheet, group_sheet, own_order_sheet
 from rankscope_tui.reading import Reading
 
@@ -69,7 +69,7 @@ def stop_for(run: Run, finding: Finding) -> Stop:
 
 
 def _is_message(run: Run, divergence: Divergence) -> bool:
-    return divergence.row(run, divergence.blamed[0])["op"] in POINT_TO_POINT
+    return divergence.row(run, divergence.blame.blamed[0])["op"] in POINT_TO_POINT
 
 
 def _stop_at(run: Run, divergence: Divergence) -> Stop:
@@ -83,7 +83,10 @@ def _divergences(run: Run) -> dict[int, Divergence | None]:
 
 
 def _pages(run: Run, divergences: dict[int, Divergence | None]) -> dict[Page, str]:
-    waited_in = {wait.group for waits in situation_of(run).waits.values() for wait in waits}
+    waits = [
+        wait for waits in job_state(run).waits.values() for wait in waits if wait.row is not None
+    ]
+    waited_in = {int(run.ranks[wait.rank].collectives["group"][wait.row]) for wait in waits}
     pages: dict[Page, str] = {}
 
     def prominence(index: int) -> tuple[bool, bool, int]:

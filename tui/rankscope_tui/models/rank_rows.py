@@ -10,10 +10,9 @@ from rankscope.core.model.frames import Frame, Stack, user_frame
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import UNKNOWN
 from rankscope_flight_recorder.verdict import wording
-from rankscope_flight_recorder.verdict.waiting.blocking import main_stack
-from rankscope_flight_recorder.verdict.waiting.evidence import main_wait
-from rankscope_flight_recorder.verdict.waiting.situation import situation_of
-from rankscope_flight_recorder.verdict.waiting.states import rank_states
+from rankscope_flight_recorder.verdict.job_state import job_state
+from rankscope_flight_recorder.verdict.rank_states import rank_states
+from rankscope_flight_recorder.verdict.standing.activity import main_stack
 from rankscope_profiler.summary.memory import memory_figures
 from rankscope_tui.reading import Reading
 
@@ -44,8 +43,8 @@ def rank_rows(reading: Reading) -> list[RankRow]:
 
 def current_row(run: Run, rank: Rank) -> int:
     """The collective that it waits in, else its oldest unfinished one, else its last, else -1."""
-    situation = situation_of(run)
-    row = main_wait(situation, rank.number).row if situation.waits.get(rank.number) else None
+    state = job_state(run)
+    row = state.main_wait(rank.number).row if rank.number in state.waits else None
     if row is not None:
         return row
     unfinished = np.flatnonzero(np.isin(rank.collectives["state"], OPEN_STATES))

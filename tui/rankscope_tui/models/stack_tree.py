@@ -9,8 +9,8 @@ from typing import NamedTuple
 from rankscope.core.model.frames import Frame, Stack
 from rankscope.core.model.process import ThreadState
 from rankscope.core.text import name_ranks
-from rankscope_flight_recorder.verdict.waiting.blocking import main_stack
-from rankscope_flight_recorder.verdict.waiting.states import rank_states
+from rankscope_flight_recorder.verdict.rank_states import rank_states
+from rankscope_flight_recorder.verdict.standing.activity import main_stack
 from rankscope_tui.code import Hidden, comparable, without_libraries
 from rankscope_tui.reading import Reading
 

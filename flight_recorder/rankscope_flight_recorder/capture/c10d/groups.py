@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import threading
 import weakref
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -72,10 +73,11 @@ class Groups:
         known.calls += 1
         if known.calls in _READ_ATTEMPT_AT_CALLS:
             known.awaits_attempt_id = known.calls != _READ_ATTEMPT_AT_CALLS[-1]
-            with contextlib.suppress(RuntimeError, ValueError):
-                store = _c10d()._get_default_store()
-                if not self._session.process.get("attempt") and store.check([_ATTEMPT_KEY]):
-                    self._session.describe(attempt=store.get(_ATTEMPT_KEY).decode())
+            with contextlib.suppress(RuntimeError, ValueError, AttributeError):
+                if not self._session.process.get("attempt"):
+                    store = _store_of_our_own()
+                    if store.check([_ATTEMPT_KEY]):
+                        self._session.describe(attempt=store.get(_ATTEMPT_KEY).decode())
 
     def add_lane(self, group: Any, lane: str) -> int:
         """A sequence of its own, for calls that no backend of the group carries out."""
@@ -116,8 +118,8 @@ class Groups:
         membership.joined(session, group.rank(), group.size(), _c10d()._get_default_store())
         if group.rank() == 0:
             attempt = os.urandom(8).hex()
-            with contextlib.suppress(RuntimeError, ValueError):
-                _c10d()._get_default_store().set(_ATTEMPT_KEY, attempt)
+            with contextlib.suppress(RuntimeError, ValueError, AttributeError):
+                _store_of_our_own().set(_ATTEMPT_KEY, attempt)
                 session.describe(attempt=attempt)
 
 
@@ -125,6 +127,12 @@ def _c10d() -> Any:
     from torch.distributed import distributed_c10d
 
     return distributed_c10d
+
+
+def _store_of_our_own() -> Any:
+    """A thread that waits at the store holds its connection. An older torch cannot make another."""
+    store = _c10d()._get_default_store()
+    return store if threading.active_count() == 1 else store.clone()
 
 
 def _world() -> Any:

@@ -8,7 +8,8 @@ from rankscope.core.model.collectives import Op
 from rankscope.core.model.run import Run
 from rankscope.core.model.tables import Rows
 from rankscope.core.timing.matching import ABSENT, LinedUp
-from rankscope_flight_recorder.verdict.mismatch.divergence import Aspect, Divergence, judge
+from rankscope_flight_recorder.verdict.blame import judge
+from rankscope_flight_recorder.verdict.mismatch.divergence import Aspect, Divergence
 from rankscope_flight_recorder.verdict.mismatch.signatures import COMPARED, ROOTED, signature
 
 
@@ -28,7 +29,9 @@ def first_argument_mismatch(run: Run, lined: LinedUp) -> Divergence | None:
         for aspect, row in zip((*COMPARED, Aspect.ROOT), zip(*values, strict=True), strict=True):
             if len(set(row) - {None}) > 1:
                 known = {
-                    rank: one for rank, one in zip(column, row, strict=True) if one is not None
+                    rank: value
+                    for rank, value in zip(column, row, strict=True)
+                    if value is not None
                 }
                 return divergence_at(run, lined, position, aspect, known)
     return None
@@ -43,18 +46,9 @@ def divergence_at(
         if row != ABSENT
     }
     unseen = max(0, len(run.groups[lined.group].members) - len(value_of))
-    culprits, suspects, reason = judge(run, value_of, row_of, unseen)
+    blame = judge(run, value_of, row_of, unseen)
     agreed = int(((lined.rows[:, :position] != ABSENT).sum(0) > 1).sum())
-    return Divergence(
-        lined.group,
-        int(lined.seqs[position]),
-        aspect,
-        row_of,
-        culprits,
-        suspects,
-        agreed,
-        reason,
-    )
+    return Divergence(blame, lined.group, int(lined.seqs[position]), aspect, row_of, agreed)
 
 
 def differs(values: Rows) -> Rows:

@@ -9,7 +9,8 @@ from rankscope.core.model.collectives import POINT_TO_POINT, CollectiveFlag, Op,
 from rankscope.core.model.columns import grouped
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import Rows
-from rankscope_flight_recorder.verdict.mismatch.divergence import Aspect, Divergence, judge
+from rankscope_flight_recorder.verdict.blame import break_tie
+from rankscope_flight_recorder.verdict.mismatch.divergence import Aspect, Divergence
 from rankscope_flight_recorder.verdict.mismatch.signatures import signature
 
 
@@ -66,18 +67,7 @@ def _first_in(run: Run, channel: _Channel, sends: Rows, receives: Rows) -> Diver
         trusted = first > 0 or (seqs[0] == 1 and (len(seqs) == 1 or receive["state"] != State.DONE))
         if (retyped or (sent != expected and not fits)) and trusted:
             row_of = {channel.sender: int(sends[first]), channel.receiver: int(receives[first])}
-            culprits, suspects, reason = judge(
-                run, {number: number for number in row_of}, row_of, 0
-            )
             aspect = Aspect.DTYPE if retyped else Aspect.SIZE
-            return Divergence(
-                channel.group,
-                int(seqs[first]),
-                aspect,
-                row_of,
-                culprits,
-                suspects,
-                first,
-                reason,
-            )
+            blame = break_tie(run, row_of)
+            return Divergence(blame, channel.group, int(seqs[first]), aspect, row_of, first)
     return None

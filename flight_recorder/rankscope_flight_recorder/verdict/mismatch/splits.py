@@ -3,10 +3,11 @@
 import numpy as np
 
 from rankscope.core.model.collectives import Op, TensorSpec
+from rankscope.core.model.process import Capability
 from rankscope.core.model.run import Run
 from rankscope.core.timing.matching import ABSENT, LinedUp
-from rankscope_flight_recorder.verdict import tie_breaks
-from rankscope_flight_recorder.verdict.mismatch.divergence import Aspect, Divergence
+from rankscope_flight_recorder.verdict.blame import Blame, break_tie
+from rankscope_flight_recorder.verdict.mismatch.divergence import Aspect, Divergence, WrongSplit
 
 # Wrong splits end a job at once, and checking one call costs the square of the group's size.
 _LAST_CALLS_CHECKED = 8
@@ -16,7 +17,7 @@ def first_split_mismatch(run: Run, lined: LinedUp) -> Divergence | None:
     members = run.groups[lined.group].members
     # Other tools record no splits, and there a call without any would look like an even one.
     if len(lined.ranks) != len(members) or not all(
-        rank.process.is_recorded for rank in lined.ranks
+        Capability.SPLITS in rank.capabilities for rank in lined.ranks
     ):
         return None
     complete = np.flatnonzero((lined.rows != ABSENT).all(0))
@@ -30,19 +31,18 @@ def first_split_mismatch(run: Run, lined: LinedUp) -> Divergence | None:
             wrong = np.argwhere(np.array(sent, float) != np.array(expected, float).T).tolist()
             if wrong:
                 source, target = wrong[0]
-                detail = (
-                    f"rank {members[source]} sends {sent[source][target]:,} elements to rank "
-                    f"{members[target]}, which expects {expected[target][source]:,}"
+                split = WrongSplit(
+                    members[source], members[target], sent[source][target], expected[target][source]
                 )
-                pairs = [{members[one], members[other]} for one, other in wrong]
-                return _divergence(run, lined, position, pairs, detail)
+                pairs = [{members[sender], members[receiver]} for sender, receiver in wrong]
+                return _divergence(run, lined, position, pairs, split)
     return None
 
 
 def _pieces(tensors: tuple[TensorSpec, ...], splits: tuple[int, ...], count: int) -> list[int]:
     """Elements for each member, or nothing if that cannot be told."""
     if len(tensors) == count and not splits:
-        return [one.elements for one in tensors]
+        return [tensor.elements for tensor in tensors]
     if len(tensors) != 1 or len(splits) not in (0, count):
         return []
     per_row = TensorSpec("", tensors[0].shape[1:]).elements
@@ -50,27 +50,15 @@ def _pieces(tensors: tuple[TensorSpec, ...], splits: tuple[int, ...], count: int
 
 
 def _divergence(
-    run: Run, lined: LinedUp, position: int, pairs: list[set[int]], detail: str
+    run: Run, lined: LinedUp, position: int, pairs: list[set[int]], split: WrongSplit
 ) -> Divergence:
     row_of = dict(
         zip((rank.number for rank in lined.ranks), lined.rows[:, position].tolist(), strict=True)
     )
     in_all, in_any = set.intersection(*pairs), set.union(*pairs)
-    culprits, reason = (
-        (tuple(in_all), "")
-        if len(in_all) == 1
-        else tie_breaks.break_tie(run, {one: row_of[one] for one in in_any})
-    )
-    suspects = () if culprits else tuple(sorted(in_any))
+    if len(in_all) == 1:
+        blame = Blame.on(in_all, is_proven=True)
+    else:
+        blame = break_tie(run, {number: row_of[number] for number in in_any})
     seq = int(lined.seqs[position])
-    return Divergence(
-        lined.group,
-        seq,
-        Aspect.SPLITS,
-        row_of,
-        culprits,
-        suspects,
-        position,
-        reason,
-        detail,
-    )
+    return Divergence(blame, lined.group, seq, Aspect.SPLITS, row_of, position, split)

@@ -1,1 +1,0 @@
-"""Tells the rank that failed from those that it took down."""

@@ -1,0 +1,1 @@
+"""Puts roots into words. Nothing here decides who is to blame."""

@@ -1,0 +1,1 @@
+"""Where each host and each device stands, and what it waits for."""

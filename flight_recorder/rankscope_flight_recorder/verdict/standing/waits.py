@@ -1,0 +1,211 @@
+"""The calls in which a host or a device waits."""
+
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rankscope.core.model.collectives import OPEN_STATES, POINT_TO_POINT, CollectiveFlag, Op, State
+from rankscope.core.model.frames import Stack, user_frame
+from rankscope.core.model.process import Capability, Fate
+from rankscope.core.model.run import Rank
+from rankscope.core.model.tables import UNKNOWN, Rows
+from rankscope_flight_recorder.notes import SetupBegan, SetupEnded
+from rankscope_flight_recorder.verdict.standing.activity import (
+    Activity,
+    host_activity,
+    main_stack,
+    thread_activity,
+)
+from rankscope_flight_recorder.verdict.standing.meetings import NEED_ALL, Meeting, Meetings
+
+RAISES_WITHIN_NS = 2 * 10**9
+_BLOCKING_FUNCTIONS = ("send", "recv", "barrier")
+
+
+class WaitKind(enum.Enum):
+    COLLECTIVE = "collective"
+    MESSAGE = "message"
+    SETUP = "setup"
+    DEVICE = "device"
+    """For work on its device that is no call of torch's."""
+    CONNECTION = "connection"
+    """At a socket, a pipe or a lock, whose other end is a rank."""
+    UNRECORDED_CALL = "unrecorded call"
+    """Only its stack says that it waits for other ranks."""
+
+
+@dataclass(frozen=True)
+class Wait:
+    rank: int
+    kind: WaitKind
+    meeting: Meeting
+    stack: Stack
+    step: int
+    since: int
+    is_certain: bool = True
+    """If not, the call is open, and the agent may or may not be held up by it."""
+    row: int | None = None
+    """In the rank's `collectives`."""
+    setup: SetupBegan | None = None
+
+
+def host_waits(meetings: Meetings, rank: Rank, *, is_cut_off: bool) -> list[Wait]:
+    """Oldest first."""
+    rows = rank.collectives
+    on_host = rows["flags"] & CollectiveFlag.ON_DEVICE == 0
+    failed = _failed_rows(rank, is_cut_off) & (on_host | (rows["seq"] < 0))
+    has_ended = is_cut_off or rank.ending.has_failed or _is_after_failure(rank)
+    unfinished = on_host & (_is_open(rows) | _cannot_have_finished(meetings, rank, has_ended))
+    unfinished |= failed | _is_connecting(rows)
+    oldest = _first_of_each_lane(rows, unfinished)
+    waits = list(_setup_wait(meetings, rank))
+    for index in oldest:
+        row = rows[index]
+        activities = _activities_of_issuers(rank, row)
+        is_inside = failed[index] or row["flags"] & CollectiveFlag.IN_CALL
+        if not (is_inside or is_cut_off or any(each.may_await_calls for each in activities)):
+            continue  # an asynchronous call can be open while its rank is stuck elsewhere
+        line = user_frame(meetings.run.stacks[row["stack"]])
+        stands_in_it = Activity.COMMUNICATING in activities and line == user_frame(main_stack(rank))
+        is_certain = bool(is_inside) or (stands_in_it and len(oldest) == 1)
+        since = _last_call_of_thread(rows, row, unfinished)
+        for wait in _wait_in(meetings, rank, index, since, is_certain):
+            if stands_in_it or is_inside or not _lacks_only_its_wait(meetings, wait):
+                waits.append(wait)
+    return waits
+
+
+def device_waits(meetings: Meetings, rank: Rank) -> list[Wait]:
+    """The calls that the device is in. Without marks, those that it has not finished."""
+    rows = rank.collectives
+    on_device = rows["flags"] & CollectiveFlag.ON_DEVICE != 0
+    is_followed = Capability.DEVICE_PROGRESS in rank.capabilities
+    marked = (rows["flags"] & CollectiveFlag.MARKED != 0) & is_followed
+    has_ended = rank.ending.has_failed or _is_after_failure(rank)
+    unfinished = _is_open(rows) | _failed_rows(rank, False)
+    unfinished |= _cannot_have_finished(meetings, rank, has_ended)
+    unfinished &= on_device & ~(marked & (rows["state"] == State.QUEUED))
+    indexes = _first_of_each_lane(rows, unfinished)
+    # Where a call's end has no mark, only a peer that has not come shows that it is open.
+    endless = on_device & (rows["state"] == State.ISSUED) & (rows["seq"] > 0) & ~unfinished
+    endless &= np.isin(rows["op"], (*NEED_ALL, *POINT_TO_POINT)) & (
+        marked | (rows["op"] == Op.RECV)
+    )
+    newest = [len(rows) - 1 - index for index in _first_of_each_lane(rows[::-1], endless[::-1])]
+    waits = []
+    for index in sorted({*indexes, *newest}):
+        row = rows[index]
+        since = row["start"] if marked[index] else _last_call_of_thread(rows, row, unfinished)
+        is_certain = not marked[index] or _holds_its_stream(meetings, row)
+        for wait in _wait_in(meetings, rank, index, int(since), is_certain):
+            if not endless[index] or wait.meeting.awaited:
+                waits.append(wait)
+    return waits
+
+
+def _wait_in(
+    meetings: Meetings, rank: Rank, index: int, since: int, is_certain: bool
+) -> Iterator[Wait]:
+    row = rank.collectives[index]
+    meeting = meetings.of_call(rank, row)
+    if rank.number not in meeting.awaited:
+        kind = WaitKind.MESSAGE if row["op"] in POINT_TO_POINT else WaitKind.COLLECTIVE
+        stack = meetings.run.stacks[row["stack"]]
+        yield Wait(rank.number, kind, meeting, stack, int(row["step"]), since, is_certain, index)
+
+
+def _lacks_only_its_wait(meetings: Meetings, wait: Wait) -> bool:
+    """gloo shows a message as open until `wait` is called, though its peer has done its part."""
+    meeting, ranks = wait.meeting, meetings.run.ranks
+    if wait.kind is not WaitKind.MESSAGE or meeting.awaited or meeting.unseen:
+        return False
+    has_started = ranks[wait.rank].collectives["state"][wait.row] == State.STARTED
+    return bool(has_started) and not ranks[meeting.members[0]].ending.has_failed
+
+
+def _is_after_failure(rank: Rank) -> bool:
+    return Capability.AFTER_FAILURE in rank.capabilities
+
+
+def _is_open(rows: Rows) -> Rows:
+    return np.isin(rows["state"], OPEN_STATES)
+
+
+def _is_connecting(rows: Rows) -> Rows:
+    """A communicator is set up in its first call, which blocks the host until all have come."""
+    in_call = rows["flags"] & (CollectiveFlag.IN_CALL | CollectiveFlag.END_MARKED)
+    connecting: Rows = (in_call == CollectiveFlag.IN_CALL) & (rows["state"] != State.QUEUED)
+    return connecting
+
+
+def _holds_its_stream(meetings: Meetings, row: Any) -> bool:
+    stack = meetings.run.stacks[row["stack"]]
+    waits_at_once = any(
+        frame.is_framework and frame.function in _BLOCKING_FUNCTIONS for frame in stack[:4]
+    )
+    return bool(row["flags"] & CollectiveFlag.HOLDS_STREAM) or waits_at_once
+
+
+def _first_of_each_lane(rows: Rows, chosen: Rows) -> list[int]:
+    """A group runs its collectives in order, and each pair of ranks its messages."""
+    indexes = np.flatnonzero(chosen & (rows["flags"] & CollectiveFlag.CAPTURED == 0))
+    calls = rows[indexes]
+    channels = (calls["peer"] + 2) * 2 + (calls["op"] == Op.SEND)
+    lanes = np.where(np.isin(calls["op"], POINT_TO_POINT), channels, 0)
+    lanes = lanes + (calls["group"].astype(np.int64) << 32)
+    return sorted(indexes[np.unique(lanes, return_index=True)[1]].tolist())
+
+
+def last_to_end(rank: Rank) -> int:
+    return int(np.argmax(rank.collectives["end"]))
+
+
+def _failed_rows(rank: Rank, is_cut_off: bool) -> Rows:
+    """gloo reports a collective that timed out as ended, and only the exception tells."""
+    rows = rank.collectives
+    failed: Rows = (rows["state"] == State.FAILED) & (rows["seq"] > 0)
+    if rank.ending.fate is Fate.RUNNING:
+        failed[:] = False  # it caught the error and went on
+    if is_cut_off and len(rows) and rank.ending.time > 0:
+        last = last_to_end(rank)
+        raised_at_once = abs(rank.ending.time - rows["end"][last]) < RAISES_WITHIN_NS
+        failed[last] |= raised_at_once or not rank.ending.cause.is_cut_off
+    return failed
+
+
+def _cannot_have_finished(meetings: Meetings, rank: Rank, has_ended: bool) -> Rows:
+    """Collectives that need every member, and that one of them is known never to have issued."""
+    rows = rank.collectives
+    states = [State.ISSUED, State.RETIRED]
+    # In a live job a peer's dump is read a moment apart, and DONE is to be believed over it.
+    states += [State.DONE] if has_ended else []
+    beyond = rows["seq"] > meetings.issued_by_all[rows["group"]]
+    unfinished: Rows = beyond & np.isin(rows["op"], NEED_ALL) & np.isin(rows["state"], states)
+    return unfinished
+
+
+def _activities_of_issuers(rank: Rank, row: Any) -> list[Activity]:
+    others = [
+        thread for thread in rank.threads if thread.id == row["thread"] and not thread.is_main
+    ]
+    return [host_activity(rank), *(thread_activity(rank, thread) for thread in others)]
+
+
+def _last_call_of_thread(rows: Rows, row: Any, unfinished: Rows) -> int:
+    """A receive that was posted long ago has been waited for only since its thread fell silent."""
+    same_thread = rows["thread"] == row["thread"]
+    last_end = rows["end"][same_thread & ~unfinished].max(initial=UNKNOWN)
+    return int(max(rows["issued"][same_thread].max(), last_end))
+
+
+def _setup_wait(meetings: Meetings, rank: Rank) -> Iterator[Wait]:
+    for began in rank.notes_of(SetupBegan)[-1:]:
+        ends = [note for note in rank.notes_of(SetupEnded) if note.time >= began.time]
+        if not ends or (ends[0].raised and rank.ending.cause.is_cut_off):
+            stack, meeting = meetings.run.stacks[began.stack], meetings.of_setup(began)
+            yield Wait(
+                rank.number, WaitKind.SETUP, meeting, stack, began.step, began.time, setup=began
+            )

@@ -1,1 +1,0 @@
-"""Follows who waits for whom, to the rank that is to blame."""
