@@ -1,13 +1,15 @@
-"""Say what got slower or larger.
+"""Say what got slower or larger, or where the values of two runs first differ.
 
 Given one folder, it compares the last two attempts in it.
 
 examples:
   rankscope diff dumps-main dumps-branch
   rankscope diff before.json.gz after.json.gz --threshold 5
+  rankscope diff --values first second
 
 exit status: 0 compared, 1 past the threshold, 2 bad usage or unreadable input,
 3 too much noise to tell whether the threshold was passed
+with --values: 0 equal, 1 they differ, 2 they cannot be compared
 """
 
 import argparse
@@ -38,7 +40,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="A,B",
         help="the attempt of each side (default: the newest; in one folder, the last two)",
     )
-    parser.add_argument(
+    question = parser.add_mutually_exclusive_group()
+    question.add_argument(
+        "--values",
+        action="store_true",
+        help="find the first step, rank, operator and line at which their numbers differ",
+    )
+    question.add_argument(
         "--threshold",
         type=_percentage,
         metavar="PERCENT",
@@ -49,6 +57,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    if arguments.values:
+        from rankscope.value_diff import report_value_diff
+
+        return report_value_diff(*_load_both(arguments), sys.stdout, as_json=arguments.json)
     from rankscope_profiler.diff.comparison import compare
 
     before, after = _load_both(arguments)

@@ -15,6 +15,7 @@ from rankscope_profiler.export.model import OPEN, Bounds, Track, Writer, slices_
 from rankscope_profiler.export.nesting import nested_tracks
 from rankscope_profiler.export.samples import sample_tracks
 from rankscope_profiler.export.selection import DRAWN_TABLES, Selection
+from rankscope_profiler.export.values import write_values
 from rankscope_profiler.summary.activity import Activity
 from rankscope_profiler.summary.step_view import StepViews
 
@@ -46,6 +47,7 @@ def draw_run(run: Run, selection: Selection, findings: Sequence[Finding], writer
         count += _write(marks, bounds.first, writer)
         count += _write(drawn, bounds.first, writer)
         count += _write_memory(rank, selection, bounds.first, writer)
+        count += write_values(rank, selection, bounds.first, writer)
     writer.finish()
     return count
 

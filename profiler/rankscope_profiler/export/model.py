@@ -66,7 +66,8 @@ class Writer(Protocol):
     def add_track(self, track: Track) -> None:
         """Its slices nest, and are in order of start, outer first."""
 
-    def add_counter(self, name: str, series: str, times: Rows, values: Rows) -> None: ...
+    def add_counter(self, name: str, series: str, times: Rows, values: Rows) -> None:
+        """Whole numbers are bytes. Real ones have no unit, and are finite."""
 
     def finish(self) -> None: ...
 

@@ -44,6 +44,7 @@ _PACKET = _tag(Trace, "packet", _MESSAGE)
 _EVENT = _tag(TracePacket, "track_event", _MESSAGE)
 _TIME = _tag(TracePacket, "timestamp", _VARINT)
 _VALUE = _tag(TrackEvent, "counter_value", _VARINT)
+_REAL_VALUE = _tag(TrackEvent, "double_counter_value", _FIXED64)
 _FLOW = _tag(TrackEvent, "flow_ids", _FIXED64)
 _BEGIN = TrackEvent(type=TrackEvent.TYPE_SLICE_BEGIN).SerializeToString()
 _INSTANT = TrackEvent(type=TrackEvent.TYPE_INSTANT).SerializeToString()
@@ -100,13 +101,19 @@ class PerfettoWriter:
             self._add_events(pieces, _fields(_TIME, times[block]))
 
     def add_counter(self, name: str, series: str, times: Rows, values: Rows) -> None:
-        unit = {"unit": CounterDescriptor.UNIT_SIZE_BYTES}
+        is_real = values.dtype.kind == "f"
+        unit = {
+            "unit": CounterDescriptor.UNIT_UNSPECIFIED
+            if is_real
+            else CounterDescriptor.UNIT_SIZE_BYTES
+        }
         uuid = self._describe_child(f"{name} {series}", counter=unit)
         event = TrackEvent(type=TrackEvent.TYPE_COUNTER, track_uuid=uuid).SerializeToString()
-        head = _head(event, len(_VALUE) + _PADDED)
+        encoded = _real_fields(values) if is_real else _fields(_VALUE, values)
+        head = _head(event, encoded.shape[1])
         for first in range(0, len(times), _BLOCK):
             block = slice(first, first + _BLOCK)
-            tails = np.hstack([_fields(_VALUE, values[block]), _fields(_TIME, times[block])])
+            tails = np.hstack([encoded[block], _fields(_TIME, times[block])])
             self._add_events([head] * len(tails), tails)
 
     def finish(self) -> None:
@@ -184,6 +191,12 @@ def _flow_fields(slices: Rows) -> list[bytes]:
     fields["id"] = np.repeat(first_ids - (stops - counts), counts) + np.arange(len(fields))
     whole, borders = fields.tobytes(), [0, *(stops * fields.itemsize).tolist()]
     return [whole[first:stop] for first, stop in itertools.pairwise(borders)]
+
+
+def _real_fields(values: Rows) -> Rows:
+    fields = np.empty(len(values), [("tag", f"S{len(_REAL_VALUE)}"), ("value", "<f8")])
+    fields["tag"], fields["value"] = _REAL_VALUE, values
+    return fields.view(np.uint8).reshape(len(values), -1)
 
 
 def _fields(tag: bytes, numbers: Rows) -> Rows:

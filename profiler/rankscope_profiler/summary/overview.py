@@ -25,6 +25,7 @@ from rankscope_profiler.summary.spans import SpanCost, span_costs
 from rankscope_profiler.summary.step_view import StepView, StepViews
 from rankscope_profiler.summary.steps import Steps, step_figures
 from rankscope_profiler.summary.tally import Cost
+from rankscope_profiler.summary.value_trends import ValueTrend, value_trends
 from rankscope_profiler.summary.waiting import WaitedFor, Waiting, waited_for, waiting_figures
 from rankscope_profiler.summary.what_if.losses import for_the_whole_job
 
@@ -43,6 +44,7 @@ class RankSummary:
     steps: Steps | None
     step: StepView | None
     """If one step was asked for."""
+    values: list[ValueTrend] | None
     gpu: Gpu | None
     memory: Memory | None
     waiting: Waiting | None
@@ -107,6 +109,7 @@ def _summarize_rank(
         rank=rank.number,
         steps=step_figures(activity),
         step=StepViews(activity).of(steps[0]) if steps and len(steps) == 1 else None,
+        values=value_trends(rank, steps) or None,
         gpu=gpu_figures(activity),
         memory=replace(memory, holders=holders(run, rank)) if memory and holders else memory,
         waiting=waiting_figures(activity),

@@ -8,6 +8,7 @@ from rankscope_profiler.summary.overview import RankSummary, Summary
 from rankscope_profiler.summary.text import cost_tables
 from rankscope_profiler.summary.text.page import Page, share_cell, time_cell
 from rankscope_profiler.summary.text.steps import draw_step, draw_steps
+from rankscope_profiler.summary.text.value_plots import draw_values
 from rankscope_profiler.summary.text.verdict import draw_verdict
 
 _MOST_RANKS = 16
@@ -28,6 +29,7 @@ def print_summary(summary: Summary, stream: TextIO, rank: int | None, top: int) 
     if shown:
         if shown.steps and not shown.step:
             draw_steps(page, shown.steps, whose)
+            draw_values(page, summary, shown)
         if summary.critical_path:
             _critical_path(page, summary.critical_path, has_peers, top)
         cost_tables.draw(page, shown, whose, top)
