@@ -9,6 +9,7 @@ import numpy as np
 from rankscope.core.dump.dump_file import ID
 from rankscope.core.dump.recorded_process import RecordedProcess
 from rankscope.core.dump.translator import Translator
+from rankscope.core.inputs.file_names import MOST_RANKS
 from rankscope.core.model.collectives import (
     POINT_TO_POINT,
     Call,
@@ -24,7 +25,6 @@ from rankscope.core.model.process import Capability
 from rankscope.core.model.run import Gap, Rank, Run
 from rankscope.core.model.tables import COLLECTIVES, UNKNOWN, Rows
 
-_MOST_MEMBERS = 1 << 22
 _GROUP_COLUMNS = {
     "issued": "i8",
     "started": "i8",
@@ -102,7 +102,7 @@ def _group_key(fact: dict[str, Any]) -> tuple[Any, ...] | None:
     try:
         listed = fact["members"]
         members = range(*listed["range"]) if isinstance(listed, dict) else tuple(map(int, listed))
-        if len(members) > _MOST_MEMBERS or type(fact["id"]) is not int:
+        if len(members) > MOST_RANKS or type(fact["id"]) is not int:
             return None
         return str(fact["name"]), members, int(fact["generation"]), str(fact["description"])
     except (KeyError, TypeError, ValueError, OverflowError):
@@ -199,5 +199,5 @@ def _parse_call(text: bytes | None) -> Call:
 def _tensors(run_lengths: Any) -> tuple[TensorSpec, ...]:
     tensors: list[TensorSpec] = []
     for dtype, shape, count in run_lengths:
-        tensors += [TensorSpec(str(dtype), tuple(map(int, shape)))] * min(count, _MOST_MEMBERS)
+        tensors += [TensorSpec(str(dtype), tuple(map(int, shape)))] * min(count, MOST_RANKS)
     return tuple(tensors)
