@@ -6,6 +6,7 @@ from typing import Any
 
 from rankscope import catalog
 from rankscope.core.dump.reader import OtherAttempt, run_of
+from rankscope.core.model.analyzer import Analyzer
 from rankscope.core.model.finding import Finding, Kind, Machine, as_json, urgency
 from rankscope.core.model.outcome import EarlierFailure, outcome_of
 from rankscope.core.model.process import Process
@@ -19,8 +20,9 @@ SCHEMA = 1
 _MOST_ATTEMPTS_NAMED = 5
 
 
-def find_all(run: Run) -> list[Finding]:
-    findings = [finding for analyze in catalog.analyzers() for finding in analyze(run)]
+def find_all(run: Run, *, without: Analyzer | None = None) -> list[Finding]:
+    analyzers = [analyze for analyze in catalog.analyzers() if analyze is not without]
+    findings = [finding for analyze in analyzers for finding in analyze(run)]
     if not has_error(findings):
         findings += job_findings.last_resort(run)
     findings = with_earlier_mismatches(run, findings)
