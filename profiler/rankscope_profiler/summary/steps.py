@@ -13,6 +13,7 @@ from rankscope.core.timing.intervals import Intervals
 from rankscope.core.timing.phases import phase_costs, startup_steps
 from rankscope_profiler.summary.activity import Activity
 from rankscope_profiler.summary.contrast import contrast_lines
+from rankscope_profiler.summary.device_time import DeviceTime, device_time
 from rankscope_profiler.summary.noise import compare_steps
 from rankscope_profiler.summary.parts import PARTS, PAUSES, Breakdown, breakdown, step_parts
 from rankscope_profiler.summary.trend import FEWEST_STEPS, StepChange, step_change, timed_steps
@@ -66,6 +67,7 @@ class Steps:
     compile_ns: int
     gpu_breakdown: Breakdown | None
     """The GPU's busy time, by the phase that launched the work."""
+    device: DeviceTime | None
 
 
 def step_figures(activity: Activity) -> Steps | None:
@@ -96,6 +98,7 @@ def step_figures(activity: Activity) -> Steps | None:
         gc_ns=int(with_spans["gc"].mean()),
         compile_ns=int(with_spans["compile"].mean()),
         gpu_breakdown=_gpu_breakdown(activity),
+        device=device_time(activity),
     )
 
 

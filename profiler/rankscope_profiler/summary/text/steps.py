@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable
 
+from rankscope.core.model.device_marks import DEVICE_TIME_ERROR_NS
 from rankscope.core.text import counted, duration
 from rankscope_profiler.summary.contrast import Contrast
+from rankscope_profiler.summary.device_time import DeviceTime
 from rankscope_profiler.summary.parts import PARTS
 from rankscope_profiler.summary.step_view import StepView
 from rankscope_profiler.summary.steps import Outlier, PhaseTime, Steps
@@ -24,6 +26,8 @@ def draw_steps(page: Page, steps: Steps, whose: str) -> None:
         listed = ", ".join(f"{name} {duration(time)}" for name, time in figures.items())
         page.say(f"{listed}. {_trend(steps)}".rstrip())
     _breakdown(page, steps)
+    if steps.device:
+        page.say(_on_device(steps.device))
     if steps.outliers:
         page.say(f"{counted(steps.outlier_count, 'outlier')} (`--steps N` shows one):")
         for outlier in steps.outliers[:_MOST_OUTLIERS]:
@@ -95,6 +99,16 @@ def _breakdown(page: Page, steps: Steps) -> None:
         if host or gpu:
             rows.append((time_cell(host), share_cell(host, steps.mean_ns), time_cell(gpu), label))
     page.table(("host", "", "GPU (sampled)" if is_sampled else "GPU", "mean of a step"), rows)
+
+
+def _on_device(device: DeviceTime) -> str:
+    phases = {name: getattr(device, f"{name}_ns") for name in ("forward", "backward", "optimizer")}
+    listed = ", ".join(f"{name} {duration(time)}" for name, time in phases.items() if time)
+    sentence = f"On the device a step takes {duration(device.step_ns)}"
+    sentence += f": {listed}." if listed else "."
+    if device.lag_ns > DEVICE_TIME_ERROR_NS:
+        sentence += f" The host runs {duration(device.lag_ns)} ahead of it."
+    return sentence
 
 
 def _other(steps: Steps) -> str:
