@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import numbers
 import operator
 import os
 import sys
@@ -33,6 +34,10 @@ def settings_for_profile(
 ) -> Settings:
     """What is not given comes from the environment, and so from `rankscope run`."""
     base = Settings.from_environment()
+    if not isinstance(sanitize, Iterable | None):
+        raise UsageError(f"sanitize must be a name or a list of names, not {sanitize!r}")
+    if not isinstance(hang_after, numbers.Real | None):
+        raise UsageError(f"hang_after must be a number of seconds, not {hang_after!r}")
     asked_for = split_names(sanitize) if isinstance(sanitize, str) else tuple(sanitize or ())
     settings = dataclasses.replace(
         base,
@@ -87,10 +92,17 @@ class Recording:
 
     def step(self, number: int | None = None) -> None:
         """Says that a step has finished. `number` sets how many have, as for a resumed job."""
-        if number is not None and not 0 <= (number := operator.index(number)) <= _LAST_STEP:
-            raise UsageError(f"a step number lies between 0 and {_LAST_STEP}, not {number}")
+        if number is not None:
+            number = _step_number(number)
         if self._session and self._session.active:
             self._finish_step(number, by_job=True)
+
+
+def _step_number(number: int) -> int:
+    with contextlib.suppress(TypeError):
+        if 0 <= (whole := operator.index(number)) <= _LAST_STEP:
+            return whole
+    raise UsageError(f"a step number lies between 0 and {_LAST_STEP}, not {number!r}")
 
 
 class Span(contextlib.ContextDecorator):
