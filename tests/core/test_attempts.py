@@ -6,6 +6,7 @@ from support.synthetic_dumps import SECOND, SyntheticDump
 import rankscope
 from rankscope.core.capture import identity
 from rankscope.core.dump.reader import OtherAttempt
+from rankscope.core.errors import InputError
 
 
 def load(folder, *dumps):
@@ -108,3 +109,8 @@ def test_slurm_vouches_only_for_the_ranks_that_it_numbered(monkeypatch, variable
     for name, value in {"RANK": "1", "WORLD_SIZE": "2", "SLURM_JOB_ID": "7", **variables}.items():
         monkeypatch.setenv(name, value)
     assert bool(identity.launch_id()) == names_a_launch
+
+
+def test_an_impossible_rank_number_is_refused_before_it_costs_memory(tmp_path):
+    with pytest.raises(InputError, match="its rank is 4,000,000"):
+        load(tmp_path, SyntheticDump(4_000_000, 4_000_001))

@@ -38,6 +38,16 @@ GATED(mkdir)
 GATED(rename)
 GATED(unlink)
 
+/* Waits as on a stalled mount: a fatal signal ends the wait, and no handler can run during it. */
+void wait_killably(void) {
+  if (vfork() == 0) {
+    char byte;
+    (void)!write(STDOUT_FILENO, "stalled\n", 8);
+    (void)!read(STDIN_FILENO, &byte, 1);
+    _exit(0);
+  }
+}
+
 long wall_clock_step_s = 0; /* the job sets it through ctypes */
 
 int clock_gettime(clockid_t clock, struct timespec* time) {

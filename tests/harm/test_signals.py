@@ -1,14 +1,16 @@
 """A signal does to a recorded job what it does to the same job unrecorded."""
 
 import os
+import shlex
 import signal
 import sys
 
 import pytest
-from support.jobs import finish, write_script
+from support.jobs import JOB_LIMIT_S, finish, started, under_run, write_script
 from support.live_jobs import AS_RANK, ask, live_job
 
 import rankscope
+from rankscope.core.capture.stalls import unless_stalled
 from rankscope.core.model.process import Fate
 
 SCENE = """
@@ -165,3 +167,34 @@ def test_run_reports_the_status_that_the_jobs_handler_chose(tmp_path):
         job.stdout.readline()
         os.killpg(job.pid, signal.SIGTERM)
         assert job.wait() == 0 and "No problem found" in job.stderr.read()
+
+
+def test_a_rank_on_a_stalled_mount_dies_of_sigterm(tmp_path, faults):
+    source = """
+    import ctypes, rankscope
+    with rankscope.profile("dumps"):
+        ctypes.PyDLL(None).wait_killably()
+    """
+    with live_job(tmp_path, source, env={**faults, "RANKSCOPE_DISABLE": "watcher"}) as job:
+        assert job.stdout.readline() == "stalled\n"
+        job.terminate()
+        assert job.wait(JOB_LIMIT_S) == -signal.SIGTERM
+    assert rankscope.load(tmp_path / "dumps").ranks[0].ending.signal == signal.SIGTERM
+
+
+def test_ctrl_c_stops_a_shells_loop(tmp_path):
+    script = write_script(tmp_path, "import signal; print(flush=True); signal.pause()")
+    loop = f"for _ in 1 2; do {shlex.join(under_run([sys.executable, str(script)]))}; done"
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with started(["bash", "-c", loop], tmp_path, AS_RANK) as shell:
+        signal.signal(signal.SIGINT, earlier)
+        shell.stdout.readline()
+        os.killpg(shell.pid, signal.SIGINT)
+        assert (shell.stdout.readline(), shell.wait()) == ("", -signal.SIGINT)
+
+
+def test_work_on_a_folder_takes_no_signal(tmp_path):
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    blocked = unless_stalled(tmp_path, lambda: signal.pthread_sigmask(signal.SIG_BLOCK, ()))
+    assert blocked == signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+    assert signal.pthread_sigmask(signal.SIG_BLOCK, ()) == before

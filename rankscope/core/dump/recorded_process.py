@@ -12,12 +12,12 @@ from rankscope.core.dump import layout
 from rankscope.core.dump.dump_file import DumpFile
 from rankscope.core.dump.tick_clock import TickClock
 from rankscope.core.errors import InputError
+from rankscope.core.inputs.file_names import MOST_RANKS
 from rankscope.core.inputs.reading import InputFile
 from rankscope.core.model.ending_notes import Ended, ExecRequested
 from rankscope.core.model.tables import UNKNOWN
 
 T = TypeVar("T")
-_LARGEST_WORLD = 1 << 22
 _LOCAL_HOSTS = ("localhost:", "127.", "0.0.0.0:", "::1:", "[::1]:")
 
 
@@ -176,7 +176,12 @@ class RecordedProcess:
 
     def _number(self, key: str) -> int | None:
         value = self.get(key, int)
-        return value if value is not None and 0 <= value <= _LARGEST_WORLD else None
+        if value is not None and value > MOST_RANKS:
+            raise InputError(
+                self.dump.file.name,
+                f"its {key} is {value:,}; at most {MOST_RANKS:,} ranks are read",
+            )
+        return value if value is not None and value >= 0 else None
 
     def _address(self, key: str) -> str | None:
         """Each host and container has a localhost:29500 of its own."""

@@ -15,7 +15,7 @@ _LONGEST_NAME = 4096
 _MOST_HEADER_BYTES = 16 << 10  # of one member: its long name, attributes and map of holes
 _MOST_ATTRIBUTES = 100
 _LARGEST_SPARSE_FILE = 1 << 30  # twice the largest dump
-_MEMBER_COSTS_BYTES = 4096
+_MEMBER_COSTS_BYTES = 12 << 10  # as long as its header takes to parse
 _DUMP_ZEROS_COUNT_AS = 1 / 32  # an unfinished dump is mostly zeros, and they take no room here
 _GZIP_COUNTS_AS = STREAMED.most * 0.8  # it will expand once more
 
