@@ -1,4 +1,4 @@
-"""A two-node torchrun job, each node in network and host-name namespaces of its own."""
+"""A two-node job, each node in network and host-name namespaces of its own."""
 
 import contextlib
 import os
@@ -8,6 +8,7 @@ import sys
 
 import psutil
 import pytest
+from support.effort import scaled
 from support.jobs import job_environment, under_run, write_script
 from support.samples import skip_outside_ci
 
@@ -24,6 +25,17 @@ if dist.get_rank() == 3:
 dist.all_reduce(torch.ones(4))
 """
 ADDRESSES = ("10.213.0.1", "10.213.0.2")
+# Like torchrun, but a node imports torch once and not three times.
+LAUNCHER = f"""
+import os, runpy, sys, torch.multiprocessing
+
+def start(index):
+    os.environ["RANK"] = str(2 * int(sys.argv[1]) + index)
+    runpy.run_path(sys.argv[2])
+
+os.environ.update(MASTER_ADDR="{ADDRESSES[0]}", MASTER_PORT="29500", WORLD_SIZE="4")
+torch.multiprocessing.start_processes(start, nprocs=2, start_method="fork")
+"""
 
 
 def ip(*words):
@@ -72,16 +84,12 @@ def two_nodes(folder, namespaces, *options, mirror):
         ),
         "hosts",
     )
+    launcher = write_script(folder, LAUNCHER, "launcher.py")
     nodes = []
     for node, name in enumerate(namespaces):
-        torchrun = [
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            "--nnodes=2",
-            "--nproc-per-node=2",
-        ]
         where = [f"--node-rank={node}", f"--master-addr={ADDRESSES[0]}", "--master-port=29500"]
+        torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2", *where]
+        job = scaled([launcher, str(node), script], [*torchrun, script])
         # `ip netns exec` has given it mounts of its own, so no name is ever looked up outside.
         as_host = f'mount --bind {hosts} /etc/hosts && hostname node{node} && exec "$@"'
         inside = [
@@ -99,7 +107,7 @@ def two_nodes(folder, namespaces, *options, mirror):
         with (folder / f"node{node}.log").open("w") as log:
             nodes.append(
                 subprocess.Popen(
-                    [*inside, *under_run([*torchrun, *where, str(script)], *options)],
+                    [*inside, *under_run([sys.executable, *job], *options)],
                     cwd=folder,
                     env=job_environment(GLOO_SOCKET_IFNAME="link0", RANKSCOPE_MIRROR=mirror),
                     stdout=subprocess.PIPE,
@@ -136,7 +144,7 @@ def errors(folder):
 
 def test_a_stall_on_one_host_is_named_and_aborted_on_both(tmp_path, namespaces):
     with two_nodes(
-        tmp_path, namespaces, "--hang-after", "10", "--abort-on-hang", mirror="1"
+        tmp_path, namespaces, "--hang-after", "4", "--abort-on-hang", mirror="1"
     ) as nodes:
         assert [node.wait() for node in nodes] == [124, 124]
     (finding,) = errors(tmp_path)
