@@ -20,12 +20,12 @@ static void pass_gate(const char* path) {
 }
 
 /* Each of these takes a path and at most two more arguments, which travel in registers. */
-#define GATED(name)                                                          \
-  long gated_##name(const char* path, long second, long third) asm(#name);   \
-  long gated_##name(const char* path, long second, long third) {             \
-    long (*real)(const char*, long, long) = dlsym(RTLD_NEXT, #name);         \
-    pass_gate(path);                                                         \
-    return real(path, second, third);                                        \
+#define GATED(name)                                                        \
+  long gated_##name(const char* path, long second, long third) asm(#name); \
+  long gated_##name(const char* path, long second, long third) {           \
+    long (*real)(const char*, long, long) = dlsym(RTLD_NEXT, #name);       \
+    pass_gate(path);                                                       \
+    return real(path, second, third);                                      \
   }
 
 GATED(open)
