@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rankscope.core.capture import membership
+from rankscope.core.capture.import_hook import hide_this_frame
 from rankscope.core.capture.source import Source, Unavailable
 from rankscope.core.model.span_kind import SpanKind
 from rankscope_flight_recorder.notes import SetupBegan, SetupEnded
@@ -38,6 +39,9 @@ class GroupSetup(Source):
             try:
                 result, raised = original(*args, **kwargs), False
                 return result
+            except BaseException as error:
+                hide_this_frame(error)
+                raise
             finally:
                 end(span, raised)
 
