@@ -5,7 +5,6 @@
 #include <functional>
 #include <stdexcept>
 #include <string_view>
-#include <thread>
 #include <variant>
 
 namespace rankscope {
@@ -38,7 +37,7 @@ Words filled_record_function() {
   const auto before = find_before();
   Words filled{};
   // On a thread of its own, so that a running torch.profiler does not see it.
-  std::thread([&] {
+  background_thread("rankscope-probe", [&] {
     alignas(64) Words object{};
     construct(&object, torch_abi::Scope::kOperator);
     before(&object);
