@@ -63,16 +63,19 @@ def compare_with_torch_profiler(folder: str, what: str, step: Step, operators: i
         empty=lambda: under(lambda: empty_callbacks(folder)),
         ours=lambda: under(lambda: rankscope.profile(folder, detail="always")),
         theirs=lambda: under(torch.profiler.profile),
+        their_shapes=lambda: under(lambda: torch.profiler.profile(record_shapes=True)),
     )
     plain = times.pop("plain")
     added = {name: added_time(seconds, plain) for name, seconds in times.items()}
     each = {name: statistics.median(added[name]) / operators * 1e9 for name in added}
     report(
-        f"{what}: ns each, off / empty callback / always / theirs",
-        " / ".join(f"{one:.0f}" for one in each.values()),
+        f"{what}: ns each, off / empty / always / theirs / shapes",
+        " / ".join(f"{time:.0f}" for time in each.values()),
     )
     ratio = paired_ratio(added["ours"], added["theirs"])
     report_ratio(f'{what}: time added by "always" against theirs', ratio, 0.5)
+    ratio = paired_ratio(added["ours"], added["their_shapes"])
+    report_ratio(f"{what}: the same, where they record shapes too", ratio, None)
 
 
 def operators_in(step: Step, folder: str) -> int:

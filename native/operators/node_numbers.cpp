@@ -7,6 +7,8 @@
 #include <string_view>
 #include <variant>
 
+#include "recorder/background_thread.h"
+
 namespace rankscope {
 namespace {
 

@@ -18,27 +18,28 @@ _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
 def explain(run: Run, finding: Finding) -> Iterator[str]:
     """Evidence for any finding that has a location inside a library."""
-    sentences: dict[str, int] = {}
+    described: dict[tuple[str, ...], int] = {}
     for location in finding.locations:
         rank = run.ranks.get(location.ranks[0]) if location.ranks else None
-        if rank and (sentence := describe(run, rank, location.stack)):
-            sentences.setdefault(sentence, rank.number)
-        if len(sentences) == _MOST_LINES:
+        if rank and (lines := describe(run, rank, location.stack)):
+            described.setdefault(lines, rank.number)
+        if len(described) == _MOST_LINES:
             break
-    for sentence, number in sentences.items():
+    for (sentence, *source), number in described.items():
         yield f"Rank {number}: {sentence}" if len(finding.locations) > 1 else sentence
+        yield from source
 
 
-def describe(run: Run, rank: Rank, stack: Stack) -> str:
-    """Empty if the user's own line is the innermost one outside torch."""
+def describe(run: Run, rank: Rank, stack: Stack) -> tuple[str, ...]:
+    """A sentence and the source. Nothing if the user's line is the innermost outside torch."""
     caller, frame = user_frame(stack), library_frame(stack)
     if caller is None or frame is None:
-        return ""
+        return ()
     quoted = quote_frame(frame, rank)
     sentence = f"Below {caller.place}, the line is {quoted.place}"
     if module := running_module(run, rank, stack):
         sentence += f", in module {module}"
-    return f"{sentence}: {quoted.source}" if quoted.source else f"{sentence}."
+    return (f"{sentence}:", f"  {quoted.source}") if quoted.source else (f"{sentence}.",)
 
 
 def running_module(run: Run, rank: Rank, stack: Stack) -> str:

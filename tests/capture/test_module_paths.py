@@ -55,6 +55,13 @@ def test_wrappers_are_left_out(paths):
     assert nn.DataParallel(Net())(paths) == PATHS
 
 
+def test_a_function_that_takes_the_model_and_wraps_it_adds_no_name(paths):
+    def train(net):
+        return nn.DataParallel(net)(paths)
+
+    assert train(Net()) == PATHS
+
+
 def test_wrapping_later_changes_no_name(paths):
     net = Net()
     net(paths)

@@ -146,14 +146,23 @@ def summarize(
             path = critical_path(activity)
     wanted = None if steps is None else np.array(steps)
     problems = [_problem(finding) for finding in findings if finding.severity != "info"]
+    hints = merged(run, for_the_whole_job(run, losses, wanted))
     return Summary(
         findings=problems,
         ranks=ranks,
-        waited_for=waited_for({rank.rank: rank.waiting for rank in ranks if rank.waiting}),
+        waited_for=_waited_for(ranks, hints),
         critical_path=path,
-        hints=merged(run, for_the_whole_job(run, losses, wanted)),
+        hints=hints,
         gaps=_gaps(run, any(problem.severity == "error" for problem in problems)),
     )
+
+
+def _waited_for(ranks: list[RankSummary], hints: list[Hint]) -> WaitedFor | None:
+    """In a burst of tiny collectives, one rank is last in each only because it leaves them last."""
+    late = waited_for({rank.rank: rank.waiting for rank in ranks if rank.waiting})
+    steps = max((rank.steps.count for rank in ranks if rank.steps), default=0)
+    in_bursts = sum(hint.saving_ns * steps for hint in hints if hint.name == "small_collectives")
+    return late if late and late.caused_ns > in_bursts else None
 
 
 def _check_steps(run: Run, steps: Sequence[int]) -> None:

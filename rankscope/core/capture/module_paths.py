@@ -66,7 +66,8 @@ class ModulePaths:
     def _find(self, module: Any) -> None:
         owner: _Entry | None = None
         for caller in [*_running_modules(), module]:
-            if owner is None:
+            # In `def train(net): DDP(net)(x)`, the net only seems to call its own wrapper.
+            if owner is None or id(_unwrapped(caller)) in self._entries:
                 self.add(caller)
             elif id(caller) not in self._entries:
                 self._name_children(owner.reference(), owner.path)  # it may have gained some

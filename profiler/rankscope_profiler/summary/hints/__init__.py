@@ -112,7 +112,7 @@ def _hint(run: Run, ranks: dict[int, Loss], has_peers: bool) -> Hint:
         share=round(saving.share, 4),
         summary=summary,
         line=line and str(line),
-        evidence=tuple(filter(None, (*place, below, *loss.evidence))),
+        evidence=(*place, *below, *loss.evidence),
         advice=loss.advice,
         _finding=finding,
     )

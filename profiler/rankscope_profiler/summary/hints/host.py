@@ -150,6 +150,7 @@ def _short_guard(guard: str) -> str:
     """Dynamo writes `0/1: stage == 0  # the source  # path/train.py:55 in loss`."""
     condition, *comments = _COMPILE_ID.sub("", guard).split("  # ")
     place = _GUARD_PLACE.search(comments[-1]) if comments else None
+    condition = condition.strip()
     return f"{condition}, from {place[0]}" if place else condition
 
 
