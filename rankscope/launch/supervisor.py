@@ -27,7 +27,6 @@ from rankscope.launch.job import Job, command_id, require_linux
 from rankscope.verdict import find_all
 from rankscope.watch import housekeeping, recovery
 from rankscope.watch.announcer import Announcer
-from rankscope.watch.attempt_files import dumps_in
 from rankscope.watch.host_lock import remove_host_lock, take_host_lock
 from rankscope.watch.watcher import POLL_S, Watcher
 
@@ -84,7 +83,7 @@ def _recover(place: placement.Place, announcer: Announcer) -> None:
         for folder, count in collections.Counter(dump.parent for dump in brought).items():
             announcer.say(f"moved {counted(count, 'dump')} of a killed job to {folder}")
         if not place.is_mirrored:
-            recovery.shrink_abandoned_dumps(place.folder, dumps_in(place.folder))
+            recovery.shrink_abandoned_dumps(place.real_output)
 
 
 def _await(threads: list[threading.Thread], signals: list[int]) -> None:

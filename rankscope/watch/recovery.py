@@ -1,10 +1,8 @@
 """Finishes the dumps whose watcher was killed, or had left before their process ended."""
 
 import contextlib
-import os
 import sys
 import time
-from collections.abc import Iterable
 from pathlib import Path
 
 from rankscope.core.capture import placement
@@ -18,6 +16,7 @@ from rankscope.watch.attempt_files import dumps_in, open_all
 from rankscope.watch.host_lock import has_watcher
 
 _UNSHRUNK_SIZE_IS_A_MULTIPLE_OF = 256 << 10
+_WATCHER_NOTICES_WITHIN_NS = 60 * 10**9
 _HOMELESS_DUMP_STAYS_FOR_S = 7 * 24 * 3600
 
 
@@ -40,21 +39,29 @@ def bring_stranded_dumps_home(own_place: placement.Place) -> list[Path]:
     return brought
 
 
-def shrink_abandoned_dumps(real_output: Path, paths: Iterable[Path]) -> None:
-    unshrunk = [
-        path
-        for path in paths
-        if not path.is_symlink() and not path.stat().st_size % _UNSHRUNK_SIZE_IS_A_MULTIPLE_OF
-    ]
-    for process in open_all(unshrunk):
+def shrink_abandoned_dumps(real_output: Path) -> None:
+    for path in dumps_in(real_output):
         with contextlib.suppress(OSError, InputError):
-            if _is_abandoned(process, real_output):
-                _note_end(process)
-                write_snapshot(process.dump.file.path, process.dump.file.path, is_live=False)
+            status = path.lstat()
+            if path.is_symlink() or status.st_size % _UNSHRUNK_SIZE_IS_A_MULTIPLE_OF:
+                continue
+            # Its watcher may be in another container, where we cannot see its lock.
+            process = RecordedProcess.at(path)
+            if time.time_ns() - process.last_seen > _WATCHER_NOTICES_WITHIN_NS:
+                _shrink_if_abandoned(process)
+
+
+def _shrink_if_abandoned(process: RecordedProcess) -> None:
+    path = process.dump.file.path
+    if _is_abandoned(process, path.parent):
+        _note_end(process)
+        write_snapshot(path, path, is_live=False)
 
 
 def _is_abandoned(process: RecordedProcess, real_output: Path) -> bool:
-    return process.is_alive() is False and not has_watcher(real_output, process.get("run", str))
+    if process.is_alive() is not False:
+        return False
+    return not has_watcher(real_output, process.get("run", str), process.get("host", str))
 
 
 def _note_end(process: RecordedProcess) -> None:
@@ -77,6 +84,5 @@ def _bring_home(process: RecordedProcess, output: Path) -> list[Path]:
 
 
 if __name__ == "__main__":
-    dump = Path(os.path.abspath(sys.argv[1]))
-    with contextlib.suppress(OSError):
-        shrink_abandoned_dumps(dump.parent, [dump])
+    with contextlib.suppress(OSError, InputError):
+        _shrink_if_abandoned(RecordedProcess.at(Path(sys.argv[1])))

@@ -6,6 +6,7 @@ import io
 import os
 import shutil
 import signal
+import socket
 import stat
 import subprocess
 import sys
@@ -20,9 +21,12 @@ from support.live_jobs import AS_RANK, ask, live_job, until
 from support.scenes import play
 
 import rankscope
+from rankscope.core.capture import placement
 from rankscope.core.dump.snapshots import write_snapshot
 from rankscope.core.model.process import Fate
 from rankscope.watch.detached import shrink_when_ended
+from rankscope.watch.host_lock import take_host_lock
+from rankscope.watch.recovery import bring_stranded_dumps_home
 
 STEPPING = """
 import sys, rankscope
@@ -108,6 +112,17 @@ def test_a_dump_whose_process_outlives_its_watcher_shrinks_too(tmp_path, monkeyp
     )
     shrink_when_ended(dump)
     assert started[0].wait() == 0 and dump.stat().st_size < 100_000
+
+
+def test_a_stranded_dump_is_left_to_a_watcher_in_another_container(tmp_path, own_host, monkeypatch):
+    """Such containers share /dev/shm, and have different host names."""
+    job = play(tmp_path, {"job": SECRET}, variables={"job": {**own_host, "RANKSCOPE_RUN_ID": "a"}})
+    monkeypatch.setenv("RANKSCOPE_HOST_DIR", own_host["RANKSCOPE_HOST_DIR"])
+    elsewhere = placement.place_of(tmp_path / "elsewhere")
+    with take_host_lock(job["job"].dumps, "a"):
+        monkeypatch.setattr(socket, "gethostname", lambda: "another")
+        assert bring_stranded_dumps_home(elsewhere) == []
+    assert bring_stranded_dumps_home(elsewhere) == list(job["job"].dumps.iterdir())
 
 
 def test_verdicts_archives_and_exports_are_private(dumps, tmp_path):

@@ -27,12 +27,15 @@ dist.all_reduce(torch.ones(4))
 ADDRESSES = ("10.213.0.1", "10.213.0.2")
 # Like torchrun, but a node imports torch once and not three times.
 LAUNCHER = f"""
-import os, runpy, sys, torch.multiprocessing
+import os, runpy, sys, time, torch.multiprocessing
 
 def start(index):
     os.environ["RANK"] = str(2 * int(sys.argv[1]) + index)
     runpy.run_path(sys.argv[2])
 
+open(f"ready{{sys.argv[1]}}", "w").close()
+while not (os.path.exists("ready0") and os.path.exists("ready1")):  # or an import would be a hang
+    time.sleep(0.05)
 os.environ.update(MASTER_ADDR="{ADDRESSES[0]}", MASTER_PORT="29500", WORLD_SIZE="4")
 torch.multiprocessing.start_processes(start, nprocs=2, start_method="fork")
 """
@@ -144,7 +147,7 @@ def errors(folder):
 
 def test_a_stall_on_one_host_is_named_and_aborted_on_both(tmp_path, namespaces):
     with two_nodes(
-        tmp_path, namespaces, "--hang-after", "4", "--abort-on-hang", mirror="1"
+        tmp_path, namespaces, "--hang-after", scaled("6", "10"), "--abort-on-hang", mirror="1"
     ) as nodes:
         assert [node.wait() for node in nodes] == [124, 124]
     (finding,) = errors(tmp_path)

@@ -60,9 +60,12 @@ def host_folder(output: Path) -> Path:
     return folder
 
 
-def host_path(key: str) -> Path:
-    """A private name on this host, the same in all of its processes."""
-    name = hashlib.sha256(os.fsencode(f"{socket.gethostname()}:{key}")).hexdigest()[:16]
+def host_path(key: str, host: str | None = None) -> Path:
+    """A private name on this host, the same in all of its processes.
+
+    Containers with different host names may share the folder. `host` asks for another one's.
+    """
+    name = hashlib.sha256(os.fsencode(f"{host or socket.gethostname()}:{key}")).hexdigest()[:16]
     return host_root() / name
 
 
