@@ -57,6 +57,10 @@ def draw_step(page: Page, view: StepView, whose: str, top: int) -> None:
         page.table(("this step", "just before", ""), rows)
 
 
+def part_label(name: str) -> str:
+    return _LABELS.get(name, name)
+
+
 def describe_change(change: StepChange) -> str:
     verb = "slowed" if change.ratio > 0 else "sped up"
     when = (
@@ -71,9 +75,7 @@ def describe_change(change: StepChange) -> str:
     if change.is_host_busy:
         return f"{sentence}, as the load on the host changed."
     part = change.parts[0]
-    return (
-        f"{sentence}, most in: {_LABELS.get(part.name, part.name)} ({change_cell(part.excess_ns)})."
-    )
+    return f"{sentence}, most in: {part_label(part.name)} ({change_cell(part.excess_ns)})."
 
 
 def _trend(steps: Steps) -> str:
@@ -93,7 +95,7 @@ def _breakdown(page: Page, steps: Steps) -> None:
     for name in PARTS:
         host = getattr(steps.breakdown, f"{name}_ns")
         gpu = getattr(steps.gpu_breakdown, f"{name}_ns", None)
-        label = _other(steps) if name == "other" else _LABELS.get(name, name)
+        label = _other(steps) if name == "other" else part_label(name)
         if name in ("forward", "backward") and is_sampled:
             label += f" (from {counted(steps.sampled, 'sampled step')})"
         if host or gpu:
@@ -123,7 +125,7 @@ def _other(steps: Steps) -> str:
 
 
 def _outlier(outlier: Outlier) -> str:
-    cause = outlier.cause and _LABELS.get(outlier.cause, outlier.cause)
+    cause = outlier.cause and part_label(outlier.cause)
     why = ", ".join(filter(None, (cause, outlier.line and f"at {outlier.line}")))
     return f"step {outlier.step} took {duration(outlier.time_ns)}: {why or 'cause unclear'}"
 
@@ -143,7 +145,7 @@ def _contrasts(page: Page, subject: str, contrasts: Iterable[Contrast]) -> None:
             time_cell(contrast.time_ns),
             time_cell(contrast.usual_ns),
             change_cell(contrast.excess_ns) if contrast.is_clear else "",
-            _LABELS.get(contrast.name, contrast.name),
+            part_label(contrast.name),
         )
         for contrast in contrasts
     )
