@@ -85,3 +85,13 @@ def test_memory_is_that_of_the_accelerators_at_the_end():
     host = (HOST_DEVICE, 7, -1)
     assert memory_of((0, 90, 100), (1, 5, 20), (0, 30, 100), host) == (35, 120, 95, False)
     assert memory_of((HOST_DEVICE, 9, -1), host) == (7, None, 9, True)
+
+
+def test_a_sampled_step_without_traced_kernels_is_no_idle_time():
+    def fill(rank, start, step):
+        rank.host("aten::mm", start, start + 20)
+        if step in (1, 5):
+            rank.kernel("gemm", start + 10, start + 1000, launched=start + 5)
+
+    summary = summarize(build_run(each_step(fill, [1000] * 8))).ranks[0]
+    assert (summary.steps.sampled, summary.gpu.unrecorded_ns) == (2, 3000 * US)

@@ -70,6 +70,22 @@ def gpu_at_work(rank, start, step):
     rank.kernel("gemm", start - 100 * MS, start + 100 * MS)
 
 
+def marked(lag):
+    """The device reaches the end of the host's operator so many milliseconds after the host."""
+
+    def fill(rank, start, step):
+        marks = {"queued": rank.time(start), "reached": rank.time(start + lag * MS)}
+        rank.rows[tables.DEVICE_MARKS].append(marks)
+
+    return fill
+
+
+def test_device_marks_show_how_much_python_the_device_hides():
+    assert hints(run_of(TIDY, marked(90))) == []
+    (hint,) = summarize(run_of(TIDY, marked(50))).hints
+    assert hint.saving_ns == pytest.approx(50 * MS * US, rel=0.01)
+
+
 @pytest.mark.parametrize(
     "fills",
     [

@@ -86,7 +86,7 @@ class RankBuilder:
     def finish(self):
         for table, events in self.rows.items():
             rows = table.rows(len(events))
-            for index, event in enumerate(sorted(events, key=lambda event: event["start"])):
+            for index, event in enumerate(sorted(events, key=lambda event: event.get("start", 0))):
                 for column, value in event.items():
                     rows[column][index] = value
             self.rank.provide(table.name, rows)
@@ -99,7 +99,9 @@ class RankBuilder:
             rows["step"] = steps["step"][
                 np.searchsorted(steps["start"], rows["start"], "right") - 1
             ]
-        everything = [event for events in self.rows.values() for event in events]
+        everything = [
+            event for events in self.rows.values() for event in events if "start" in event
+        ]
         self.rank.process.started = min(event["start"] for event in everything)
         self.rank.process.last_seen = max(event["end"] for event in everything)
 

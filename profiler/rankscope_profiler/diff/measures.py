@@ -154,7 +154,8 @@ def _measures(tally: Tally, per_step: bool) -> Measures:
 
 def _parts(activity: Activity) -> Measures:
     """Sampled steps are slower than the others, so they give only the shares of the passes."""
-    parts = activity.once(step_parts)[activity.steps.steady]
+    chosen = activity.steps_with_spans if activity.steps_with_spans.any() else activity.steps.steady
+    parts = activity.once(step_parts)[chosen]
     times = {name: parts[name][parts[name] != UNKNOWN] for name in ("data", "optimizer", "waiting")}
     running, paused = running_time(parts), paused_time(parts)
     divided = parts[(parts["forward"] != UNKNOWN) & (parts["backward"] != UNKNOWN)]

@@ -10,6 +10,7 @@ import numpy as np
 from rankscope.core.model import tables
 from rankscope.core.model.collectives import CollectiveFlag
 from rankscope.core.model.columns import latest_before, lengths, named, of_kind
+from rankscope.core.model.device_marks import DEVICE_TIME_ERROR_NS
 from rankscope.core.model.kernel_names import is_communication
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import UNKNOWN, DeviceKind, Rows, SpanKind, Table
@@ -48,8 +49,8 @@ class Activity:
     @cached_property
     def steps(self) -> StepIndex:
         # Not a bound method, whose cycle would keep the tables until the next collection.
-        first_detail = partial(_first_detail, self._table)
-        return index_steps(self.run, self.rank.steps, self.all_spans, self._asked_for, first_detail)
+        details = partial(_first_detail, self._table), partial(_launch_times, self._table)
+        return index_steps(self.run, self.rank.steps, self.all_spans, self._asked_for, *details)
 
     @cached_property
     def steps_with_spans(self) -> Rows:
@@ -108,9 +109,7 @@ class Activity:
         events = self._table(tables.DEVICE_EVENTS)
         sound = (events["kind"] < DeviceKind.SYNC) & (events["flags"] == 0)
         if self._asked_for is not None:
-            starts, has_launch = events["start"].copy(), events["launch"] != UNKNOWN
-            starts[has_launch] = self.operators["start"][events["launch"][has_launch]]
-            sound &= self.steps.keeps(starts)
+            sound &= self.steps.keeps(_launch_times(self._table))
         return events if sound.all() else events.compress(sound)
 
     def of_launch(self, column: str) -> Rows:
@@ -182,6 +181,19 @@ class Activity:
         was_held = start - self.queued[first] > LAUNCH_LATENCY_NS
         return Intervals.union(resumed[was_held], start[was_held])
 
+    def exposed_share(self, times: Intervals) -> float:
+        """How much of these times the device may have been idle, going by its marks alone.
+
+        It has work from when a mark is queued until it reaches it.
+        """
+        marks = self._table(tables.DEVICE_MARKS)
+        marks = marks.compress(marks["reached"] > 0)
+        seen = times - between(0, int(marks["queued"].min())) if len(marks) else NEVER
+        if not seen.total:
+            return 1
+        at_work = Intervals.union(marks["queued"], marks["reached"] - DEVICE_TIME_ERROR_NS)
+        return (seen - at_work).total / seen.total
+
     @cached_property
     def syncs(self) -> Rows:
         """The rows of OPERATORS in which the host waited for the GPU."""
@@ -225,6 +237,16 @@ def _first_detail(table: Callable[[Table], Rows]) -> int:
     firsts = [operators["start"][is_operator.argmax()]] if len(operators) else []
     firsts += [events["start"][(events["start"] > 0).argmax()]] if len(events) else []
     return int(max(firsts, default=UNKNOWN))
+
+
+def _launch_times(table: Callable[[Table], Rows]) -> Rows:
+    """Of each device event; its start, if its launch is not known."""
+    events = table(tables.DEVICE_EVENTS)
+    times: Rows = events["start"].copy()
+    has_launch = events["launch"] != UNKNOWN
+    if has_launch.any():
+        times[has_launch] = table(tables.OPERATORS)["start"][events["launch"][has_launch]]
+    return times
 
 
 def _commonest(values: Rows) -> int:

@@ -95,8 +95,8 @@ def equal_layers(modules: Iterable[str]) -> dict[str, str]:
     folded: dict[str, str] = {}
     for path in sorted(inside, key=len):
         parent, dot, name = path.rpartition(".")
-        for children, count in siblings[parent].most_common(1):
-            if count > 1 and name.isdecimal() and children == inside[path]:
+        for commonest, count in siblings[parent].most_common(1):
+            if count > 1 and name.isdecimal() and commonest == inside[path]:
                 name = "*"
         folded[path] = folded.get(parent, parent) + dot + name
     return folded

@@ -13,7 +13,7 @@ _SPAN_LABEL = 1  # as in native/operators/span_marks.cpp
 
 def device_times(activity: Activity, spans: Rows) -> Rows:
     """UNKNOWN where it was not measured. `spans` are sorted by thread, then by start."""
-    if len(activity.work):
+    if len(activity.work) and len(spans):
         return _from_kernels(activity, spans)
     return _from_marks(activity.rank.table(tables.DEVICE_MARKS, keep=False), spans)
 

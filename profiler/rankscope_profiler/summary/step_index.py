@@ -27,6 +27,7 @@ class StepIndex:
     """The steps that the user chose, or None for the whole input."""
     _first_detail: Callable[[], int]
     """When the input's operators and kernels begin, or UNKNOWN. To ask is to decode them."""
+    _launch_times: Callable[[], Rows]
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -53,7 +54,12 @@ class StepIndex:
     def detailed(self) -> Rows:
         """The steps whose operators and kernels are all in the input."""
         first = self._first_detail()
-        return self._from(first, (self.rows["detailed"] != 0) & (first != UNKNOWN))
+        detailed = self._from(first, (self.rows["detailed"] != 0) & (first != UNKNOWN))
+        # Kernels may be traced in only some of them. In the others the GPU would seem idle.
+        has_kernels = np.zeros(len(self) + 1, bool)
+        has_kernels[self.position_of(self._launch_times())] = True
+        traced: Rows = detailed & has_kernels[:-1]
+        return traced if traced.any() else detailed
 
     def reached_by(self, times: Rows) -> Rows:
         """The steps for which a table with these start times has not lost its events."""
@@ -106,11 +112,12 @@ def index_steps(
     spans: Rows,
     asked_for: Sequence[int] | None,
     first_detail: Callable[[], int],
+    launch_times: Callable[[], Rows],
 ) -> StepIndex:
     rows = steps if len(steps) else _between_optimizer_steps(run, spans)
     rows = rows.compress(lengths(rows) > 0)
     chosen = None if asked_for is None else np.isin(rows["step"], asked_for)
-    return StepIndex(rows, ordinary_steps(run, rows), chosen, first_detail)
+    return StepIndex(rows, ordinary_steps(run, rows), chosen, first_detail, launch_times)
 
 
 def _between_optimizer_steps(run: Run, spans: Rows) -> Rows:

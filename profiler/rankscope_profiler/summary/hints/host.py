@@ -9,7 +9,7 @@ from rankscope.core.model.columns import lengths, median, named
 from rankscope.core.model.frames import Frame, Stack, line_of, user_frame
 from rankscope.core.model.tables import Rows, SpanKind
 from rankscope.core.text import counted, duration
-from rankscope.core.timing.intervals import Intervals
+from rankscope.core.timing.intervals import NEVER, Intervals
 from rankscope_profiler.notes import Recompile
 from rankscope_profiler.summary.activity import Activity
 from rankscope_profiler.summary.hints.loss import Loss, Window, all_steps, costliest_stack
@@ -167,9 +167,7 @@ def _repeated(activity: Activity, spans: Rows) -> Rows:
 def _exposed(activity: Activity, spans: Rows, window: Window) -> float:
     """A host that pauses costs nothing while the GPU still has work in its queue."""
     paused = Intervals.of(spans) & window.times
-    if not paused.total or not len(activity.work):
-        return paused.total
-    seen = paused - activity.unrecorded
+    seen = paused - activity.unrecorded if paused.total and len(activity.work) else NEVER
     if not seen.total:
-        return paused.total
+        return paused.total * activity.exposed_share(paused)
     return paused.total * (seen - (activity.busy | activity.backlog)).total / seen.total

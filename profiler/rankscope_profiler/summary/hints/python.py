@@ -101,11 +101,13 @@ def _loss(
         return
     if (count - 2 * math.sqrt(count)) * samples.period_ns < _WORTH / 2 * window.times.total:
         return
-    lost = count * samples.period_ns
-    if len(activity.work):  # the host's time is free while the GPU has work
+    # The host's time is free while the GPU has work.
+    times = Intervals.of(rows)
+    lost = count * samples.period_ns * activity.exposed_share(times)
+    if len(activity.work):
         lost = min(lost, starved_per_step(activity) * window.steps)
     if saving := window.saving(lost, _WORTH):
-        start = int(Intervals.of(rows).starts[0])
+        start = int(times.starts[0])
         line = line_of(stack)
         place = line and (line.library or line.user).portable._replace(line=0)
         yield Loss("python", title, saving, (evidence,), advice, start, stack, place=place)
