@@ -83,6 +83,10 @@ def _sort_by_format(
 def _nothing_readable(first_path: object, strays: list[InputFile]) -> InputError:
     formats = ", ".join(reader.name for reader in catalog.readers())
     if len(strays) == 1 and strays[0].named_by_user:
-        cause = "not a dump or any other known format" if strays[0].head() else "the file is empty"
+        cause = (
+            "nothing in it was understood: not a dump or any other known format"
+            if strays[0].head()
+            else "the file is empty"
+        )
         return InputError(strays[0].name, f"{cause} (known: {formats})")
     return InputError(first_path, f"holds no dump and no file of another known format ({formats})")

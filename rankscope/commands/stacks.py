@@ -31,11 +31,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    run, is_moving = sample_job(find_ranks(arguments.pid))
+    run, is_moving, names = sample_job(find_ranks(arguments.pid))
     for rank in () if is_moving else run:
         rank.capabilities |= Capability.AFTER_FAILURE  # the user looks because the job hangs
     finding = next(iter(failures.analyze(run)), None)
-    if finding:
+    if finding and names:
+        odd = [names[number] for number in (*finding.culprits, *finding.suspects)]
+        print(printable(f"Stands out: {', '.join(odd) or 'no process'}."))
+        print("The processes do not show their global ranks.\n")
+    elif finding:
         print_findings([complete(run, finding)], sys.stdout)
     else:
         print(
@@ -43,7 +47,7 @@ def execute(arguments: argparse.Namespace) -> int:
             if is_moving
             else "No rank is waiting for another.\n"
         )
-    for line in _grouped(run):
+    for line in _grouped(run, names):
         print(printable(line))
     for gap in run.gaps:
         print(printable(f"rankscope: {gap.text}"), file=sys.stderr)
@@ -52,7 +56,7 @@ def execute(arguments: argparse.Namespace) -> int:
     )
 
 
-def _grouped(run: Run) -> list[str]:
+def _grouped(run: Run, names: dict[int, str] | None) -> list[str]:
     """The rarest stack first."""
     ranks_at: dict[Stack, list[int]] = {}
     for rank in run:
@@ -62,12 +66,13 @@ def _grouped(run: Run) -> list[str]:
     for stack, numbers in groups:
         pids = ", ".join(str(run.ranks[number].process.pid) for number in numbers[:8])
         is_odd = len(numbers) < len(groups[-1][1])
-        lines.append(
-            f"{name_ranks(numbers)} (process {pids}){'  <- the odd one' if is_odd else ''}"
-        )
-        own = user_frame(stack)
+        title = f"{name_ranks(numbers)} (process {pids})"
+        if names:
+            title = ", ".join(names[number] for number in numbers)
+        lines.append(f"{title}  <- the odd one" if is_odd else title)
+        of_the_user = user_frame(stack)
         shown = [frame for at, frame in enumerate(stack) if at < 4 or not frame.is_framework][
             :_MOST_FRAMES
         ]
-        lines += [f"  {'>' if frame == own else ' '} {frame}" for frame in shown] + [""]
+        lines += [f"  {'>' if frame == of_the_user else ' '} {frame}" for frame in shown] + [""]
     return lines

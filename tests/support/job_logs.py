@@ -1,5 +1,8 @@
 """Pieces of job logs, in the words of torch and its launchers."""
 
+import rankscope
+from rankscope.core.model.outcome import outcome_of
+
 LIBRARY = "/venv/lib/python3.11/site-packages/torch"
 LOST_PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:553] Connection closed by peer [10.0.0.2]:41"
 GLOO_TIMEOUT = (
@@ -147,3 +150,63 @@ STALL = (
     + torchrun_fails({0: -6, 1: -15, 2: -15, 3: -15})
 )
 CRASH = traceback("KeyError: 'label'", 1) + traceback(LOST_PEER, 0) + torchrun_fails({0: 1, 1: 1})
+
+TORCHRUN_STARTS = (
+    "W0804 14:00:00.1 900 torch/distributed/run.py:7] Setting OMP_NUM_THREADS environment "
+    "variable for each process to be 1 in default\n"
+)
+
+
+def steps(count, total=900):
+    return "".join(f"step {step}/{total} loss 0.{step}\n" for step in range(1, count + 1))
+
+
+def deepspeed(*messages):
+    return "".join(
+        f"[2025-05-06 07:00:00,120] [INFO] [launch.py:1:main] {text}\n" for text in messages
+    )
+
+
+def deepspeed_starts(pids, *, node=0, nodes=1):
+    spawned = "process {} spawned with command: ['python', 'train.py', '--local_rank={}']"
+    return deepspeed(
+        "WORLD INFO DICT: {'localhost': [0, 1]}",
+        f"nnodes={nodes}, num_local_procs={len(pids)}, node_rank={node}",
+        *(spawned.format(pid, local) for local, pid in enumerate(pids)),
+    )
+
+
+def deepspeed_succeeds(pids):
+    return deepspeed(*(f"Process {pid} exits successfully." for pid in pids))
+
+
+def deepspeed_fails(code):
+    return deepspeed(
+        "Killing subprocess 70", f"['a.py', '--local_rank=1'] exits with return code = {code}"
+    )
+
+
+def cancelled(reason="", at="2025-05-06T16:10:07"):
+    return f"slurmstepd: error: *** JOB 31 ON n1 CANCELLED AT {at} {reason} ***\n"
+
+
+def banner(text):
+    return f"{'-' * 74}\n{text}\n{'-' * 74}\n"
+
+
+def nccl_error(rank):
+    return (
+        f"{_header(rank)}[Rank {rank}] Collective WorkNCCL(SeqNum=9, OpType=ALLREDUCE, NumelIn=1, "
+        "NumelOut=1, Timeout(ms)=600000) raised the following async exception: NCCL error: remote "
+        "process exited or there was a network error\n"
+    )
+
+
+def verdict(path, text):
+    """The outcome, the kind of each error with its culprits, and all that the first one says."""
+    path.write_text(text)
+    run = rankscope.load(path)
+    errors = [finding for finding in rankscope.analyze(run) if finding.severity == "error"]
+    blamed = [(error.kind, list(error.culprits)) for error in errors]
+    said = "\n".join((errors[0].summary, *errors[0].evidence)) if errors else ""
+    return outcome_of(run).result.value, blamed, said

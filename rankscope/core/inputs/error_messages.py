@@ -35,6 +35,11 @@ _LOST_PEER = re.compile(
     r"connect to \S+ failed",
     re.IGNORECASE,
 )
+# gloo begins with the place in its source. A log that is cut or wrapped may hold no more.
+_OF_THE_TRANSPORT = re.compile(
+    r"^\w+: \[(?!enforce)\S*gloo/transport/tcp/(?:pair|unbound_buffer)\."
+)
+_CUT_IN_ITS_PLACE = re.compile(r"RuntimeError: \[[\w./:-]*$")
 # A collective that timed out leaves garbage or zeros, which torch then takes for a size.
 _AFTER_A_TIMEOUT = re.compile(r"more than 1EB|has inconsistent 0 params")
 _DEVICE_FAULT = re.compile(r"(CUDA|HIP|XPU) error", re.IGNORECASE)
@@ -84,6 +89,8 @@ def _cause_in_message(ending: Ending) -> Cause | None:
     first_line = text.partition("\n")[0]
     if _DEVICE_FAULT.search(first_line) or "out of memory" in first_line.lower():
         return None
+    if _CUT_IN_ITS_PLACE.match(first_line):
+        return Cause.LOST_PEER
     raised_in_torch = bool(ending.stack) and "torch/distributed/" in ending.stack[0].file
     if not raised_in_torch and not _COMMUNICATION.search(text):
         return None
@@ -91,6 +98,8 @@ def _cause_in_message(ending: Ending) -> Cause | None:
     timeout, lost = _TIMEOUT.search(text), _LOST_PEER.search(text)
     if timeout and (not lost or timeout.start() < lost.start()):
         return Cause.TIMEOUT
+    if _OF_THE_TRANSPORT.search(first_line):
+        return Cause.LOST_PEER
     is_store = ending.error_type.endswith(_STORE_ERRORS)
     if lost or (is_store and "address already in use" not in text.lower()):
         return Cause.LOST_PEER

@@ -27,9 +27,10 @@ _SIGNS = (
 
 # Any program's log has such lines, so they count only in a file that the user names.
 _WEAK_SIGNS = (
-    r"(?m)^.{0,80}(?:\d:\d\d\S{0,12}\W{1,6}(?:[\w.]+\W{1,4}){0,3}|^\[?)"
-    r"(?:INFO|WARNING|ERROR|DEBUG)\b[]: ]"
-    r"|\.py:\d+: \w*Warning: |^wandb: |^\S{1,200}: line \d+: |^\[\d{4}-\d\d-\d\d.[\d:.,]{8,15}\] "
+    r"(?m)\d:\d\d:\d\d(?:[.,]\d+)?Z?(?:\]| +[-|\[A-Z]\S* \S* ?[A-Za-z]{2})"
+    r"|(?:^|\[|:\d\d[\d.,]* )(?:INFO|WARNING|ERROR|DEBUG)[]:| ]|^\[[A-Z]{4,9}\] "
+    r"|(?i:\b(?:step|epoch|batch|iter\w{0,5}):? \[?\d+ ?/ ?\d)"
+    r"|\.py:\d+: \w*Warning: |^wandb: |^\S{1,200}: line \d+: "
     r"|: command not found$|^usage: \S+\.py |^\S*python[\d.]*: "
     r"|(?i:^[^<\n]{0,80}\b(?:step|epoch|iter\w{0,5})[ :=\[]{1,8}\d+\b[^\n]{0,200}[ :=]\d+\.\d)"
     r"|(?i:loss[ :=']{1,4}(?:\d+\.\d|nan))"
@@ -51,17 +52,21 @@ def _recognizes(file: InputFile, head: bytes) -> bool:
         return False
     if _MARKUP.match(text):
         return file.named_by_user and _holds_a_failure(file)
-    if _has_a_sign(text) or (file.named_by_user and re.search(_WEAK_SIGNS, text)):
+    if _has_a_sign(text, weak=file.named_by_user):
         return True
     if "\0" in text.strip("\0"):
         return False
-    if not is_whole and not file.gzipped and _has_a_sign(_tail(file, head)):
+    if (
+        not is_whole
+        and not file.gzipped
+        and _has_a_sign(_tail(file, head), weak=file.named_by_user)
+    ):
         return True
     return (file.named_by_user or (file.gzipped and not is_whole)) and _holds_evidence(file)
 
 
-def _has_a_sign(text: str) -> bool:
-    if re.search(_SIGNS, text):
+def _has_a_sign(text: str, *, weak: bool = False) -> bool:
+    if re.search(_SIGNS, text) or (weak and re.search(_WEAK_SIGNS, text)):
         return True
     from rankscope_flight_recorder.readers.logs.launchers import holds_a_launchers_line
 

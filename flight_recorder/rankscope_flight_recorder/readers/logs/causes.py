@@ -2,6 +2,7 @@
 
 import bisect
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 from rankscope_flight_recorder.readers.logs.evidence import Doubt, Evidence, Failure
@@ -16,6 +17,7 @@ _GPU_ERRORS = (
     "Triton Error",
     "Cuda failure",
 )
+_REPEATS_OF_A_HANDLER = 3
 _WHILE_STOPPING = re.compile(
     r"SignalException|SIGTERM|KeyboardInterrupt|SystemExit|DataLoader worker \(pid"
     r"|Pin memory thread|^(?:Connection\w+|BrokenPipe|EOF)Error|driver shutting down"
@@ -36,12 +38,28 @@ def fatal_failures(log: Evidence) -> list[Failure]:
     """One that the job survived still counts if it looks fatal and is the last before an exit."""
     last = next((failure for failure in reversed(log.failures) if not failure.vague), None)
     exited = any(exit.code == 1 for exit in log.exits)
-    return [
-        failure
-        for failure in log.failures
-        if not job_went_on(log, failure.line, failure.doubt)
-        or (failure is last and exited and failure.doubt is Doubt.LOOKS_FATAL)
-    ]
+    caught = _caught(log)
+    if last and exited and last.doubt is Doubt.LOOKS_FATAL:
+        caught.discard(last)
+    return [failure for failure in log.failures if failure not in caught]
+
+
+def _caught(log: Evidence) -> set[Failure]:
+    """A handler that has logged errors and gone on will have done so at the end of the log too."""
+    caught = {failure for failure in log.failures if job_went_on(log, failure.line, failure.doubt)}
+    doubtful = [failure for failure in log.failures if failure.doubt is Doubt.MAY_BE_CAUGHT]
+    counts = Counter(failure.line.origin for failure in doubtful)
+    for failure in doubtful:
+        origin = failure.line.origin
+        is_one_process = origin.pid is not None or origin.rank is not None
+        if is_one_process and counts[origin] >= _REPEATS_OF_A_HANDLER and not log.exits:
+            caught.add(failure)
+    handlers = {failure.frames[-1] for failure in doubtful if failure in caught and failure.frames}
+    if not log.exits:
+        caught.update(
+            failure for failure in doubtful if failure.frames and failure.frames[-1] in handlers
+        )
+    return caught
 
 
 def follows_a_stop(failure: Failure) -> bool:

@@ -54,7 +54,12 @@ def _what_was_fatal(log: Evidence) -> Evidence:
     ]
     if not exits and (success := _success(log)):
         failures = [failure for failure in failures if failure.line.number > success.line.number]
-    return dataclasses.replace(log, failures=failures, exits=exits)
+    survived = set(log.failures) - set(failures)
+    last_survived = max(
+        (failure.quotes[-1].line for failure in survived if failure.quotes), default=0
+    )
+    last_lines = [line for line in log.last_lines if line.number > last_survived]
+    return dataclasses.replace(log, failures=failures, exits=exits, last_lines=last_lines)
 
 
 def _went_on(log: Evidence, line: Line) -> bool:
@@ -147,7 +152,10 @@ def _is_of_the_teardown(failure: Failure) -> bool:
         return True
     if failure.vague:
         return failure.is_wrapper or failure.is_of_a_victim
-    return not functions.isdisjoint(_TEARDOWN_CALLS) and follows_a_stop(failure)
+    in_libraries = (
+        not any(frame.is_user_code for frame in failure.frames) and not failure.is_of_a_victim
+    )
+    return (in_libraries or not functions.isdisjoint(_TEARDOWN_CALLS)) and follows_a_stop(failure)
 
 
 def _is_a_failure(exit: Exit) -> bool:

@@ -28,7 +28,12 @@ class Identities:
         self._one_label = len({label for _, label in self._nodes if label}) <= 1
         # A line with both a local rank and a process id places the lines that have only the id.
         for log in logs:
-            for line in log.lines_about_processes():
+            started = [
+                Line(log.file, 0, "", origin)
+                for origin in log.origins
+                if origin.local_rank is not None
+            ]
+            for line in started + log.lines_about_processes():
                 if line.origin.pid and (number := self.rank_of(line)) is not None:
                     self._ranks_of_pid[line.origin.pid].add(number)
         self.ranks = {

@@ -4,8 +4,10 @@ import itertools
 import re
 from collections.abc import Iterable
 
-from rankscope_flight_recorder.readers.logs.launchers import is_said_by_a_dialect
+from rankscope_flight_recorder.readers.logs.dialects.rules import Says
+from rankscope_flight_recorder.readers.logs.launchers import meaning_of
 from rankscope_flight_recorder.readers.logs.lines import Line
+from rankscope_flight_recorder.readers.logs.progress import BAR, PROGRESS
 
 _MOST_KEPT = 5
 _MOST_SEARCHED = 200
@@ -32,11 +34,12 @@ _ERROR = re.compile(
     r"|(?:^|[\s\]])(?:[Ff]atal )?[\w.]*(?:[Ee]rror|Exception): (?![-\d.]+\b%?(?:$|[ ,]+\w+[:=]))\S"
     r"|: (?:command not found|No such file or directory|Permission denied)"
     r"|: (?:syntax error|unbound variable)"
+    r'|^ *File "[^"]+", line \d+, in |^Traceback \(most recent'
     r"|: not found$|: can't open file |: No module named |error while loading shared libraries"
     r"|(?i:\b(?:job|training|run|script|command) (?:has )?failed\b|\b(?:aborting|giving up)\W*$)"
 )
 _HARMLESS = re.compile(
-    r"(?i)\bwarn|\bretry|ignor|\b0 (?:failed|errors)"
+    r"(?i)\bwarn|\bretry|ignor|\bINFO: |\| stderr \||\b0 (?:failed|errors)"
     r"|pip's dependency|Unable to register cu\w+ factory"
 )
 
@@ -47,9 +50,14 @@ def telling_lines(newest_first: Iterable[Line]) -> list[Line]:
     telling = (
         line
         for line in recent
-        if not _NOISE.search(line.text) and not is_said_by_a_dialect(line.text)
+        if not _NOISE.search(line.text) and meaning_of(line.text) in (None, Says.PROGRESS)
     )
     return list(itertools.islice(telling, _MOST_KEPT))[::-1]
+
+
+def shows_work(line: Line) -> bool:
+    text = line.text
+    return bool(PROGRESS.search(text) or BAR.search(text)) or meaning_of(text) is Says.PROGRESS
 
 
 def status_in(line: Line) -> int | None:

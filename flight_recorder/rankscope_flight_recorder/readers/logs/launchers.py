@@ -46,9 +46,14 @@ def _rules_marked_in(text: str) -> list[Rule]:
     return [RULES[index] for index in _MARKS.present(text)]
 
 
-def is_said_by_a_dialect(text: str) -> bool:
-    rules = _rules_marked_in(text)
-    return any(rule.lines > 1 or _compiled(rule.pattern).search(text) for rule in rules)
+def meaning_of(text: str) -> Says | None:
+    """None if no dialect knows the line. The first line of a banner says nothing yet."""
+    for rule in _rules_marked_in(text):
+        if rule.lines > 1:
+            return Says.NOTHING
+        if _compiled(rule.pattern).search(text):
+            return rule.says
+    return None
 
 
 def holds_a_launchers_line(text: str) -> bool:

@@ -118,4 +118,5 @@ def _blocks(file: InputFile, advance: Advance) -> Iterator[str]:
         end = text.rfind("\n") + 1 or (text.rfind("\r") + 1 or len(text)) * (len(text) > _BLOCK)
         yield plain(text[:end])
         rest = text[end:]
-    yield plain(rest)
+    # A file that is cut just there does not say whether the error is the rank's own.
+    yield "" if rest.rstrip(": ").endswith(" RuntimeError") else plain(rest)

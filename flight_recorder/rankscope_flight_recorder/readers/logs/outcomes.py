@@ -20,9 +20,14 @@ from rankscope_flight_recorder.readers.logs.facts import (
     UnexplainedFailure,
 )
 from rankscope_flight_recorder.readers.logs.identities import Identities
-from rankscope_flight_recorder.readers.logs.last_lines import FINISH, reads_as_an_error, status_in
+from rankscope_flight_recorder.readers.logs.last_lines import (
+    FINISH,
+    reads_as_an_error,
+    shows_work,
+    status_in,
+)
 from rankscope_flight_recorder.readers.logs.lines import Line, Part
-from rankscope_flight_recorder.readers.logs.progress import BAR, PROGRESS, is_at_the_end, step_in
+from rankscope_flight_recorder.readers.logs.progress import is_at_the_end, step_in
 from rankscope_flight_recorder.readers.logs.stamps import stamp_of
 
 _HOUR_S = 3600
@@ -165,15 +170,17 @@ def _failure_in_last_lines(logs: Sequence[Evidence], end: EndOfJob) -> Unexplain
         for line in reversed(log.last_lines):
             if status := status_in(line):
                 return _with_last_lines(log.last_lines, line, status)
-            if status == 0 or PROGRESS.search(line.text) or BAR.search(line.text):
+            if status == 0 or shows_work(line):
                 break
         # Where stderr is a file by itself, its last line may be a harmless one from the start.
         if end.finish or (has_steps and not log.last_step):
             continue
+        texts = [line.text for line in log.last_lines]
         for line in reversed(log.last_lines[-2:]):
-            if reads_as_an_error(line):
+            # One that was printed before, and is followed by more, did not end the job.
+            if reads_as_an_error(line) and (line.text == texts[-1] or texts.count(line.text) == 1):
                 return _with_last_lines(log.last_lines, line, None)
-            if status_in(line) == 0 or PROGRESS.search(line.text) or BAR.search(line.text):
+            if status_in(line) == 0 or shows_work(line):
                 break
     return None
 

@@ -1,5 +1,6 @@
 """Python tracebacks, also where the lines of several processes are mixed."""
 
+import dataclasses
 import re
 from dataclasses import dataclass, field
 
@@ -52,6 +53,7 @@ _LAUNCHER_FILES = re.compile(
 _WRAPPER = re.compile("|".join(wrapper for dialect in DIALECTS for wrapper in dialect.wrappers))
 _FATAL_TITLES = WordFinder([title for dialect in DIALECTS for title in dialect.fatal_titles])
 _RAY_TASK = re.compile(r"ray::\S+ \(pid=(\d{1,9})")
+_OF_A_BACKEND = re.compile(r"\.Dist\w+Error: |RuntimeError: (?:\[|NCCL )")
 _TITLE_WITHIN = 3  # lines
 _ENTRY_FUNCTIONS = ("<module>", "_run_module_as_main", "_wrap", "_bootstrap")
 _BY_CERTAINTY = (Doubt.NONE, Doubt.LOOKS_FATAL, Doubt.MAY_BE_CAUGHT)
@@ -87,6 +89,7 @@ class TracebackScanner:
         self._message_lines_left: dict[Origin, int] = {}
         self._prefixes: dict[Origin, str] = {}
         self._groups = ExceptionGroups()
+        self._may_be_wrapped: dict[Origin, Failure] = {}
         self._fatal_titles: dict[Origin, int] = {}
         self._continued: dict[Origin, Origin] = {}
         """The writer of a stream's lines, where a logger named the rank only on the title."""
@@ -94,6 +97,10 @@ class TracebackScanner:
     def feed(self, line: Line) -> bool:
         if _FATAL_TITLES.present(line.text):
             self._fatal_titles[line.origin] = line.number
+        if (
+            wrapped := self._may_be_wrapped.pop(line.origin.stream, None)
+        ) and line.origin.rank is None:
+            _join_wrapped(wrapped, line.text)
         line = self._without_unknown_prefix(self._groups.unboxed(line))
         header = _HEADER.match(line.text)
         line = self._with_its_writer(line, is_title=header is not None)
@@ -160,7 +167,8 @@ class TracebackScanner:
 
     def _frame(self, line: Line, match: re.Match[str]) -> bool:
         traceback = self._open.get(line.origin)
-        if not traceback and line.from_hook and line.origin not in self._latest:
+        has_lost_its_title = line.from_hook or line.number <= _TITLE_WITHIN  # as after `tail`
+        if not traceback and has_lost_its_title and line.origin not in self._latest:
             traceback = self._open[line.origin] = _Open(line)
         if not traceback:
             return False
@@ -204,6 +212,8 @@ class TracebackScanner:
             looks_fatal = at_entry or traceback.titled_fatal
             failure.doubt = Doubt.LOOKS_FATAL if looks_fatal else Doubt.MAY_BE_CAUGHT
         failure.is_wrapper = _WRAPPER.search(f"{failure.error_type}: {failure.message}") is not None
+        if failure.is_wrapper and failure.doubt is Doubt.MAY_BE_CAUGHT:
+            failure.doubt = Doubt.LOOKS_FATAL
         if traceback.raised_on is not None:
             self._relayed(failure, traceback.follows, traceback.raised_on)
             return
@@ -218,6 +228,8 @@ class TracebackScanner:
         at_exit = bool(frames) and frames[0].function == "_run_finalizers"
         if not traceback.harmless and not at_exit:
             self._evidence.failures.append(failure)
+            if _OF_A_BACKEND.search(line.text):
+                self._may_be_wrapped[line.origin.stream] = failure
             # NCCL says only further down whether the fault is this rank's or its peer's.
             goes_on = not failure.vague and ("NCCL error" in failure.message or match[0][-1] == ":")
             self._message_lines_left[line.origin] = _MOST_MESSAGE_LINES * goes_on
@@ -247,9 +259,19 @@ class TracebackScanner:
         return line.from_hook
 
 
+def _join_wrapped(failure: Failure, rest: str) -> None:
+    """A terminal may have put the words that make a rank a victim on a line of their own."""
+    for joint in (" ", ""):
+        joined = dataclasses.replace(failure, message=failure.message + joint + rest)
+        if joined.is_of_a_victim and not failure.is_of_a_victim:
+            failure.message = joined.message
+
+
 def _exception(text: str, expected: bool) -> re.Match[str] | None:
     """Where other output may be mixed in, only a name that sounds like an exception is one."""
     match = _EXCEPTION.match(text)
+    if match and match["type"] == "Error" and not expected:
+        return None  # far more often a script's own print
     if match and (
         _TYPE_NAME.search(match["type"]) or (expected and _CUSTOM_TYPE.search(match["type"]))
     ):

@@ -1,4 +1,4 @@
-"""Lightning, Transformers, Accelerate, Megatron, Hydra, and what many scripts print at the end."""
+"""Lightning, Transformers, Accelerate, Megatron, verl, Hydra, and many scripts' closing words."""
 
 from rankscope_flight_recorder.readers.logs.dialects.rules import (
     RANK,
@@ -33,6 +33,7 @@ DIALECT = Dialect(
             reason="Ctrl-C stopped the job",
         ),
         Rule("train_runtime", r"""["']train_runtime["']: ['"]?\d""", Says.FINISHED),
+        Rule("Training Progress: 100%", r"Training Progress: 100%\|", Says.FINISHED),
         Rule("[after training", r"\[after training is done\]", Says.FINISHED),
         Rule("[exiting program", r"\[exiting program (?:at iteration|after) \d", Says.FINISHED),
         Rule("Training time ", r"Training time (?:\d+ days?, )?\d+:\d\d:\d\d$", Says.FINISHED),

@@ -30,6 +30,7 @@ DIALECT = Dialect(
             Says.EXIT,
             Trait.FOLLOW_UP,
         ),
+        Rule("Started server process", r"INFO: +Started server process \[\d", Says.LAUNCH),
         Rule("Application shutdown", r"INFO: +Application shutdown complete", Says.FINISHED),
     ),
     prefixes=(
