@@ -52,7 +52,8 @@ PREFIXES = ["0: ", "n1: ", "[pod/a/main] ", "2025-05-06T07:00:00.1Z ", "> ", "jo
 
 @st.composite
 def damaged(draw, text):
-    lines = text.splitlines()
+    """Without its first line, a log could as well be more of the run before it."""
+    launch, *lines = text.splitlines()
     if draw(st.booleans()):  # a terminal wraps it
         width = draw(st.integers(60, 160))
         if draw(st.booleans()):
@@ -72,7 +73,7 @@ def damaged(draw, text):
             places, draw(st.permutations([lines[at][:7] for at in places])), strict=True
         ):
             lines[at] = queues[turn].pop(0)
-    text = "".join(f"{line}\n" for line in lines)
+    text = "".join(f"{line}\n" for line in (launch, *lines))
     return prefixed(draw(st.sampled_from(PREFIXES)), text) if draw(st.booleans()) else text
 
 

@@ -1,5 +1,6 @@
 """The global rank that a file's name states."""
 
+import functools
 import re
 
 _RANK = re.compile(
@@ -22,6 +23,7 @@ def rank_label(name: str) -> re.Match[str] | None:
     return labels[-1] if labels else None
 
 
+@functools.lru_cache(maxsize=64)  # a log asks for each of its lines
 def rank_in_name(name: str) -> int | None:
     label = rank_label(name)
     return int(label[1]) if label else None

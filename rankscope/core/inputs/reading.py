@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import itertools
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,8 +48,12 @@ class InputFile:
         self, advance: Advance = _ignore, limit: Expansion = STREAMED
     ) -> Generator[bytes, None, None]:
         """Its content, inflated if it is gzipped. `advance` hears of the bytes on the disk."""
-        blocks = self._blocks(advance, _BLOCK_BYTES)
-        return inflated(blocks, self.name, limit) if self.gzipped else blocks
+        with contextlib.closing(self._blocks(advance, _BLOCK_BYTES)) as blocks:
+            start = next(blocks, b"")
+            content = itertools.chain([start], blocks)
+            yield from (
+                inflated(content, self.name, limit) if start.startswith(GZIP_MAGIC) else content
+            )
 
     def open(self, limit: Expansion = SPARSE) -> BinaryIO:
         """The same content as a file. Gzip that is cut short just ends early."""
@@ -59,9 +64,12 @@ class InputFile:
     def head(self) -> bytes:
         """The start of its content."""
         blocks = self._blocks(_ignore, HEAD_BYTES)
-        pieces = inflated(blocks, self.name, STREAMED, HEAD_BYTES) if self.gzipped else blocks
-        with contextlib.closing(blocks), io.BufferedReader(PiecesAsStream(lambda: pieces)) as start:
-            return start.read(HEAD_BYTES)
+        with contextlib.closing(blocks):
+            start = next(blocks, b"")
+            if not start.startswith(GZIP_MAGIC):
+                return start
+            pieces = inflated(itertools.chain([start], blocks), self.name, STREAMED, HEAD_BYTES)
+            return io.BufferedReader(PiecesAsStream(lambda: pieces)).read(HEAD_BYTES)
 
     def _blocks(self, advance: Advance, size: int) -> Generator[bytes, None, None]:
         try:

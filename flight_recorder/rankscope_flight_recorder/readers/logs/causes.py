@@ -36,6 +36,8 @@ def job_went_on(log: Evidence, line: Line, doubt: Doubt) -> bool:
 
 def fatal_failures(log: Evidence) -> list[Failure]:
     """One that the job survived still counts if it looks fatal and is the last before an exit."""
+    if not log.failures:
+        return []
     last = next((failure for failure in reversed(log.failures) if not failure.vague), None)
     exited = any(exit.code == 1 for exit in log.exits)
     caught = _caught(log)

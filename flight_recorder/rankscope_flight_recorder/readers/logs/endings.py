@@ -49,8 +49,21 @@ class Endings:
                 self.exits.setdefault(rank, exit)
         self._first: dict[int, Failure] = {}
         self._anonymous: list[Failure] = []
+        raised = {
+            failure.line.origin.rank: failure.line
+            for failure in self._failures
+            if failure.line.from_hook
+        }
         for failure in self._failures:
             rank = None if failure.vague else identities.rank_of(failure.line)
+            is_inferred = failure.line.origin.rank is None and rank is not None
+            if (
+                is_inferred
+                and failure.signal
+                and rank in raised
+                and _precedes(failure.line, raised[rank])
+            ):
+                rank = None  # that rank was still alive later, so its node holds others too
             if rank is not None:
                 if rank not in self._first or (self._first[rank].relays and not failure.relays):
                     self._first[rank] = failure

@@ -10,8 +10,8 @@ from rankscope.core.model.collectives import Call, Op, State
 from rankscope.core.model.frames import Frame
 from rankscope.core.model.process import Ending, Fate, Quote
 from rankscope_flight_recorder.readers.logs.dialects.rules import Rule, Says, Trait
+from rankscope_flight_recorder.readers.logs.facts import NanStreak
 from rankscope_flight_recorder.readers.logs.lines import Line
-from rankscope_flight_recorder.readers.logs.nan_streaks import NanStreak
 from rankscope_flight_recorder.readers.logs.prefixes import Origin
 from rankscope_flight_recorder.readers.logs.progress import Pace
 

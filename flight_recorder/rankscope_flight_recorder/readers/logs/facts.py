@@ -19,6 +19,15 @@ class LogReport(NamedTuple):
     quote: Quote
 
 
+class NanStreak(NamedTuple):
+    """A value that is NaN from some step to the end."""
+
+    name: str
+    step: int | None
+    first: Quote
+    last_finite: Quote | None
+
+
 class NodeFailure(NamedTuple):
     host: str | None
     ranks: tuple[int, ...]

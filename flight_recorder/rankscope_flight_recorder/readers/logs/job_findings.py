@@ -8,13 +8,13 @@ from rankscope.core.model.process import Capability
 from rankscope.core.model.run import Run
 from rankscope.core.text import duration, name_ranks, shortened
 from rankscope_flight_recorder.readers.logs.facts import (
+    NanStreak,
     NodeFailure,
     Silence,
     Stop,
     TeardownErrors,
     UnexplainedFailure,
 )
-from rankscope_flight_recorder.readers.logs.nan_streaks import NanStreak
 
 _LONGEST_ERROR = 160
 

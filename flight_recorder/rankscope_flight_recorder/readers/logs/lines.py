@@ -1,12 +1,14 @@
 """Streams a log as clean messages: decoded, without colour or prefixes, and one at a time."""
 
+import itertools
 import re
 import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rankscope.core.inputs.content import decoded, decoded_pieces
-from rankscope.core.inputs.reading import Advance, InputFile
+from rankscope._native.words import WordFinder
+from rankscope.core.inputs.content import decoded_pieces
+from rankscope.core.inputs.reading import HEAD_BYTES, Advance, InputFile
 from rankscope.core.model.process import Quote
 from rankscope.core.text import shortened
 from rankscope_flight_recorder.readers.logs import json_lines
@@ -21,10 +23,12 @@ _COLOUR = re.compile(
     r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,200}(?:\x07|\x1b\\)|\(B)"
     r"|(?:\^\[|\\x1b|[\\#]033)?\[[0-9][0-9;]{0,30}m|[\0\ufeff]"  # the ESC byte is often lost
 )
+_ERRORS_OF_VICTIMS = ("RuntimeError", "torch.distributed.DistBackendError")
 _LOST_COLOUR = re.compile(r"\[[0-9][0-9;]*m")
 CPP_HEADER = r"\[[IWEF](?:\d{3,4} [\d:.]{8,18})? [\w.]{1,60}:\d+\] ?"
 _CPP_START = re.compile(r"\[(?:rank|default|[IWEF][\d ])")
 _STARTS = ("Traceback ", "Fatal Python error: ", "terminate called after")
+_START_WORDS = WordFinder(_STARTS)
 # Where a message starts in the middle of a line: after a progress bar, or after another message.
 _GLUED = re.compile(
     rf"\r|(?<!\]:)(?=\[(?:rank|default)\d+\[?\]:|{CPP_HEADER})"
@@ -69,7 +73,7 @@ def _plain(text: str) -> str:
 
 def _pieces(text: str) -> list[str]:
     """The search for every joint is slow, and few lines have one."""
-    if "\r" in text or _CPP_START.search(text, 1) or any(map(text[1:].__contains__, _STARTS)):
+    if "\r" in text or _CPP_START.search(text, 1) or _START_WORDS.first_from(text, 1) < len(text):
         return _GLUED.split(text)
     return [text]
 
@@ -107,16 +111,21 @@ def _start_of_line(block: str, index: int) -> int:
 
 def _blocks(file: InputFile, advance: Advance) -> Iterator[str]:
     """Blocks of whole lines, which end with `\\n` whatever the file ends them with."""
-    head = decoded(file.head())
+    pieces = decoded_pieces(file.pieces(advance))
+    first = next(pieces, "")
+    head = first[:HEAD_BYTES]
     newline = "\r" if "\n" not in head and "\r" in head and "%|" not in head else "\n"
     has_records = json_lines.starts_with_record(head)
     plain = json_lines.unwrapped if has_records else str
     rest = ""
-    for content in decoded_pieces(file.pieces(advance)):
+    for content in itertools.chain([first], pieces):
         text = rest + content.replace("\ufffd", "").replace(newline, "\n")
         # A line with no end in sight is handed on in pieces, which keeps the memory bounded.
         end = text.rfind("\n") + 1 or (text.rfind("\r") + 1 or len(text)) * (len(text) > _BLOCK)
         yield plain(text[:end])
         rest = text[end:]
-    # A file that is cut just there does not say whether the error is the rank's own.
-    yield "" if rest.rstrip(": ").endswith(" RuntimeError") else plain(rest)
+    # A file that is cut before an error's message does not say whether it is the rank's own.
+    last_word = "".join(rest[-100:].split()[-1:]).rstrip(":")
+    is_cut = "]: " in rest[:100] and any(name.startswith(last_word) for name in _ERRORS_OF_VICTIMS)
+    if rest and not is_cut:
+        yield plain(rest)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from rankscope._native.words import WordFinder
 from rankscope.core.model.process import Quote
+from rankscope_flight_recorder.readers.logs.facts import NanStreak
 from rankscope_flight_recorder.readers.logs.lines import messages
 from rankscope_flight_recorder.readers.logs.progress import step_in
 
@@ -27,14 +28,6 @@ _LOOK_BACK = 2000  # characters in which a step's number may stand before its va
 _FEWEST_FOR_A_LOSS = 2
 _FEWEST_FOR_A_NORM = 5  # a GradScaler overflows a few times in a row while it finds its scale
 _FEWEST_WITH_NO_LOSS = 3
-
-
-class NanStreak(NamedTuple):
-    name: str
-    step: int | None
-    reports: int
-    first: Quote
-    last_finite: Quote | None
 
 
 class _Place(NamedTuple):
@@ -112,7 +105,6 @@ class NanTracker:
             NanStreak(
                 name,
                 series.first_nan.step(),
-                series.reports,
                 series.first_nan.quote(self._file),
                 series.last_finite.quote(self._file) if series.last_finite else None,
             )

@@ -8,10 +8,13 @@ The named groups of a dialect's prefix are `rank`, `local`, `task`, `pid`, `ip`,
     engine_rank  counts within an inference engine
 """
 
+import functools
 import re
 from typing import NamedTuple
 
 from rankscope_flight_recorder.readers.logs.dialects import DIALECTS
+
+_CACHED = 1 << 14
 
 
 class Origin(NamedTuple):
@@ -31,7 +34,12 @@ class Origin(NamedTuple):
     @property
     def stream(self) -> "Origin":
         """Some writers name the rank only on a message's first line. This is the same on all."""
-        return self if self.rank is None else self._replace(rank=None, doubled=False)
+        return self if self.rank is None else _without_rank(self)
+
+
+@functools.lru_cache(maxsize=_CACHED)
+def _without_rank(origin: Origin) -> Origin:
+    return origin._replace(rank=None, doubled=False)
 
 
 _MOST_PREFIXES = 8
@@ -41,6 +49,7 @@ _PATTERNS = {
     for index, pattern in enumerate(prefix for dialect in DIALECTS for prefix in dialect.prefixes)
 }
 _FIELDS = {name: _GROUP.findall(pattern) for name, pattern in _PATTERNS.items()}
+_GROUPS = {name: [name + field for field in fields] for name, fields in _FIELDS.items()}
 
 
 def _alternative(name: str) -> str:
@@ -60,10 +69,15 @@ def strip_prefixes(text: str, origin: Origin) -> tuple[str, Origin, bool]:
             break
         start = match.end()
         if name := match.lastgroup:
-            fields = {field: match[name + field] for field in _FIELDS[name]}
-            from_hook = from_hook or fields.get("hook") is not None
-            origin = _with_prefix(origin, fields)
+            origin, is_hook = _after_prefix(origin, name, match.group(name, *_GROUPS[name]))
+            from_hook = from_hook or is_hook
     return text[start:], origin, from_hook
+
+
+@functools.lru_cache(maxsize=_CACHED)
+def _after_prefix(origin: Origin, name: str, groups: tuple[str | None, ...]) -> tuple[Origin, bool]:
+    fields = dict(zip(_FIELDS[name], groups[1:], strict=True))
+    return _with_prefix(origin, fields), fields.get("hook") is not None
 
 
 def _with_prefix(origin: Origin, fields: dict[str, str | None]) -> Origin:

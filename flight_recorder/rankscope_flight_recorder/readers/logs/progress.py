@@ -10,7 +10,7 @@ from rankscope_flight_recorder.readers.logs.lines import Line
 from rankscope_flight_recorder.readers.logs.stamps import Stamp, stamp_of
 
 PROGRESS = re.compile(
-    r"(?i)(?<![a-z])(?:step|epoch|iter(?:ation)?|(?<!_)batch|loss)s?\W{1,8}\d[\d.]*"
+    r"(?i)(?<![a-z])(?<!\*\* )(?:step|epoch|iter(?:ation)?|(?<!_)batch|loss)s?\W{1,8}\d[\d.]*"
 )
 BAR = re.compile(r"\d%\|[^|]{0,200}\| *((\d{1,12})/(\d{1,12})) \[")
 _STEP = re.compile(

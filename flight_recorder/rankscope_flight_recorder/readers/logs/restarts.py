@@ -33,6 +33,8 @@ class _RunSoFar:
 
 def last_lines_of_runs(log: Evidence) -> list[int]:
     """Of every run but the last."""
+    if not log.events and not log.exits:
+        return []  # only a launcher ends a run
     entries: list[_Entry] = [*log.events, *log.exits, *fatal_failures(log), *log.works, *log.steps]
     entries.sort(key=lambda entry: _line_of(entry).number)
     splitter = _Splitter(log)
@@ -68,7 +70,10 @@ class _Splitter:
         line, run = event.line, self._run
         if event.rule.says is Says.LAUNCH:
             # A node that is slow to start may do so after another has failed.
-            if run.last_report and (not line.origin.node or line.origin.node in run.nodes):
+            is_another_node = (
+                line.origin.node and any(run.nodes) and line.origin.node not in run.nodes
+            )
+            if run.last_report and not is_another_node:
                 self._cut(max(line.number - 1, run.last_report))
         elif event.rule.says is not Says.STARTED:
             run.last_report = line.number

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import deque
 from collections.abc import Iterator
 
 from rankscope.core.inputs.reading import Advance, InputFile
@@ -41,6 +42,7 @@ _WORLD_SIZE = re.compile(
 _CLOCK = re.compile(r"(?:\[?E| *time +: \d{4}-)(\d\d?)-?(\d\d)[ _](\d\d):(\d\d):")
 _FINISH_WEIGHT = 2  # scripts echo such a line after a crash too, so it clears only a mild doubt
 _STEPS_KEPT = 8
+_LINES_KEPT = 200
 _LINES_SEARCHED_FOR_A_STEP = 100
 
 
@@ -61,10 +63,13 @@ class _LineReader:
         self.evidence = evidence
         self._earlier_text, self._block, self._position, self._number = "", "", 0, 1
         self._left_to_read = _READ_AFTER_EVIDENCE
+        self._just_read: deque[Line] = deque(maxlen=_LINES_KEPT)
+        self._has_news = False
         self._steps_wanted = 0
         self._last_step = ""
         self._events_seen = 0
         self._bars: dict[Origin, str] = {}
+        self._tracebacks = TracebackScanner(evidence)
         self._scanners: list[Scanner] = [
             ComputeSanitizerScanner(evidence),
             WatchdogScanner(evidence),
@@ -73,7 +78,7 @@ class _LineReader:
             LauncherScanner(evidence, self._served),
             ResourceWarningScanner(evidence),
             StackDumpScanner(evidence),
-            TracebackScanner(evidence),
+            self._tracebacks,
         ]
 
     def read_block(self, block: str, first_line: int) -> None:
@@ -84,11 +89,14 @@ class _LineReader:
                 break
             end = block.find("\n", self._position) + 1 or len(block)
             self._left_to_read -= end - self._position
-            for line in messages(self.evidence.file, self._number, block[self._position : end]):
+            lines = list(messages(self.evidence.file, self._number, block[self._position : end]))
+            for line in lines:
                 if self._read(line):
+                    self._has_news = True
                     self._left_to_read, self._steps_wanted = _READ_AFTER_EVIDENCE, _STEPS_KEPT
                 elif begins_a_banner(line.text):
                     self._left_to_read = max(self._left_to_read, _READ_AFTER_A_BANNER)
+            self._just_read.extend(lines)
             self._number += block[end - 1] == "\n"
             self._position = end
 
@@ -100,12 +108,16 @@ class _LineReader:
             previous_line = block.rfind("\n", 0, max(block.rfind("\n", 0, mark), 0)) + 1
             start = max(self._position, previous_line)
             self._left_to_read = mark - start + 1
+        if start > self._position:
+            self._just_read.clear()
         self._number += block.count("\n", self._position, start)
         self._position = start
         return mark < len(block)
 
     def finish(self) -> None:
         evidence = self.evidence
+        if evidence.works or any(failure.line.from_hook for failure in evidence.failures):
+            return  # the last lines matter only where nothing else tells the end
         evidence.last_lines = telling_lines(self._lines_before())
         recent = itertools.islice(self._lines_before(), _LINES_SEARCHED_FOR_A_STEP)
         evidence.last_step = next((line for line in recent if PROGRESS.search(line.text)), None)
@@ -114,12 +126,14 @@ class _LineReader:
 
     def _lines_before(self) -> Iterator[Line]:
         """The lines before the present one, the newest first, whether or not they were read."""
+        yield from reversed(self._just_read)
+        unread_before = self._just_read[0].number if self._just_read else self._number + 1
         text = self._block[max(self._position - _LOOK_BACK, 0) : self._position]
         text = (self._earlier_text + text)[-_LOOK_BACK:]
         number, end = self._number, len(text)
         while end > 0:
             start = text.rfind("\n", 0, end) + 1
-            if start < end:
+            if start < end and number < unread_before:
                 yield from reversed(list(messages(self.evidence.file, number, text[start:end])))
             number, end = number - 1, start - 1
 
@@ -127,11 +141,17 @@ class _LineReader:
         """Whether the lines that follow are worth reading."""
         evidence, text = self.evidence, line.text
         evidence.origins.add(line.origin)
+        # Most lines of a large job's failure are the frames that each rank's hook prints.
+        if line.from_hook and text.startswith("  ") and not MARKS.present(text):
+            return self._tracebacks.feed(line)
+        # Until something happens, a line of progress tells only who wrote it.
+        if not self._has_news and PROGRESS.search(text) and not MARKS.present(text):
+            return False
         if clock := _CLOCK.match(text):
             month, day, hour, minute = map(int, clock.groups())
             evidence.clock = ((month * 31 + day) * 24 + hour) * 60 + minute
         had_exits = bool(evidence.exits)
-        is_taken = any(scanner.feed(line) for scanner in self._scanners)
+        is_taken = self._is_taken(line)
         if evidence.exits and not had_exits:
             first = evidence.exits[0].line.number
             earlier = (before for before in self._lines_before() if before.number < first)
@@ -145,6 +165,12 @@ class _LineReader:
         elif self._steps_wanted or evidence.failures or evidence.stack_dumps:
             self._note_progress(line)
         return "ProcessGroupNCCL" in text or "WorkNCCL" in text
+
+    def _is_taken(self, line: Line) -> bool:
+        for scanner in self._scanners:  # noqa: SIM110 (any() is slower)
+            if scanner.feed(line):
+                return True
+        return False
 
     def _new_event(self, line: Line) -> bool:
         self._events_seen = len(self.evidence.events)

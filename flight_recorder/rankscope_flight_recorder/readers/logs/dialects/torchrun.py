@@ -19,7 +19,9 @@ _TOLD_TO_STOP = "A signal from outside told torchrun to stop the job"
 DIALECT = Dialect(
     "torchrun",
     rules=(
-        Rule("OMP_NUM_THREADS", r"Setting OMP_NUM_THREADS environment variable for", Says.LAUNCH),
+        Rule(
+            "OMP_NUM_THREADS", r"Setting OMP_NUM_THREADS(?: env|$)", Says.LAUNCH, Trait.STARTS_RANKS
+        ),
         Rule("will restart worker", r"attempts left; will restart worker group", Says.LAUNCH),
         Rule("worker group succ", r"worker group successfully finished", Says.SUCCEEDED),
         Rule(
