@@ -23,6 +23,7 @@ from rankscope.core.model.collectives import Op, Progress, State, TensorSpec
 from rankscope.core.model.frames import Frame, user_frame
 from rankscope.core.model.process import Fate
 from rankscope.core.model.tables import UNKNOWN
+from rankscope_flight_recorder.readers.logs.facts import UnrankedProcess
 
 
 @pytest.fixture
@@ -60,7 +61,7 @@ def test_timeouts_become_rows_and_progress(load):
         Progress(812, 811),
         Progress(811, 811),
     ]
-    assert (members(run), run.follows_failure) == ([(0, 1, 2, 3)], True)
+    assert (members(run), job_logs.follows_failure(run)) == ([(0, 1, 2, 3)], True)
     assert (run.ranks[2].process.host, run.ranks[2].process.pid) == ("node0", 912)
 
 
@@ -80,7 +81,7 @@ def test_a_healthy_jobs_counters_are_no_wait(load):
         "[rank0]:[I804 14:20:31.1 ProcessGroupNCCL.cpp:9] [PG 0 Rank 0] NCCL Work update "
         "periodically: last enqueued NCCL work: 9, last completed NCCL work: 7.\n"
     )
-    assert (run.follows_failure, run.ranks[0].progress) == (False, {})
+    assert (job_logs.follows_failure(run), run.ranks[0].progress) == (False, {})
 
 
 def test_numbers_of_sends_are_not_compared(load):
@@ -291,13 +292,14 @@ def test_stacks_of_several_tools_join_by_process_id(load):
     assert [user_frame(rank.main_thread.stack).line for rank in run] == [12, 9]
     assert (Frame("/libc.so", 0, "poll", True),) in [one.stack for one in run.ranks[1].threads]
     assert [thread.worker_pid for thread in run.ranks[1].threads][-1] == 75
-    assert run.follows_failure
+    assert job_logs.follows_failure(run)
 
 
 def test_faulthandlers_dump_counts_only_if_the_job_stood_still(load):
     stacks = "Timeout (0:01:00)!\n" + job_logs.SEGFAULT.partition("\n")[2].replace("Current t", "T")
     assert load(prefixed("[default1]:", stacks)).ranks[1].main_thread.stack[0].line == 23
-    assert not load(stacks + STEPS).follows_failure
+    assert not load(stacks + STEPS).facts.of(UnrankedProcess)
+    assert load(stacks).facts.of(UnrankedProcess)
 
 
 def test_files_of_single_ranks_are_named_for_them(load):

@@ -135,7 +135,11 @@ def test_a_failure_deep_in_a_long_log_keeps_its_line_number(load, tmp_path):
 )
 def test_no_kind_of_failure_is_skipped_over(load, piece):
     for run in (load(STEP * 3000 + piece), load(piece)):
-        assert run.follows_failure or run.unplaced_endings or any(one.ending.quotes for one in run)
+        assert (
+            job_logs.follows_failure(run)
+            or run.unplaced_endings
+            or any(one.ending.quotes for one in run)
+        )
 
 
 @pytest.mark.parametrize("prefix", ["[1,mpirank:3,algo-1]<stderr>:", "[3]<stderr>:"])

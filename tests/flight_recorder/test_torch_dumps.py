@@ -8,6 +8,7 @@ import sys
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.job_logs import follows_failure
 from support.samples import shared
 from support.torch_dumps import dump, entry, save, stalled_job
 
@@ -46,7 +47,7 @@ def test_an_entry_becomes_a_row(load):
     assert run.groups[row["group"]].members == (0, 1, 2, 3)
     assert progress(run, 0) == {"0": Progress(6, 5)}
     assert progress(run, 2) == {"0": Progress(5, 5)}
-    assert (run.world_size, run.follows_failure) == (4, True)
+    assert (run.world_size, follows_failure(run)) == (4, True)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import rankscope
 from rankscope.core.model.outcome import outcome_of
+from rankscope.core.model.process import Capability
 
 LIBRARY = "/venv/lib/python3.11/site-packages/torch"
 LOST_PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:553] Connection closed by peer [10.0.0.2]:41"
@@ -200,6 +201,10 @@ def nccl_error(rank):
         "NumelOut=1, Timeout(ms)=600000) raised the following async exception: NCCL error: remote "
         "process exited or there was a network error\n"
     )
+
+
+def follows_failure(run):
+    return any(Capability.AFTER_FAILURE in rank.capabilities for rank in run)
 
 
 def verdict(path, text):

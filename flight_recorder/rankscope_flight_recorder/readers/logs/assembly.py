@@ -7,6 +7,7 @@ from rankscope.core.errors import InputError
 from rankscope.core.inputs.attempt_choice import choose_attempt
 from rankscope.core.inputs.each_file import in_processes
 from rankscope.core.inputs.reading import InputFile, ReadOptions
+from rankscope.core.inputs.world_size import is_believable
 from rankscope.core.model.collectives import Op
 from rankscope.core.model.outcome import EarlierFailure
 from rankscope.core.model.process import Capability, Ending, Fate
@@ -95,16 +96,18 @@ def _add(logs: list[Evidence], run: Run) -> None:
     for number, exit in endings.exits.items():
         process = run.rank(number).process
         process.host, process.pid = process.host or exit.host, process.pid or exit.line.origin.pid
-    add_threads(logs, identities, run)
+    has_stacks = add_threads(logs, identities, run)
     for number in identities.ranks | {number for number, _ in sightings}:
         run.rank(number)
     stated = run.world_size or max(log.world_size for log in logs)
     world_size = max(stated, max(run.ranks, default=-1) + 1)
+    if not is_believable(world_size, len(run.ranks)):
+        world_size = 0
     add_collectives(find_groups(sightings, world_size, stated == world_size), run)
     waited = any(ending.cause.is_cut_off for ending in (*of_ranks.values(), *unplaced))
-    run.follows_failure = run.follows_failure or bool(sightings) or waited
-    if run.follows_failure and run.ranks:
-        run.world_size = world_size
+    dumped = any(Capability.AFTER_FAILURE in rank.capabilities for rank in run)
+    if run.ranks and (sightings or waited or has_stacks or dumped):
+        run.world_size = world_size or run.world_size
         for waiting in run:
             waiting.capabilities |= Capability.AFTER_FAILURE
     for report in (report for log in logs for report in log.reports):

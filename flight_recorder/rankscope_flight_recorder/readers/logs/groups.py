@@ -31,13 +31,16 @@ class LoggedGroup:
 def find_groups(
     sightings: Sequence[Sighting], world_size: int, world_is_stated: bool
 ) -> Iterator[LoggedGroup]:
+    """`world_size` is 0 if it is not known."""
     generations = itertools.count()  # names repeat, and the members are only those that were seen
     for label, labelled in _by_label(sightings).items():
         for part in _split_twins(labelled):
             generation = 0 if label.is_default else next(generations)
             ranks = sorted({rank for rank, _ in part})
-            is_whole_world = all(rank == seen.group_rank for rank, seen in part) and (
-                label.is_default or 2 * len(ranks) > world_size
+            is_whole_world = (
+                world_size > 0
+                and all(rank == seen.group_rank for rank, seen in part)
+                and (label.is_default or 2 * len(ranks) > world_size)
             )
             members = tuple(range(world_size) if is_whole_world else ranks)
             inferred = not (label.is_default and is_whole_world and world_is_stated)

@@ -17,7 +17,7 @@ from rankscope_flight_recorder.readers.logs.prefixes import Origin
 RULES = [rule for dialect in DIALECTS for rule in dialect.rules]
 _MARKS = WordFinder([rule.mark for rule in RULES])
 _BANNER_MARKS = WordFinder([rule.mark for rule in RULES if rule.lines > 1])
-_MOST_TASKS = 1 << 16
+_MOST_TASKS = 512  # in one line, which is about one node
 _STATUS_OF_A_SIGNAL = 128  # as a shell passes it on
 # What follows these is worth reading line by line.
 _NEWS = (
@@ -79,7 +79,6 @@ class LauncherScanner:
     def __init__(self, evidence: Evidence, on_progress: Callable[[Line], None]) -> None:
         self._evidence = evidence
         self._step_is_ending = False
-        self._tasks_left = _MOST_TASKS
         self._banners: dict[Origin, list[tuple[Rule, list[Line]]]] = {}
         """The rules of several lines that each stream has begun, and their lines so far."""
         self._handlers: dict[Says, Callable[[_Statement], None]] = {
@@ -203,7 +202,8 @@ class LauncherScanner:
     def _tasks(self, statement: _Statement) -> Iterator[Line]:
         """The line as if written by each of `0-2,5`."""
         ranges = re.findall(r"(\d{1,6})(?:-(\d{1,6}))?", statement.fields.get("tasks") or "")
-        for first, last in ranges:
-            for task in range(int(first), int(last or first) + 1)[: self._tasks_left]:
-                self._tasks_left -= 1
-                yield statement.line._replace(origin=Origin(f"task {task}", task))
+        tasks = (
+            task for first, last in ranges for task in range(int(first), int(last or first) + 1)
+        )
+        for task in itertools.islice(tasks, _MOST_TASKS):
+            yield statement.line._replace(origin=Origin(f"task {task}", task))

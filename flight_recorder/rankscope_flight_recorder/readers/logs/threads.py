@@ -11,7 +11,8 @@ from rankscope_flight_recorder.readers.logs.facts import UnrankedProcess
 from rankscope_flight_recorder.readers.logs.identities import Identities
 
 
-def add_threads(logs: Sequence[Evidence], identities: Identities, run: Run) -> None:
+def add_threads(logs: Sequence[Evidence], identities: Identities, run: Run) -> bool:
+    """Whether there were any."""
     dumps = [
         dump
         for log in logs
@@ -36,7 +37,7 @@ def add_threads(logs: Sequence[Evidence], identities: Identities, run: Run) -> N
         if not _is_worker(dump):
             main = next(thread for thread in _threads([dump]) if thread.is_main)
             run.facts.add(UnrankedProcess(dump.line.origin.pid, main, dump.line.quote()))
-    run.follows_failure = run.follows_failure or bool(dumps)
+    return bool(dumps)
 
 
 def _threads(dumps: list[StackDump]) -> list[ThreadState]:

@@ -73,8 +73,7 @@ def _add(dumps: list[Dump], run: Run) -> None:
         # What a rank sends to itself has no other side to be compared with.
         draft.rows["seq"][draft.rows["peer"] == dump.rank] = UNKNOWN
         run.ranks[dump.rank].provide(COLLECTIVES.name, draft.rows)
-    run.world_size = max(run.world_size or 0, groups.world_size)
-    run.follows_failure = True
+    run.world_size = max(run.world_size or 0, groups.world_size) or None
 
 
 def _describe_rank(dump: Dump, run: Run) -> None:

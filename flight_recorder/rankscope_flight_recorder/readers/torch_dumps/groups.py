@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from rankscope.core.inputs.world_size import is_believable
 from rankscope.core.model.collectives import Group
 from rankscope.core.model.run import Run
 from rankscope.core.text import rank_ranges
@@ -31,6 +32,11 @@ class Groups:
             *(dump.rank for dump in dumps), *(max(members, default=0) for members in self._listings)
         )
         self._world_is_listed = any(len(members) == self.world_size for members in self._listings)
+        self._world = tuple(sorted(dump.rank for dump in dumps))
+        if self._world_is_listed or is_believable(self.world_size, len(dumps)):
+            self._world = tuple(range(self.world_size))
+        else:
+            self.world_size = 0
         self._most_generations: dict[str, int] = defaultdict(int)
         for dump in dumps:
             for name, pg_ids in _pg_ids_by_name(dump).items():
@@ -51,7 +57,7 @@ class Groups:
         local = next(iter(self.users[key].values()))
         members, inferred = self._listings[key.listing], False
         if local.is_default:
-            members, inferred = tuple(range(self.world_size)), not self._world_is_listed
+            members, inferred = self._world, not self._world_is_listed
         elif not members:
             members, inferred = tuple(sorted(dump.rank for dump in self.users[key])), True
             # With no name either, one pg_id may stand for different groups on different ranks.

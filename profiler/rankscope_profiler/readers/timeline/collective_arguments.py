@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, cast
 
 from rankscope.core.inputs.file_names import MOST_RANKS
+from rankscope.core.inputs.world_size import is_believable
 from rankscope.core.model.collectives import Call, Op, TensorSpec
 from rankscope.core.model.tables import UNKNOWN
 from rankscope.core.model.torch_names import dtype_named, op_named
@@ -96,7 +97,7 @@ def _group(given: Mapping[str, Any], groups: Mapping[str, StatedGroup]) -> State
     members = _whole_numbers(given.get("Process Group Ranks"))
     keys = ("Global rank start", "Global rank stride", "Group size")
     start, stride, size = _whole_numbers([given.get(key) for key in keys]) or (0, 0, 0)
-    if not members and stride and start + stride * size <= MOST_RANKS:
+    if not members and stride and start + stride * size <= MOST_RANKS and is_believable(size, 1):
         members = tuple(range(start, start + stride * size, stride))
     return StatedGroup(name, members, str(given.get("Process Group Description", "")))
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from rankscope.core.errors import InputError
+from rankscope.core.inputs.world_size import is_believable
 from rankscope.core.model import tables
 from rankscope.core.model.columns import named, remap
 from rankscope.core.model.run import Gap, Rank, Run
@@ -37,7 +38,8 @@ def add_windows(run: Run, windows: list[Window], problems: list[InputError]) -> 
             reason = f"rank {number} has operators or kernels from another file already"
             left_out += [(window.name, reason) for window in own]
             continue
-        run.world_size = run.world_size or own[0].world_size
+        if is_believable(own[0].world_size or 0, len(windows_of)):
+            run.world_size = run.world_size or own[0].world_size
         run.gaps += [Gap(f"{one.name} {text}", number) for one in own for text in one.caveats]
         if len(windows_of) > 1 and all(window.stated_rank is None for window in own):
             run.gaps.append(Gap(_UNSTATED_RANKS, number))
