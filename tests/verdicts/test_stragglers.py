@@ -100,6 +100,14 @@ def test_a_delay_now_and_then_is_a_straggler_on_any_rank(period, rank):
     assert finding.locations[0].line == 5 and "until" not in finding.summary
 
 
+@pytest.mark.parametrize("missing", [None, 3])
+def test_a_wait_counts_though_its_end_was_noted_after_the_step(missing):
+    run = data_parallel(every(2, 3))
+    run.ranks[1].collectives["end"] += 2 * MS
+    run.ranks.pop(missing, None)
+    assert blamed(run) == ([] if missing else [(3,)])
+
+
 def test_a_barrier_after_the_delay_excuses_nothing():
     def program(rank, step):
         if step % 2:
@@ -301,6 +309,15 @@ def test_a_slow_device_is_told_from_a_slow_host(slow_rank, reads):
     (finding,) = stragglers(on_devices(slow_rank, host=120, reads=reads))
     assert finding.culprits == (slow_rank,)
     assert finding.summary.endswith("its host is slow at train.py:4 in main")
+
+
+@pytest.mark.parametrize(("slowness", "expected"), [({"host": 120}, []), ({"kernel": 60}, [(0,)])])
+def test_on_a_crowded_host_only_the_device_can_be_blamed(slowness, expected):
+    """The hosts that run ahead lose as much time, and their devices do not feel it."""
+    run = on_devices(0, **slowness)
+    for rank in run:
+        rank.steps["descheduled"] = 0.9 * (rank.steps["end"] - rank.steps["start"])
+    assert blamed(run) == expected
 
 
 def test_a_slow_host_costs_nothing_while_its_device_has_work():

@@ -7,11 +7,10 @@ import numpy as np
 from rankscope.core.model.columns import lengths, named
 from rankscope.core.model.frames import Stack, user_frame
 from rankscope.core.model.run import Rank, Run
-from rankscope.core.model.tables import OPERATORS, UNKNOWN, Rows
+from rankscope.core.model.tables import OPERATORS
 from rankscope.core.timing.replay import peers_work_by_place, work_by_place
 from rankscope.core.timing.sampled_lines import LineTime
-from rankscope.core.timing.step_times import StepTimes, step_marks
-from rankscope.core.timing.timeline import Timeline
+from rankscope.core.timing.step_times import StepTimes, origins, queued_work
 from rankscope_flight_recorder.stragglers.episodes import Episode
 
 _WAITS_FOR_THE_DEVICE = frozenset(
@@ -49,18 +48,14 @@ def without_syncs(run: Run, rank: Rank, lines: list[LineTime]) -> list[LineTime]
 def is_device_slow(
     run: Run, times: StepTimes, episode: Episode, has_host_line: bool, has_sync_line: bool
 ) -> bool:
-    """What the device did after the host had queued the next event is surely the device's work.
-
-    Before that it may have worked or stood idle, and only the host's lines can tell which.
-    """
+    """Where the device may have worked or stood idle, only the host's lines can tell which."""
     events = times.timeline(run, episode.row)
-    issued, _ = _origins(times.ranks[episode.row], events)
     is_slow = np.isin(events.column, episode.slow_columns)
-    queued_work = np.minimum(events.work, events.time - issued).clip(0)[is_slow].sum()
+    sure_work = queued_work(times.ranks[episode.row], events)[is_slow].sum()
     usual_work = events.work[is_slow].sum() - episode.delay
-    if 2 * (queued_work - usual_work) >= episode.delay:
+    if 2 * (sure_work - usual_work) >= episode.delay:
         return True
-    return not has_host_line and (has_sync_line or 2 * queued_work >= episode.delay)
+    return not has_host_line and (has_sync_line or 2 * sure_work >= episode.delay)
 
 
 def slowest_stretch(run: Run, times: StepTimes, episode: Episode) -> Stretch | None:
@@ -75,23 +70,9 @@ def slowest_stretch(run: Run, times: StepTimes, episode: Episode) -> Stretch | N
     place = int(excess.argmax())
     if 2 * excess[place] * len(slow) < episode.delay:
         return None
-    _, stacks = _origins(times.ranks[episode.row], events)
+    _, stacks = origins(times.ranks[episode.row], events)
     event = np.flatnonzero(np.isin(events.column, slow) & (events.place == place))[-1]
     earlier = stacks[:event][stacks[:event] != 0]
     if not len(earlier) or not stacks[event]:
         return None
     return Stretch(run.stacks[earlier[-1]], run.stacks[stacks[event]], float(excess[place]))
-
-
-def _origins(rank: Rank, events: Timeline) -> tuple[Rows, Rows]:
-    """When the host queued each event, and from which stack."""
-    rows, is_call = rank.collectives[events.row], events.row != UNKNOWN
-    queued = np.where(is_call, rows["issued"], events.time)
-    stacks = np.where(is_call, rows["stack"], 0)
-    marks, bounds = step_marks(rank), np.flatnonzero(~is_call)
-    _, marked, indexes = np.intersect1d(events.time[bounds], marks["reached"], return_indices=True)
-    queued[bounds[marked]], stacks[bounds[marked]] = (
-        marks["queued"][indexes],
-        marks["stack"][indexes],
-    )
-    return queued, stacks

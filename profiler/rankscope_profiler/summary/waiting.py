@@ -6,7 +6,7 @@ import numpy as np
 
 from rankscope.core.model.collectives import CollectiveFlag
 from rankscope.core.model.columns import median
-from rankscope.core.model.tables import UNKNOWN, Rows
+from rankscope.core.model.tables import UNKNOWN
 from rankscope.core.timing.arrivals import arrivals
 from rankscope.core.timing.intervals import Intervals
 from rankscope.core.timing.step_times import step_times
@@ -63,13 +63,14 @@ def waiting_figures(activity: Activity) -> Waiting | None:
     # A device may reach a collective several steps after its host issued it.
     issued = np.where(rows["issued"] > 0, rows["issued"], rows["start"])
     is_steady = np.append(steps.steady, True)[steps.position_of(issued)] & steps.keeps(issued)
+    if len(steps) and not steps.ordinary[0]:
+        is_steady &= issued >= steps.rows["start"][0]
     chosen, unsplit = is_steady & is_split, Intervals.of(rows, is_steady & ~is_split)
     if not chosen.any():
         return None
     rows, split = rows[chosen], split[chosen]
     errors = split["error"][split["waiting"] > 0]
-    span = Intervals.of(rows).span
-    span -= int(Intervals.of(steps.rows, ~steps.steady).within(*_bounds(rows))[0])
+    span = 0 if len(steps) else Intervals.of(rows).span
     return Waiting(
         collectives=len(rows),
         span_ns=max(span, int(activity.steps.lengths[activity.steps.steady].sum())),
@@ -80,10 +81,6 @@ def waiting_figures(activity: Activity) -> Waiting | None:
         last_in=int(np.count_nonzero(split["caused"])),
         clock_error_ns=median(errors) if len(errors) else 0,
     )
-
-
-def _bounds(rows: Rows) -> tuple[Rows, Rows]:
-    return rows["start"].min(keepdims=True), rows["end"].max(keepdims=True)
 
 
 def waited_for(ranks: dict[int, Waiting]) -> WaitedFor | None:

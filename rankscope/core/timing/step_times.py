@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rankscope.core.model.columns import sums
 from rankscope.core.model.device_marks import MarkKind
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import DEVICE_MARKS, STEPS, UNKNOWN, Rows
@@ -33,7 +34,7 @@ class StepTimes:
     waiting: Rows
     """Held up in collectives."""
     descheduled: Rows
-    """Ready to run, with no core free."""
+    """Ready to run with no core free, as far as that can have lengthened its work."""
 
     @property
     def lengths(self) -> Rows:
@@ -54,6 +55,29 @@ def step_times(run: Run) -> StepTimes | None:
     return run.once(_step_times)
 
 
+def queued_work(rank: Rank, events: Timeline) -> Rows:
+    """The work before each event that the device did after the host had queued that event.
+
+    Before that the device may have stood idle, waiting for its host.
+    """
+    work: Rows = np.minimum(events.work, events.time - origins(rank, events)[0]).clip(0)
+    return work
+
+
+def origins(rank: Rank, events: Timeline) -> tuple[Rows, Rows]:
+    """When the host queued each event, and from which stack."""
+    rows, is_call = rank.collectives[events.row], events.row != UNKNOWN
+    queued = np.where(is_call, rows["issued"], events.time)
+    stacks = np.where(is_call, rows["stack"], 0)
+    marks, bounds = _step_marks(rank), np.flatnonzero(~is_call)
+    _, marked, indexes = np.intersect1d(events.time[bounds], marks["reached"], return_indices=True)
+    queued[bounds[marked]], stacks[bounds[marked]] = (
+        marks["queued"][indexes],
+        marks["stack"][indexes],
+    )
+    return queued, stacks
+
+
 def _step_times(run: Run) -> StepTimes | None:
     ranks = [rank for rank in run if (reached_times(rank.collectives) > 0).any()]
     if len(ranks) < 2:
@@ -63,14 +87,29 @@ def _step_times(run: Run) -> StepTimes | None:
         return None
     steps, is_ordinary = tables
     start, end = steps["start"], steps["end"]
-    waiting = [
-        timeline(run, rank, *bounds).held.within(*bounds)
-        for rank, *bounds in zip(ranks, start, end, strict=True)
-    ]
+    waiting, descheduled = np.zeros_like(start), np.zeros_like(start)
+    for row, rank in enumerate(ranks):
+        events = timeline(run, rank, start[row], end[row])
+        waiting[row] = events.held.within(start[row], end[row])
+        descheduled[row] = _descheduled(rank, events, steps[row])
     numbers = steps["step"][0].astype(np.int64)
-    return StepTimes(
-        ranks, numbers, is_ordinary, start, end, np.array(waiting), steps["descheduled"]
-    )
+    return StepTimes(ranks, numbers, is_ordinary, start, end, waiting, descheduled)
+
+
+def _descheduled(rank: Rank, events: Timeline, steps: Rows) -> Rows:
+    exposed, descheduled = events.work, steps["descheduled"]
+    if runs_on_device(rank) and len(on_host := rank.table(STEPS, keep=False)):
+        # The host was in other steps then, and delayed the device only if that had caught up.
+        exposed = events.work - queued_work(rank, events)
+        origin = on_host["start"][0]
+        times = np.append(origin, np.maximum.accumulate(on_host["end"])) - origin
+        totals = np.append(0, np.cumsum(on_host["descheduled"]))
+        until_end, until_start = (
+            np.interp(steps[bound] - origin, times, totals) for bound in ("end", "start")
+        )
+        descheduled = until_end - until_start
+    limited: Rows = np.minimum(descheduled, sums(events.column, exposed, len(steps)))
+    return limited
 
 
 def _common_steps(run: Run, ranks: list[Rank]) -> tuple[Rows, Rows] | None:
@@ -100,7 +139,7 @@ def _in_order(steps: Rows) -> Rows:
     return ordered
 
 
-def step_marks(rank: Rank) -> Rows:
+def _step_marks(rank: Rank) -> Rows:
     """The DEVICE_MARKS at the ends of steps that the device has reached."""
     marks = rank.table(DEVICE_MARKS, keep=False)
     reached: Rows = marks[(marks["kind"] == MarkKind.STEP) & (marks["reached"] > 0)]
@@ -109,7 +148,7 @@ def step_marks(rank: Rank) -> Rows:
 
 def _on_device(rank: Rank, steps: Rows) -> Rows:
     """The host may be many steps ahead. Without a mark, a step ends with its last collective."""
-    moved, rows, marks = steps.copy(), rank.collectives, step_marks(rank)
+    moved, rows, marks = steps.copy(), rank.collectives, _step_marks(rank)
     ends = np.full(len(steps) + 1, UNKNOWN)  # the last takes what belongs to no step
 
     def positions(numbers: Rows) -> Rows:

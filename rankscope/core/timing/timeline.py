@@ -16,6 +16,8 @@ from rankscope.core.timing.intervals import Intervals
 
 _FEWEST_TO_TELL = 4
 _CLEARLY_STEADIER = 0.8
+_LATE_END = 0.2
+"""A backend's thread may note the end of a call this share of it after the caller has gone on."""
 
 
 @dataclass(frozen=True)
@@ -69,10 +71,7 @@ def timeline(run: Run, rank: Rank, starts: Rows, ends: Rows) -> Timeline:
 
     inside = (reached >= starts[0]) & (left <= ends[-1]) & (left >= reached)
     rows, reached, arrival, left = (part[inside] for part in (rows, reached, arrival, left))
-    after = np.searchsorted(times, np.maximum(left - 1, reached), side="right") - 1
-    # If the rank went on to other calls, it is only sure to have waited until the others came.
-    went_on = (times[after] > reached) & (arrival != UNKNOWN)
-    until = np.where(went_on, arrival, left)
+    after, until = _standstills(times, reached, arrival, left)
     own_places = places[np.searchsorted(times, reached, side="right") - 1]
     holds = ~_overlaps_work(times, after, until, own_places)
     held = Intervals.union(times[after][holds], until[holds])
@@ -95,6 +94,17 @@ def _calls(run: Run, rank: Rank) -> tuple[Rows, Rows, Rows, Rows]:
         reached = np.where(on_device, reached, np.maximum(reached, device_busy_until))
     chosen = np.flatnonzero((reached > 0) & (rows["state"] != State.FAILED))
     return chosen, reached[chosen], np.minimum(arrival, left)[chosen], left[chosen]
+
+
+def _standstills(times: Rows, reached: Rows, arrival: Rows, left: Rows) -> tuple[Rows, Rows]:
+    """The event after which the rank may have stood still for each call, and until when."""
+    surely_open = left - (_LATE_END * (left - reached)).astype(np.int64)
+    open_until = np.where(arrival == UNKNOWN, surely_open, arrival)
+    after = np.searchsorted(times, np.maximum(open_until - 1, reached), side="right") - 1
+    following = times[np.minimum(after + 1, len(times) - 1)]
+    # If the rank went on to other calls, it is only sure to have waited until the others came.
+    went_on = (times[after] > reached) | (following < surely_open)
+    return after, np.minimum(np.where(went_on, open_until, left), following)
 
 
 def _overlaps_work(times: Rows, after: Rows, until: Rows, places: Rows) -> Rows:
