@@ -201,7 +201,10 @@ class Session:
             raise error
         source.running = False
         problem = error if isinstance(error, Unavailable) else Unavailable(repr(error)[:300])
-        self.problems[source.name] = problem
+        # A copy, since the error's traceback would keep the job's frames and their tensors alive.
+        self.problems[source.name] = Unavailable(
+            str(problem), problem.advice, expected=problem.expected
+        )
         if not problem.expected:
             cause = "is off" if known else "turned itself off after an error"
             self.gap(
