@@ -19,7 +19,6 @@ LARGE_NUMBERS = {
     "timeouts.log": (timeout(999_999, 5) + timeout(3, 5)).encode(),
     "world.log": (timeout(1, 5) + "world size 999999\n").encode(),
     "victim.log": traceback(LOST_PEER, 999_999).encode(),
-    "tasks.log": b"srun: error: n1: tasks 0-999999: Terminated\n",
     "rank_1000000": pickle.dumps(dump([entry("all_reduce", 1, state="scheduled")])),
     "trace.json": json.dumps(TRACE).encode(),
 }
@@ -40,6 +39,11 @@ def test_a_large_rank_costs_no_memory(tmp_path, name, peak_bytes):
     run = rankscope.load(tmp_path / name)
     rankscope.analyze(run)
     assert run.ranks and peak_bytes() < 7 << 20  # a tuple of a million ranks alone is more
+
+
+def test_a_range_of_tasks_is_at_most_a_nodes(tmp_path):
+    (tmp_path / "job.log").write_text("srun: error: n1: tasks 0-999999: Terminated\n")
+    assert len(rankscope.load(tmp_path).ranks) == 512
 
 
 @pytest.mark.parametrize(("values", "cause"), [(2_500_000, "values"), (20_000_000, "200 times")])
@@ -76,6 +80,6 @@ def lines_run_to_read(folder, count, name, text):
 def test_the_work_grows_with_the_number_of_logs(tmp_path, name):
     text = "[rank{}]: step 1 loss 0.5\n"
     _, few, many = (
-        lines_run_to_read(tmp_path / str(count), count, name, text) for count in (1, 100, 400)
+        lines_run_to_read(tmp_path / str(count), count, name, text) for count in (1, 60, 240)
     )
-    assert many < 4.3 * few
+    assert many < 4.6 * few

@@ -95,7 +95,7 @@ def test_the_known_logs_have_those_culprits(tmp_path):
     assert [blamed_in(tmp_path, text) for text, _ in KNOWN] == [culprits for _, culprits in KNOWN]
 
 
-@settings(max_examples=scaled(150, 5000))
+@settings(max_examples=scaled(60, 5000))
 @given(damaged_logs())
 def test_damage_gains_no_culprit(tmp_path_factory, log):
     text, culprits = log

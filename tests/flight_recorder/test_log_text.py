@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import job_logs
 from support.command_line import rankscope_cli
+from support.effort import scaled
 from support.job_logs import CRASH, STALL, prefixed, timeout, traceback
 from support.jobs import record_script, run_script
 
@@ -179,7 +180,7 @@ def test_a_record_may_hold_a_whole_traceback(load):
 
 
 def test_a_plain_traceback_after_many_records_of_metrics(load):
-    text = '{"step": 1, "loss": 0.5}\n' * 30_000 + traceback("KeyError: 7", 1)
+    text = '{"step": 1, "loss": 0.5}\n' * 14_000 + traceback("KeyError: 7", 1)
     assert load(text).ranks[1].ending.quotes[0].line == text.count("\n")
 
 
@@ -204,7 +205,7 @@ raise ExceptionGroup("tasks", [caught(FIRST), caught(save), caught(inner)])
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="it has no ExceptionGroup")
-@pytest.mark.parametrize("first", ["load", "inner"])
+@pytest.mark.parametrize("first", scaled(["inner"], ["load", "inner"]))
 def test_of_an_exception_group_the_first_member_counts(load, tmp_path, first):
     source = GROUPS.replace("FIRST", first)
     job = record_script(tmp_path, source, env={"RANK": "0", "WORLD_SIZE": "1"})

@@ -1,14 +1,12 @@
 """What the Flight Recorder reader makes of entries, groups and statuses."""
 
-import os
 import pickle
-import subprocess
-import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.job_logs import follows_failure
+from support.jobs import run_script
 from support.samples import shared
 from support.torch_dumps import dump, entry, save, stalled_job
 
@@ -278,22 +276,20 @@ def test_real_ranks_with_no_entry_have_their_progress():
 
 
 DUMPING_JOB = """
-import sys, torch, torch.distributed as dist
+import os, torch, torch.distributed as dist
 from torch._C._distributed_c10d import _dump_fr_trace, _dump_fr_trace_json
-
+os.environ["TORCH_FR_BUFFER_SIZE"] = "10"
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 dist.all_reduce(torch.zeros(2, 3, dtype=torch.bfloat16))
 dist.barrier(dist.new_group([0]))
-open(sys.argv[1], "wb").write(_dump_fr_trace())
-open(sys.argv[2], "wb").write(_dump_fr_trace_json())
+open("pickle_0", "wb").write(_dump_fr_trace())
+open("json_0", "wb").write(_dump_fr_trace_json())
 """
 
 
 def test_what_the_installed_torch_writes(tmp_path):
-    script, *paths = (tmp_path / name for name in ("job.py", "pickle_0", "json_0"))
-    script.write_text(DUMPING_JOB)
-    environment = {**os.environ, "TORCH_FR_BUFFER_SIZE": "10", "GLOO_SOCKET_IFNAME": "lo"}
-    subprocess.run([sys.executable, script, *paths], env=environment, check=True)
+    assert run_script(tmp_path, DUMPING_JOB).status == 0
+    paths = tmp_path / "pickle_0", tmp_path / "json_0"
     for path, line in zip(paths, (6, None), strict=True):
         run = rankscope.load(path)
         first, second = run.ranks[0].collectives

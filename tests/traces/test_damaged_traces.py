@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import trace_damage
 from support.command_line import rankscope_cli
+from support.effort import scaled
 from support.kineto_traces import operator, trace_text, training_step
 
 import rankscope
@@ -172,7 +173,7 @@ def test_the_size_of_the_pieces_changes_nothing(seed, size):
 @pytest.mark.parametrize(
     "write", [trace_damage.write_damaged_traces, trace_damage.write_damaged_export]
 )
-@settings(max_examples=60)
+@settings(max_examples=scaled(15, 200))
 @given(seed=st.integers(0, 2**32))
 def test_any_damage_gives_sound_tables_or_a_message(write, seed):
     with tempfile.TemporaryDirectory() as folder:

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from support.jobs import run_script
 from support.kineto_traces import (
     BASE,
     START,
@@ -176,20 +177,26 @@ def test_events_of_unknown_kinds_are_counted(read):
     assert gap.text.endswith("has 1 event of a kind that is not read (novel)")
 
 
+PROFILED_JOB = """
+import torch
+
+model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU())
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+schedule = torch.profiler.schedule(wait=0, warmup=1, active=2, repeat=1)
+options = {"schedule": schedule, "with_stack": True, "profile_memory": True}
+with torch.profiler.profile(**options) as profiler:
+    for _ in range(3):
+        with torch.profiler.record_function('say "hi"'):
+            model(torch.ones(2, 4)).sum().backward()
+        optimizer.step()
+        profiler.step()
+profiler.export_chrome_trace("trace.json")
+"""
+
+
 def test_a_trace_that_torch_writes_here(tmp_path):
-    torch = pytest.importorskip("torch")
-    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU())
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    schedule = torch.profiler.schedule(wait=0, warmup=1, active=2, repeat=1)
-    options = {"schedule": schedule, "with_stack": True, "profile_memory": True}
-    with torch.profiler.profile(**options) as profiler:
-        for _ in range(3):
-            with torch.profiler.record_function('say "hi"'):
-                model(torch.ones(2, 4)).sum().backward()
-            optimizer.step()
-            profiler.step()
-    profiler.export_chrome_trace(str(tmp_path / "trace.json"))
-    run = rankscope.load(tmp_path)
+    assert run_script(tmp_path, PROFILED_JOB).status == 0
+    run = rankscope.load(tmp_path / "trace.json")
     (rank,) = run
     names = [run.strings[name] for name in rank.operators["name"]]
     assert names.count("aten::addmm") == 2
@@ -197,7 +204,7 @@ def test_a_trace_that_torch_writes_here(tmp_path):
     assert sum(run.strings[name].startswith("say ") for name in rank.spans["name"]) == 2
     addmm = by_name(run, rank.operators)["aten::addmm"]
     assert run.strings[addmm["module"]] == "Sequential_0.Linear_0"
-    assert any(frame.file.endswith("test_kineto_reader.py") for frame in run.stacks[addmm["stack"]])
+    assert any(frame.file.endswith("job.py") for frame in run.stacks[addmm["stack"]])
     assert rank.memory["allocated"].max() > 0
 
 
