@@ -25,6 +25,7 @@ void bind(nb::module_& module) {
   module.def("start", &start_operators);
   module.def("find_tensor_fields", &find_tensor_fields);
   module.def("stack_of_node", &stack_of_node);
+  module.def("record_shapes", &record_shapes);
   module.def("stop", &stop_operators);
   module.def("mute_this_thread", &mute_operators_on_this_thread);
   module.def("set_module_namer", [](nb::handle call, nb::handle name_of) {

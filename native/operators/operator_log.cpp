@@ -106,6 +106,7 @@ std::atomic<OperatorLog*> current_log{nullptr};
 const Library* torch = nullptr;
 NodeNumbers node_numbers;
 CallbackHandle handles[2] = {};
+std::atomic<bool> wants_shapes{true};
 
 Origin find_origin(OperatorLog& log, const OpenOperator* parent, FramePosition position,
                    bool in_engine) {
@@ -191,7 +192,7 @@ void set_callback(bool on) {
   if (on && !handle) {
     RecordFunctionCallback callback{&on_start<kScope>, &on_end};
     callback.scopes[static_cast<int>(kScope)] = true;
-    callback.needs_inputs = kScope == Scope::kOperator && knows_tensor_fields();
+    callback.needs_inputs = kScope == Scope::kOperator && wants_shapes && knows_tensor_fields();
     handle = torch->add_global_callback(callback);
   } else if (!on && handle) {
     torch->remove_callback(std::exchange(handle, 0));
@@ -224,6 +225,12 @@ void stop_operators() {
   remove_detail_listener(&follow_detail);
   follow_detail(false);  // a forked child has the callbacks, but not the listener
   current_log = nullptr;
+}
+
+void record_shapes(bool on) {
+  if (wants_shapes.exchange(on) == on || !current_log) return;
+  remove_detail_listener(&follow_detail);
+  add_detail_listener(&follow_detail);
 }
 
 uint32_t stack_of_node(int64_t sequence) {

@@ -13,6 +13,9 @@ void stop_operators();
 // Calls nest. A compiler runs operators on fake tensors, which are no work of the job's.
 void mute_operators_on_this_thread(bool muted);
 
+// To show an operator's arguments, torch copies them, which doubles what recording costs.
+void record_shapes(bool on);
+
 // The stack that made an autograd node on this thread, in a recent detailed step. 0 if unknown.
 uint32_t stack_of_node(int64_t sequence);
 

@@ -132,6 +132,11 @@ with rankscope.profile("shapes", detail="always"):
     for length in range(9000):
         torch.empty(length, dtype=torch.int8, device="meta").detach()
 
+with rankscope.profile("some_shapes", detail="always") as recording:
+    for _ in range(10):
+        x.neg()
+        recording.step()
+
 class Interrupting(dict):
     def items(self):
         signal.raise_signal(signal.SIGINT)
@@ -274,6 +279,11 @@ def test_operators_have_the_shapes_of_their_tensors_until_too_many_differ(job):
     assert shapes("aten::neg")[0] == "float32[2, 2]"
     assert {"int8[8000]", ""} <= set(shapes("aten::detach"))
     assert [gap.text for gap in run.gaps if "shapes" in gap.text] == []
+
+
+def test_always_takes_shapes_in_some_steps_only(job):
+    _, rows = recorded(job, "some_shapes")
+    assert (len(rows), rows["step"][rows["shapes"] != 0].tolist()) == (10, [0, 1, 8])
 
 
 def test_ctrl_c_while_a_module_is_being_named_reaches_the_job(job):

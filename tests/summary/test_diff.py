@@ -158,3 +158,23 @@ def test_the_parts_add_up_to_the_step_however_slow_sampled_steps_are():
         assert parts == pytest.approx(getattr(comparison.time, side), abs=5)
     shares = {part.name: part.after_ns / comparison.time.after_ns for part in comparison.phases}
     assert shares["backward"] == pytest.approx(2 / 3, abs=0.01)
+
+
+def twelve_operators(speed=1, slow_one=0):
+    def fill(rank, start, step):
+        for number in range(12):
+            shapes = rank.run.strings.intern(f"float32[{number}]")
+            took = 400 * speed + slow_one * (number == 11)
+            at = start + 400 * speed * number
+            rank.host("aten::mul", at, at + took, shapes=shapes)
+
+    return build_run(each_step(fill, [5000 * speed + slow_one] * 20))
+
+
+def test_a_machine_that_is_slower_throughout_is_noise_and_one_slower_operator_is_not():
+    throughout = compare(twelve_operators(), twelve_operators(speed=1.3))
+    assert changed([throughout.time, *throughout.operators, *throughout.phases]) == {}
+    assert throughout.is_undecided(5)
+    assert "another speed" in throughout.notes[-1]
+    assert compare(twelve_operators(), twelve_operators(slow_one=1500)).regressions(5) == ["time"]
+    assert compare(twelve_operators(), twelve_operators(speed=3)).regressions(5) == ["time"]

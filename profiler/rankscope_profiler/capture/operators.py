@@ -3,6 +3,9 @@ from typing import Any
 from rankscope.core.capture.module_paths import ModulePaths
 from rankscope.core.capture.source import Source
 
+_SHAPES_EVERY = 7
+"""If all steps are detailed. A prime, so as not to follow work that is done every so many steps."""
+
 
 class Operators(Source):
     name = "operators"
@@ -22,7 +25,15 @@ class Operators(Source):
         tensor = _known_tensor()
         operators.find_tensor_fields(tensor._cdata)
         self.on_stop(operators.stop)
+        self._record_shapes = operators.record_shapes
+        self._record_shapes(True)
+        if self.session.settings.detail == "always":
+            self.subscribe(self.session.step_finished, self._choose_shapes)
         operators.start()
+
+    def _choose_shapes(self, step: int) -> None:
+        is_always = self.session.settings.detail == "always"
+        self._record_shapes(not is_always or step % _SHAPES_EVERY == 1)
 
     def _name_of(self, module: Any) -> int:
         name = self.session.intern(self._paths.path_of(module))

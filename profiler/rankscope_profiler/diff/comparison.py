@@ -8,6 +8,7 @@ from rankscope.core.model.run import Run
 from rankscope.core.text import counted, duration
 from rankscope_profiler.diff.changes import Change, by_size, change_of, part_changes, row_changes
 from rankscope_profiler.diff.line_numbers import MovedLines
+from rankscope_profiler.diff.machine_speed import computing_time, machine_slowdown
 from rankscope_profiler.diff.measures import Side, has_steps, measure
 from rankscope_profiler.diff.memory import PeakChanges, peak_changes
 from rankscope_profiler.summary.noise import compare_steps
@@ -109,10 +110,12 @@ def _time_change(before: Side, after: Side, per_step: bool) -> Change | None:
         return None
     shift = compare_steps(before.time, after.time)
     if shift.noise is not None:
-        # Other processes that take the cores slow a whole run, which its steps do not show.
-        shift = shift._replace(
-            noise=shift.noise + abs(after.descheduled_ns - before.descheduled_ns)
+        # Other processes slow a whole run, which the differences between its steps do not show.
+        without_core = abs(after.descheduled_ns - before.descheduled_ns)
+        other_speed = abs(machine_slowdown(before, after) - 1) * computing_time(
+            before, shift.before
         )
+        shift = shift._replace(noise=shift.noise + without_core + other_speed)
     return change_of("step" if per_step else "input", shift)
 
 
@@ -167,6 +170,11 @@ def _step_notes(before: Side, after: Side, time: Change) -> list[str]:
         notes[0] += f" Operators are from {before.sampled:,} and {after.sampled:,} of them."
     if abs(before.sampled / max(before.steps, 1) - after.sampled / max(after.steps, 1)) > 0.5:
         notes.append("One side recorded operators in far more of its steps, which slows them.")
+    if abs((slowdown := machine_slowdown(before, after)) - 1) > 2 * _NOTABLE_LOAD:
+        notes.append(
+            f"Operators with the same shapes take {slowdown - 1:+.0%} time throughout, so the "
+            "machine ran at another speed. That counts as noise."
+        )
     if abs(after.descheduled_ns - before.descheduled_ns) > _NOTABLE_LOAD * time.before_ns:
         notes.append(
             f"A step waited for a core for {duration(before.descheduled_ns)} before and "

@@ -14,6 +14,7 @@ from rankscope.core.model.columns import lengths
 from rankscope.core.model.frames import Frame, Line, line_of
 from rankscope.core.model.run import Run
 from rankscope.core.model.tables import UNKNOWN, Rows
+from rankscope.core.timing.intervals import Intervals
 from rankscope_profiler.summary.activity import Activity
 from rankscope_profiler.summary.collectives import op_name
 from rankscope_profiler.summary.costs import host_tallies, kernel_tally, sample_tally
@@ -23,6 +24,9 @@ from rankscope_profiler.summary.samples import training_samples
 from rankscope_profiler.summary.spans import span_tallies
 from rankscope_profiler.summary.step_index import Batches
 from rankscope_profiler.summary.tally import Tally
+
+_BUSY_DEVICE = 0.8
+_JUST_AFTER_NS = 500_000
 
 
 class Measure(NamedTuple):
@@ -43,6 +47,8 @@ class Side:
     sampled: int = 0
     time: Rows | None = None
     descheduled_ns: float = 0
+    is_device_bound: bool = False
+    """The host ends its steps well ahead of the device, or kernels run for most of the time."""
     peak_bytes: int | None = None
     sections: dict[str, Measures] = field(default_factory=dict)
     """Those for which the input has data."""
@@ -74,6 +80,7 @@ def measure(run: Run, per_step: bool, moved: Callable[[Frame], Frame] | None = N
             times.append({"": Measure(1, total)})
         if per_step:
             descheduled.append(float(steps.rows["descheduled"][steps.steady].mean()))
+            side.is_device_bound |= _is_device_bound(activity)
         for name, measures in _sections(activity, per_step, names).items():
             if measures:
                 sections[name].append(measures)
@@ -107,6 +114,17 @@ class _LineNames:
         return [str(line), function]
 
 
+def _is_device_bound(activity: Activity) -> bool:
+    steps = Intervals.of(activity.steps.rows, activity.steps.sampled)
+    if len(activity.work):
+        return (activity.busy & steps).total > _BUSY_DEVICE * steps.total
+    ends = activity.steps.rows["end"][activity.steps.steady]
+    return (
+        activity.exposed_share(Intervals.union(ends + _JUST_AFTER_NS, ends + 2 * _JUST_AFTER_NS))
+        < 0.5
+    )
+
+
 def _duration(activity: Activity) -> Rows:
     """From the first event to the last, which leaves out the start of the profiler."""
     rank = activity.rank
@@ -128,6 +146,7 @@ def _sections(activity: Activity, per_step: bool, names: _LineNames) -> dict[str
         "spans": spans,
         "gpu_spans": gpu_spans,
         "operators": host.operators,
+        "shapes": host.shapes,
         "modules": host.modules,
         "lines": host.lines,
         "kernels": kernel_tally(activity),

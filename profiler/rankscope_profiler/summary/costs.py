@@ -35,7 +35,8 @@ class HostTallies(NamedTuple):
 def host_tallies(activity: Activity, line_names: LineNames | None = None) -> HostTallies:
     run, operators = activity.run, activity.operators
     batches = activity.steps.batches(activity.steps.sampled)
-    tallies = HostTallies(*(Tally(batches) for _ in HostTallies._fields))
+    with_shapes = activity.steps.batches(_steps_with_shapes(activity))
+    tallies = HostTallies(Tally(batches), Tally(with_shapes), Tally(batches), Tally(batches))
     places = (
         (tallies.modules, "module", functools.partial(_module_and_parents, run)),
         (tallies.lines, "stack", line_names or _line_and_callers(run)),
@@ -67,6 +68,15 @@ def host_tallies(activity: Activity, line_names: LineNames | None = None) -> Hos
                 keys, is_root = tree.inherited(keys), tree.parents == UNKNOWN
                 tally.add(keys, names_of, rows["start"], self_times, gpu=gpu, counts=is_root)
     return tallies
+
+
+def _steps_with_shapes(activity: Activity) -> Rows:
+    steps, operators = activity.steps, activity.operators
+    positions = steps.position_of(operators["start"][operators["shapes"] != 0])
+    counts = sums(positions, np.ones(len(positions)), len(steps))
+    # Another thread's operator may straddle the moment at which shapes were turned on or off.
+    chosen: Rows = steps.sampled & (counts > counts[steps.sampled].max(initial=0) / 10)
+    return chosen
 
 
 def trees_with_device_times(activity: Activity) -> Iterator[tuple[CallTree, Rows]]:

@@ -94,6 +94,10 @@ def _wrapped(text: str, indent: str, width: int) -> list[str]:
 def _cut(name: str, room: int) -> str:
     if len(name) <= room:
         return name
+    # In `train.py:40 > llama.py:88 in forward`, the function goes first.
+    if " > " in name and " in " in name:
+        name = name.rpartition(" in ")[0]
+        return name if len(name) <= room else "..." + name[3 - room :]
     head = room // 4
     return f"{name[:head]}...{name[len(name) - (room - head - 3) :]}"
 
