@@ -12,12 +12,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measuring import interleave, report
+from measuring import added_time, interleave, report
 
 import rankscope
 
-STEPS = 40
-ROUNDS = 3
+STEPS = 30
+ROUNDS = 9  # short and many, since a shared machine's speed drifts
 TOLERANCE = 0.2
 # Each slowdown, the hint that should find it, and its number of ranks.
 CASES = (("loader", "input", 1), ("loop", "python", 1), ("lengths", "lengths", 2))
@@ -60,7 +60,7 @@ def compare(plant: str, hint_name: str, world: int) -> None:
     steps = interleave(
         ROUNDS, slow=functools.partial(mean_step, plant), fixed=functools.partial(mean_step, None)
     )
-    measured = statistics.median(steps["slow"]) - statistics.median(steps["fixed"])
+    measured = statistics.median(added_time(steps["slow"], steps["fixed"]))
     predicted = statistics.median(predictions)
     what = (
         f"{plant}: predicted gain ({predicted / 1e6:.1f} ms) / measured ({measured / 1e6:.1f} ms)"

@@ -8,7 +8,7 @@ from rankscope.core.model.columns import lengths
 from rankscope.core.model.frames import Stack, user_frame
 from rankscope.core.model.run import Run
 from rankscope.core.model.span_kind import SpanKind
-from rankscope.core.model.tables import SPANS, STEPS, UNKNOWN, Rows
+from rankscope.core.model.tables import SPANS, UNKNOWN, Rows
 from rankscope.core.text import duration
 from rankscope.core.timing.intervals import Intervals
 from rankscope.core.timing.roles import over_peers
@@ -82,7 +82,7 @@ def _windows(times: StepTimes, episode: Episode) -> tuple[Window, list[Window]]:
         rank = times.ranks[row]
         if times.steps[0] == UNKNOWN:
             return Window(rank, Intervals.union(times.start[row, columns], times.end[row, columns]))
-        steps = rank.table(STEPS, keep=False)
+        steps = rank.steps
         return Window(rank, Intervals.of(steps, np.isin(steps["step"], times.steps[columns])))
 
     slow = episode.slow_columns

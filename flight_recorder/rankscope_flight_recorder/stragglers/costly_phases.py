@@ -7,7 +7,7 @@ from rankscope.core.model.finding import Finding, Focus, Kind, known_step, locat
 from rankscope.core.model.frames import user_frame
 from rankscope.core.model.phase import Phase
 from rankscope.core.model.run import Rank, Run
-from rankscope.core.model.tables import STEPS, Rows
+from rankscope.core.model.tables import Rows
 from rankscope.core.quoting import quote_stack
 from rankscope.core.text import capitalized, columns, counted, duration, name_ranks
 from rankscope.core.timing.intervals import Intervals
@@ -31,7 +31,7 @@ def costly_phases(run: Run, awaited: Collection[Phase]) -> Iterator[Finding]:
         if not rows_of:
             continue
         rank = run.ranks[max(rows_of, key=lambda number: lengths(rows_of[number]).sum())]
-        rows, steps = rows_of[rank.number], rank.table(STEPS, keep=False)
+        rows, steps = rows_of[rank.number], rank.steps
         cost = int(lengths(rows).sum())
         bounds = [*rows["start"][:1], *rows["end"][-1:], *steps["start"][:1], *steps["end"][-1:]]
         share = cost / (max(bounds) - min(bounds))

@@ -13,7 +13,7 @@ from rankscope.core.model.frames import Stack, user_frame
 from rankscope.core.model.phase import Phase
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.span_kind import SpanKind
-from rankscope.core.model.tables import STEPS, UNKNOWN
+from rankscope.core.model.tables import UNKNOWN
 from rankscope.core.text import capitalized, counted, duration, name_ranks
 from rankscope.core.timing.arrivals import arrivals, reached_times
 from rankscope.core.timing.intervals import Intervals, between
@@ -81,7 +81,7 @@ def _long_waits(run: Run, rank: Rank) -> list[_Wait]:
     # gloo also marks the end of a call that timed out before the last rank came.
     has_met = (table["last"] != UNKNOWN) & ~(on_host & (arrival >= calls["end"]))
     # A call that stayed open while the rank went on held nobody up until then.
-    step_ends = rank.table(STEPS, keep=False)["end"] if on_host.all() else reached[:0]
+    step_ends = rank.steps["end"] if on_host.all() else reached[:0]
     events = np.sort(np.concatenate([reached, step_ends]))
     since = events[np.searchsorted(events, arrival) - 1]
     waits = {}

@@ -138,10 +138,15 @@ class _Group:
         self._can_split = self._is_timed & (first["start"] > 0)
 
         members = [self._times(member) for member in range(len(lined.ranks))]
-        everyone = _Times(*map(np.array, zip(*members, strict=True)))
-        self._last = everyone.start.argmax(0)
-        self._latest = _Times(*(part[self._last, np.arange(len(positions))] for part in everyone))
-        self._all_reached = everyone.reached.max(0)
+        self._last = np.zeros(len(positions), np.intp)
+        self._latest = _Times(*map(np.copy, members[0]))
+        self._all_reached = members[0].reached
+        for member, times in enumerate(members):
+            is_later = times.start > self._latest.start
+            self._last[is_later] = member
+            for latest, part in zip(self._latest, times, strict=True):
+                np.copyto(latest, part, where=is_later)
+            self._all_reached = np.maximum(self._all_reached, times.reached)
         self._last_numbers = np.array([rank.number for rank in lined.ranks])[self._last]
         self._last_rows = lined.rows[self._last, positions]
         waited, is_sure = np.zeros(len(positions), np.int64), self._can_split.copy()

@@ -7,7 +7,7 @@ import numpy as np
 from rankscope.core.model.columns import grouped, lengths, median
 from rankscope.core.model.phase import Phase
 from rankscope.core.model.run import Rank, Run
-from rankscope.core.model.tables import STEPS, UNKNOWN, Rows, Table
+from rankscope.core.model.tables import UNKNOWN, Rows, Table
 from rankscope.core.timing.intervals import Intervals, between
 
 PHASES = Table(
@@ -89,7 +89,7 @@ def _interrupted_steps(run: Run) -> Rows:
         rows = rows[rows["kind"] != Phase.STARTUP]
         if len(rows):
             # Where a step ends with the phase, the other ranks wait for it in their next one.
-            steps = rank.table(STEPS, keep=False)
+            steps = rank.steps
             holding = _holding_step(steps, rows["start"])
             inside = rows[holding != UNKNOWN]
             held_by = steps[holding[holding != UNKNOWN]]
@@ -103,7 +103,7 @@ def _phases_of_all(run: Run) -> dict[int, Rows]:
 
 
 def _phases_of(rank: Rank) -> Rows:
-    steps = rank.table(STEPS, keep=False)
+    steps = rank.steps
     warm = startup_steps(steps)
     rows = _joined(_without_routine(_recorded(rank)))
     _widen(rows, steps[warm:])

@@ -5,6 +5,7 @@ The method is that of "Understanding Stragglers in Large Model Training Using Wh
 record, until it meets a rank that does not.
 """
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -42,11 +43,17 @@ def replay(run: Run, times: StepTimes, speedups: Mapping[int, Speedup]) -> float
     window = _window(times, sizes)
     meetings = _Meetings()
     players = []
+
+    @functools.cache
+    def usual_work(peers: tuple[int, ...]) -> Rows:
+        return peers_work_by_place(run, times, peers, np.flatnonzero(sizes))
+
     for row in range(len(times.ranks)):
         events = times.timeline(run, row)
         removed = np.zeros(len(events.time))
-        if row in speedups:
-            removed = _spread(run, times, events, speedups[row])
+        if speedup := speedups.get(row):
+            peers = tuple(speedup.peers[:_PEERS_COMPARED])
+            removed = _spread(events, speedup.removed, usual_work(peers) if peers else None)
         players.append(_Player(arrivals(run)[times.ranks[row].number], events, removed, window))
         meetings.absent.update(players[-1].meetings)
     meetings.play(players)
@@ -81,19 +88,18 @@ def _window(times: StepTimes, sizes: Rows) -> slice:
     return slice(first, first + count)
 
 
-def _spread(run: Run, times: StepTimes, events: Timeline, speedup: Speedup) -> Rows:
+def _spread(events: Timeline, per_step: Rows, usual: Rows | None) -> Rows:
     """The work that is removed before each event."""
     inside = events.column != UNKNOWN
     columns = events.column[inside]
     weights = events.work[inside].astype(float)
-    if len(speedup.peers):
-        usual = peers_work_by_place(run, times, speedup.peers, np.flatnonzero(speedup.removed))
+    if usual is not None:
         excess = weights - np.append(usual, 0)[np.minimum(events.place[inside], len(usual))]
-        excess = np.maximum(excess * np.sign(speedup.removed[columns]), 0)
+        excess = np.maximum(excess * np.sign(per_step[columns]), 0)
         weights = np.where(np.bincount(columns, excess)[columns] > 0, excess, weights)
     removed = np.zeros(len(inside))
     shares = weights / np.maximum(np.bincount(columns, weights)[columns], 1)
-    removed[inside] = shares * speedup.removed[columns]
+    removed[inside] = shares * per_step[columns]
     return removed
 
 

@@ -98,7 +98,7 @@ def _step_times(run: Run) -> StepTimes | None:
 
 def _descheduled(rank: Rank, events: Timeline, steps: Rows) -> Rows:
     exposed, descheduled = events.work, steps["descheduled"]
-    if runs_on_device(rank) and len(on_host := rank.table(STEPS, keep=False)):
+    if runs_on_device(rank) and len(on_host := rank.steps):
         # The host was in other steps then, and delayed the device only if that had caught up.
         exposed = events.work - queued_work(rank, events)
         origin = on_host["start"][0]
@@ -115,7 +115,7 @@ def _descheduled(rank: Rank, events: Timeline, steps: Rows) -> Rows:
 def _common_steps(run: Run, ranks: list[Rank]) -> tuple[Rows, Rows] | None:
     tables, left_out = [], []
     for rank in ranks:
-        steps = rank.table(STEPS, keep=False)
+        steps = rank.steps
         left_out.append(steps["step"][~ordinary_steps(run, steps)])
         steps = _in_order(steps)[-_MOST_STEPS:]
         steps = _on_device(rank, steps) if runs_on_device(rank) else steps

@@ -10,7 +10,7 @@ import numpy as np
 from rankscope.core.model.columns import sums
 from rankscope.core.model.frames import Frame, Stack, user_frame
 from rankscope.core.model.run import Rank, Run
-from rankscope.core.model.tables import OPERATORS, STEPS, Rows, SpanKind
+from rankscope.core.model.tables import OPERATORS, Rows, SpanKind
 from rankscope.core.timing.step_times import StepTimes
 
 _FEWEST_STEPS = 3
@@ -58,7 +58,7 @@ def unequal_batches(
 
 
 def _operators(run: Run, rank: Rank) -> _Operators:
-    steps, rows = rank.table(STEPS, keep=False), rank.table(OPERATORS, keep=False)
+    steps, rows = rank.steps, rank.table(OPERATORS, keep=False)
     in_detailed_step = np.isin(rows["step"], steps["step"][steps["detailed"] != 0])
     rows = rows[in_detailed_step & (rows["kind"] == SpanKind.OPERATOR)]
     shapes, which = np.unique(rows["shapes"], return_inverse=True)

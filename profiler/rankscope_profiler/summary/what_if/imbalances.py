@@ -54,7 +54,7 @@ def _stages(steps: JudgedSteps) -> list[Imbalance]:
     )
     advice = "Move layers from that stage to the others. The embedding and the loss count too."
     title = "A pipeline stage has too much work"
-    loss = Loss("stages", title, steps.saving(removed), (evidence,), advice, UNKNOWN)
+    loss = Loss("stages", title, steps.saving(removed, {}), (evidence,), advice, UNKNOWN)
     return [Imbalance(members[heaviest], loss)]
 
 
@@ -69,31 +69,35 @@ def _lengths(steps: JudgedSteps, replicas: list[list[int]]) -> list[Imbalance]:
     batches = unequal_batches(steps.run, steps.times, examined, steps.columns, steps.work[examined])
     if batches is None:
         return []
-    removed = {
-        row: amounts
-        for rows, each in zip(replicas, excess, strict=True)
-        for row, amounts in zip(rows, each, strict=True)
-    }
+    removed: dict[int, Rows] = {}
+    peers: dict[int, list[int]] = {}
+    for rows in replicas:
+        work = steps.times.work[rows][:, steps.columns]
+        removed.update(zip(rows, work - work.mean(0), strict=True))
+        peers.update(dict.fromkeys(rows, rows))
     advice = "Give the ranks equal work in each step: group samples by length, or pack them."
     title = "Batches have unbalanced lengths"
-    saving = steps.saving(removed)
+    saving = steps.saving(removed, peers)
     loss = Loss("lengths", title, saving, (batches.example,), advice, UNKNOWN, batches.stack)
     return [Imbalance(list(removed), loss)]
 
 
 def _workers(steps: JudgedSteps, replicas: list[list[int]]) -> list[Imbalance]:
     removed: dict[int, Rows] = {}
+    peers: dict[int, list[int]] = {}
     for role in replicas:
         excess = over_peers(steps.work[role])
         is_steady = np.percentile(excess, _NEARLY_ALWAYS, axis=1) > 0
         for at in np.flatnonzero(is_steady).tolist():
             if steps.is_worth(float(np.median(excess[at]))):
                 removed[role[at]] = excess[at]
+                peers[role[at]] = [
+                    row for row, slow in zip(role, is_steady, strict=True) if not slow
+                ]
     if not removed:
         return []
     slowest = max(removed, key=lambda row: removed[row].sum())
-    role = next(role for role in replicas if slowest in role)
-    saving = steps.saving(removed, [row for row in role if row not in removed])
+    saving = steps.saving(removed, peers)
     evidence = (
         f"In nearly every step rank {steps.times.ranks[slowest].number} works longer than its "
         f"peers, by {duration(np.median(removed[slowest]))}."

@@ -1,6 +1,6 @@
 """The steps that a replay is about, with each rank's work in them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,11 +28,11 @@ class JudgedSteps:
         step = self.times.lengths[0, self.columns].mean()
         return bool(nanoseconds >= max(_WORTH * step, _LEAST_SAVING_NS))
 
-    def saving(self, removed: Mapping[int, Rows | float], peers: Sequence[int] = ()) -> Saving:
+    def saving(self, removed: Mapping[int, Rows | float], peers: Mapping[int, list[int]]) -> Saving:
         """What the job gains if these rows of the `StepTimes` have so much less work."""
         speedups = {}
         for row, amounts in removed.items():
-            speedups[row] = Speedup(np.zeros(len(self.times.steps)), peers)
+            speedups[row] = Speedup(np.zeros(len(self.times.steps)), peers.get(row, ()))
             speedups[row].removed[self.columns] = amounts
         gain = replay(self.run, self.times, speedups) / len(self.columns)
         share = min(gain / self.times.lengths[0, self.columns].mean(), 1)

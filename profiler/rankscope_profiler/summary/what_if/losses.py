@@ -59,7 +59,7 @@ def _replayed(steps: JudgedSteps, hit: dict[int, Loss], rows: dict[int, int]) ->
         behind = behind * min(loss.saving.ns / max(behind.mean(), 1), 1)
         removed[rows[number]] = behind + (loss.saving.ns - behind.mean())
     peers = [row for number, row in rows.items() if number not in hit]
-    saving = steps.saving(removed, peers)
+    saving = steps.saving(removed, dict.fromkeys(removed, peers))
     if saving.share < _LEAST_SHARE:
         return {}
     return {number: replace(loss, saving=saving) for number, loss in hit.items()}
