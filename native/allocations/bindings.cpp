@@ -26,7 +26,7 @@ void bind(nb::module_& module) {
       .def_prop_ro("live_bytes", &Ledger::live_bytes)
       .def_prop_ro("turnover", &Ledger::turnover)
       .def_prop_ro("peak_number", &Ledger::peak_number)
-      .def_prop_ro("sampled_blocks", &Ledger::sampled_blocks)
+      .def_prop_ro("live_blocks", &Ledger::live_blocks)
       .def("want_scalars", &Ledger::want_scalars)
       .def("want_lines", &Ledger::want_lines)
       .def("log_level", &Ledger::log_level)

@@ -103,14 +103,31 @@ RecordId Ledger::current_site() {
 }
 
 // A peak copies nothing. Each site saves what it held then, just before it first changes again.
-void Ledger::change(Site& site, int64_t bytes, int32_t blocks) {
+void Ledger::save_for_peak(Site& site) {
   if (const uint32_t number = peak_number(); load_relaxed(site.peak_number) != number) {
     store_relaxed(site.peak_bytes, load_relaxed(site.bytes));
     store_relaxed(site.peak_blocks, load_relaxed(site.blocks));
     store_release(site.peak_number, number);
   }
+}
+
+void Ledger::change(Site& site, int64_t bytes, int32_t blocks) {
+  save_for_peak(site);
   add_relaxed(site.bytes, bytes);
   add_relaxed(site.blocks, blocks);
+  add_relaxed(live_with_stack_, bytes * (kCountMask + 1) + blocks);
+}
+
+// It holds what the others leave, and is brought up to date only when somebody may look.
+void Ledger::update_site_without_stack() {
+  Site* site = sites_.find<Site>(kSiteWithoutStack);
+  if (!site) return;
+  const uint64_t live = load_relaxed(live_), with_stack = load_relaxed(live_with_stack_);
+  // Another thread may have added its block to only one of the two so far.
+  const auto rest = [](uint64_t all, uint64_t part) { return all - std::min(all, part); };
+  save_for_peak(*site);
+  store_relaxed(site->bytes, rest(live >> kCountBits, with_stack >> kCountBits));
+  store_relaxed(site->blocks, rest(live & kCountMask, with_stack & kCountMask));
 }
 
 void Ledger::add(const void* pointer, size_t bytes) {
@@ -118,20 +135,23 @@ void Ledger::add(const void* pointer, size_t bytes) {
   const bool wants_stack = bytes >= kLargeBytes || load_relaxed(wants_lines_) || detailed() ||
                            live_bytes() + size > load_relaxed(next_peak_);
   const RecordId id = wants_stack ? current_site() : kSiteWithoutStack;
-  Site* site = sites_.find<Site>(id);
-  if (!site || !blocks_.insert(pointer, {bytes, static_cast<uint32_t>(id), peak_number()})) {
+  if (!blocks_.insert(pointer, {bytes, static_cast<uint32_t>(id), peak_number()})) {
     sites_.drop();
     return;
   }
-  change(*site, size, 1);
-  store_relaxed(site->last_step, recorder.step());
+  Site* site = id == kSiteWithoutStack ? nullptr : sites_.find<Site>(id);
+  if (site) {
+    change(*site, size, 1);
+    store_relaxed(site->last_step, recorder.step());
+  }
   store_relaxed(turnover_, turnover() + size);
-  const int64_t live = add_relaxed(live_bytes_, size) + size;
+  const int64_t live = (add_relaxed(live_, bytes << kCountBits | 1) >> kCountBits) + size;
   if (live > load_relaxed(high_since_level_)) store_relaxed(high_since_level_, live);
-  if (live > load_relaxed(next_peak_)) note_peak(live, site->stack);
+  if (live > load_relaxed(next_peak_)) note_peak(live, site ? site->stack : 0);
 }
 
 void Ledger::note_peak(int64_t live, StackId stack) {
+  update_site_without_stack();
   Peak* peak = peak_.find<Peak>(1);
   if (!peak) return;
   store_relaxed(next_peak_, live);
@@ -145,12 +165,10 @@ void Ledger::note_peak(int64_t live, StackId stack) {
 bool Ledger::remove(const void* pointer) {
   const std::optional<Block> block = blocks_.erase(pointer);
   if (!block) return false;
+  add_relaxed(live_, -(block->bytes << kCountBits | 1));
   // In a forked child the dump is blank, so no site is found.
-  if (Site* site = sites_.find<Site>(block->site)) {
-    const auto size = static_cast<int64_t>(block->bytes);
-    change(*site, -size, -1);
-    add_relaxed(live_bytes_, -size);
-  }
+  Site* site = block->site == kSiteWithoutStack ? nullptr : sites_.find<Site>(block->site);
+  if (site) change(*site, -static_cast<int64_t>(block->bytes), -1);
   return true;
 }
 
@@ -171,6 +189,7 @@ void Ledger::each_site(Visit&& visit) {
 
 // Now, because the exception will free the very tensors that filled the memory.
 void Ledger::note_failure(size_t requested) {
+  update_site_without_stack();
   each_site([](Site& site) {
     store_relaxed(site.failure_bytes, load_relaxed(site.bytes));
     store_relaxed(site.failure_blocks, load_relaxed(site.blocks));
@@ -179,6 +198,7 @@ void Ledger::note_failure(size_t requested) {
 }
 
 void Ledger::log_level() {
+  update_site_without_stack();
   const int64_t live = live_bytes(), high = load_relaxed(high_since_level_);
   store_relaxed(high_since_level_, live);
   levels_.push(Level{now(), live, high, kHostDevice, recorder.step()});
@@ -195,11 +215,10 @@ void Ledger::log_level() {
 std::vector<std::pair<StackId, int64_t>> Ledger::sample() {
   for (uint64_t& recent : recent_sites_) store_relaxed(recent, 0);
   std::vector<std::pair<StackId, int64_t>> changes;
-  sampled_blocks_ = 0;
+  update_site_without_stack();
   each_site([&](Site& site) {
     const int64_t bytes = load_relaxed(site.bytes);
     const int32_t blocks = load_relaxed(site.blocks);
-    sampled_blocks_ += blocks;
     if (bytes == site.sampled_bytes) return;
     changes.emplace_back(site.stack, bytes - site.sampled_bytes);
     store_relaxed(site.sampled_bytes, bytes);

@@ -28,13 +28,12 @@ class Ledger {
   bool remove(const void* pointer);
   void note_failure(size_t requested);
 
-  int64_t live_bytes() const { return load_relaxed(live_bytes_); }
+  int64_t live_bytes() const { return load_relaxed(live_) >> kCountBits; }
+  int64_t live_blocks() const { return load_relaxed(live_) & kCountMask; }
   // All bytes that were ever allocated. Threads that allocate at once may lose a few.
   int64_t turnover() const { return load_relaxed(turnover_); }
   // It changes with each new peak.
   uint32_t peak_number() const { return load_relaxed(peak_number_); }
-  // As of the last `sample`.
-  int64_t sampled_blocks() const { return sampled_blocks_; }
   // A live block's stack, and whether it was already live at the peak.
   std::optional<std::pair<StackId, bool>> look_up(const void* pointer) const;
   // Adds a row to the table "memory".
@@ -46,18 +45,23 @@ class Ledger {
 
  private:
   static constexpr size_t kScalarBytes = 64;
+  // A total has its bytes above its number of blocks, so that one atomic addition changes both.
+  static constexpr int kCountBits = 22;
+  static constexpr uint64_t kCountMask = (uint64_t{1} << kCountBits) - 1;
 
   struct Site;
   // Its id in `sites_`.
   RecordId site_of(StackId stack);
   RecordId current_site();
+  void save_for_peak(Site& site);
   void change(Site& site, int64_t bytes, int32_t blocks);
+  void update_site_without_stack();
   void note_peak(int64_t live, StackId stack);
   template <class Visit>
   void each_site(Visit&& visit);
 
-  // Every allocation touches these, so they lie together.
-  int64_t live_bytes_ = 0;
+  // A block without a stack touches only these, which fill one cache line, and its entry.
+  alignas(64) uint64_t live_ = 0;
   int64_t turnover_ = 0;
   int64_t high_since_level_ = 0;
   int64_t next_peak_ = 0;  // more than this makes a new peak
@@ -65,13 +69,13 @@ class Ledger {
   bool wants_scalars_ = false;
   bool wants_lines_ = true;
   BlockTable blocks_;
-  Ring& sites_;
 
+  uint64_t live_with_stack_ = 0;
+  Ring& sites_;
   Ring& levels_;
   Ring& peak_;
   Ring& failures_;
   IdCache site_ids_;
-  int64_t sampled_blocks_ = 0;
   // By the addresses in the frames alone, which freed code can pass on. So each sample clears it.
   uint64_t recent_sites_[1024] = {};
 };

@@ -53,7 +53,7 @@ class Allocations(Source):
             max(self._log.outside.rises, self._log.holes.rises) >= _RISES_TO_WANT_SCALARS
         )
         ledger.want_scalars(wants_scalars)
-        piles_up = self.tensors.block_count.piles_up(ledger.sampled_blocks)
+        piles_up = self.tensors.block_count.piles_up(ledger.live_blocks)
         ledger.want_lines(piles_up or wants_scalars or turn < 0)
         if turn < 0:
             ledger.log_level()
