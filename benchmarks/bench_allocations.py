@@ -15,7 +15,7 @@ import rankscope
 from rankscope import sessions
 from rankscope._native import allocations
 
-ROUNDS = 800
+ROUNDS = 1200
 SETTLING_STEPS = 100
 WORKERS = 8
 WORKER_SECONDS = 3

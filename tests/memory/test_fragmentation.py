@@ -22,8 +22,8 @@ def train(name, size, steps=80):
         blocks = [block(size)]
         for step in range(1, steps):
             if name == "ran_out" and step == 2:
-                mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-                resource.setrlimit(resource.RLIMIT_AS, (mapped + (90 << 20), -1))
+                mapped = int(open("/proc/self/statm").read().split()[5]) * resource.getpagesize()
+                resource.setrlimit(resource.RLIMIT_DATA, (mapped + (90 << 20), -1))
             blocks.append(block(size + step * 4096))  # too large for all the holes...
             if name != "kept":
                 # ...which cannot merge, since the start of each block stays in use.

@@ -3,11 +3,15 @@
 import re
 
 import pytest
+from support.effort import scaled
 from support.jobs import run_script
 
 import rankscope
 from rankscope.core.model.tables import HOST_DEVICE
 from rankscope_sanitizer.memory.overview import memory_overview
+
+LAPS = scaled(20, 100)
+LONG_RUN = 520 * LAPS
 
 JOB = """
 import collections, gc, os, random, threading, weakref
@@ -116,7 +120,7 @@ def wrapped():
     kept = []
     os.environ["RANKSCOPE_DUMP_MIB"] = "2"
     with rankscope.profile("dumps/wrapped", detail="off") as recording:
-        for step in range(52_000):
+        for step in range(LONG_RUN):
             with rankscope.span("one"), rankscope.span("two"), rankscope.span("3"):
                 with rankscope.span("four"):
                     kept.append(torch.empty(64 * KIB))  # for a long time
@@ -184,7 +188,8 @@ for scenario in (graph, attribute, cycle, concatenation, every_tenth_step, on_a_
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    job = run_script(tmp_path_factory.mktemp("leaks"), JOB)
+    source = JOB.replace("LONG_RUN", str(LONG_RUN))
+    job = run_script(tmp_path_factory.mktemp("leaks"), source, env={"RANKSCOPE_DISABLE": "watcher"})
     assert job.status == 0, job.stderr
     return job
 
@@ -224,9 +229,9 @@ def test_the_onset_the_caller_and_the_time_left_are_given(job):
     assert re.search(r"At this rate the remaining .* will last about", finding.evidence[-1])
 
 
-def test_a_leak_is_still_pinned_after_the_rings_have_wrapped_100_times(job):
+def test_a_leak_is_still_pinned_after_the_rings_have_wrapped_many_times(job):
     rank = scenario(job, "wrapped").load().ranks[0]
-    assert 100 * max(len(rank.steps), len(rank.memory), len(rank.spans) / 4) <= 52_000
+    assert LAPS * max(len(rank.steps), len(rank.memory), len(rank.spans) / 4) <= LONG_RUN
     finding = only_leak(job, "wrapped")
     assert finding.locations[0].line == job.line("# for a long time")
     assert (finding.step, "64.0 KiB of tensors a step" in finding.summary) == (1, True)
@@ -292,7 +297,7 @@ def test_the_overview_covers_the_whole_run(job):
     run = rankscope.load(job.dumps / "wrapped")
     overview = memory_overview(run, run.ranks[0])
     tensors, *others = overview.curves
-    assert (tensors.steps[0], tensors.steps[-1]) == (1, 52_000)
+    assert (tensors.steps[0], tensors.steps[-1]) == (1, LONG_RUN)
     assert (tensors.values == tensors.steps * 65536).all()
     assert [one.name for one in others] == ["resident", "shared memory", "descriptors", "threads"]
     assert overview.lines[0].bytes_per_step == 65536

@@ -1,13 +1,16 @@
 """Peaks of host memory, beside what torch.profiler finds for the same steps."""
 
 import json
+import re
 
 import numpy as np
 import pytest
+from support.command_line import rankscope_cli
 from support.jobs import run_script
 
 import rankscope
 from rankscope_profiler.summary.memory import memory_figures, memory_with_peaks
+from rankscope_sanitizer.memory.overview import memory_overview
 
 MIB = 1 << 20
 
@@ -163,8 +166,6 @@ def test_weights_from_before_the_recording_and_stale_gradients_count(job):
 
 
 def test_an_ordinary_step_walks_the_stack_only_for_large_blocks(job):
-    from rankscope_sanitizer.memory.overview import memory_overview
-
     run = rankscope.load(job.dumps / "small")
     lines = memory_overview(run, run.ranks[0]).lines
     assert {line.frame and line.frame.line: line.bytes for line in lines} == {
@@ -172,3 +173,16 @@ def test_an_ordinary_step_walks_the_stack_only_for_large_blocks(job):
         None: 1024,
     }
     assert memory_figures(run.ranks[0]).allocated_bytes == (4 << 16) + 1024
+
+
+def test_summary_and_diff_name_the_holders(job):
+    before, after = job.dumps / "in_optimizer", job.dumps / "late"
+    summary = rankscope_cli("summary", after).stdout
+    assert "The peak was 49.0 MiB, in step 34 (forward)." in summary
+    line = rf"activations +job.py:{job.line('# activations')} in forward"
+    assert re.search(rf"24.0 MiB +49% +{line}", summary)
+    diff = rankscope_cli("diff", before, after).stdout
+    assert "The peak moved from optimizer to forward." in diff
+    assert re.search(rf"\+24.0 MiB +0 B +24.0 MiB +{line}", diff)
+    unchanged = rankscope_cli("diff", after, after, "--json").json()["memory_holders"]
+    assert (unchanged["roles"], unchanged["lines"]) == ([], [])

@@ -21,6 +21,8 @@ from rankscope_profiler.summary.peak_shares import (
 
 _MOST_LINES = 50
 _ENGINE = "_engine_run_backward"
+_FIRST_STRETCH = "start-up or forward"
+_PHASES_WITH_GRAPH = ("forward", "backward", _FIRST_STRETCH, None)
 _SPAN_PHASES = {SpanKind.OPTIMIZER: "optimizer", SpanKind.DATA_LOADER: "data"}
 _PART_PHASES: dict[int, str] = {
     StepPart.FORWARD: "forward",
@@ -86,7 +88,7 @@ def peaks_of(run: Run, rank: Rank) -> list[Peak]:
             share_out_host(shares, rank, row, holders, in_backward=phase == "backward")
         else:
             phase = _phase_on_device(run, rank, row)
-            share_out_device(shares, rank, row)
+            share_out_device(shares, rank, row, has_graph=phase in _PHASES_WITH_GRAPH)
         peaks.append(_described(run, row, phase, shares))
     return peaks
 
@@ -116,7 +118,7 @@ def _phase_on_host(run: Run, rank: Rank, peak: np.void, holders: Rows) -> str:
 
 def _phase_on_device(run: Run, rank: Rank, peak: np.void) -> str | None:
     if peak["part"] == StepPart.BEFORE_FIRST_READING:
-        return "start-up or forward"
+        return _FIRST_STRETCH
     rows = phases(run)[rank.number]
     rows = rows[(rows["start"] < peak["time"]) & (rows["end"] > peak["earliest"])]
     names = [phase.label for phase in (Phase.EVALUATION, Phase.CHECKPOINT) if phase in rows["kind"]]

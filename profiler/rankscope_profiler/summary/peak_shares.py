@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rankscope.core.model.memory_roles import Role, StepPart
+from rankscope.core.model.memory_roles import Role
 from rankscope.core.model.memory_tables import ROLES
 from rankscope.core.model.run import Rank
 from rankscope.core.model.tables import HOST_DEVICE, Rows
@@ -83,18 +83,19 @@ def _held_at_peak(rank: Rank, peak: np.void, holders: Rows) -> dict[int, _Held]:
     return held_by
 
 
-def share_out_device(shares: Shares, rank: Rank, peak: np.void) -> None:
+def share_out_device(shares: Shares, rank: Rank, peak: np.void, *, has_graph: bool) -> None:
+    """An estimate, from what was counted in the peak's step and from the largest graph."""
     rows = roles_on(rank, int(peak["device"]))
-    absent = {
-        Role.GRADIENTS: not peak["has_gradients"],
-        Role.OPTIMIZER_STATE: not peak["has_optimizer_state"],
-        # The graph is gone by then, or has mostly made way for the gradients.
-        Role.ACTIVATIONS: peak["part"] == StepPart.OPTIMIZER,
-    }
-    for role in Role:
-        of_role = rows[:0] if absent.get(role) else rows[rows["role"] == role]
+    roles = [Role.WEIGHTS]
+    if peak["has_optimizer_state"]:
+        roles.append(Role.OPTIMIZER_STATE)
+    if peak["has_gradients"]:  # then a part of the graph may be gone, and all that lasts is there
+        roles += [Role.GRADIENTS, Role.OTHER]
+    if has_graph:
+        roles.append(Role.ACTIVATIONS)
+    for role in dict.fromkeys([*roles, Role.OTHER]):
+        of_role = rows[rows["role"] == role]
         total = int(of_role["bytes"].sum())
-        # The graph was measured in another step, or a part of it had been freed.
         scale = min(1, shares.rest / total) if total > 0 else 0
         for stack, size, blocks in of_role[["stack", "bytes", "blocks"]].tolist():
             shares.give(stack, role, int(size * scale), blocks)

@@ -104,7 +104,8 @@ def _finding(leaks: Sequence[Leak]) -> Finding:
 
 def _locations(leaks: Sequence[Leak], worst: Leak) -> tuple[Location, ...]:
     first = {leak.rank.number: leak.stack for leak in leaks}
-    callers = {rank: wording.calling_stack(stack) for rank, stack in first.items()}
+    with_lines = [leak for leak in leaks if leak.lines or leak.small_tensors]
+    callers = {leak.rank.number: wording.calling_stack(leak.stack) for leak in with_lines}
     suspects = [*worst.sums, *worst.objects][: wording.MOST_LINES]
     piling = [{worst.rank.number: stack} for stack in suspects]
     lines = [*worst.lines, *worst.small_tensors][1 : wording.MOST_LINES]

@@ -1,6 +1,7 @@
 """Counts the bytes of weights, gradients and optimizer state, and of saved activations."""
 
 import collections
+import itertools
 import sys
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from rankscope.core.capture.session import Session
 
 _COLUMNS = "bytes:i8,blocks:i8,peak_bytes:i8,unseen_bytes:i8,stack:stack,device:i4,role:u1,step:i4"
+_MOST_NODES = 100_000
+_WEIGHTS_TO_ASK = 32
 _SCALAR_BYTES = 64  # as in native/allocations/ledger.h, which does not see these either
 
 
@@ -75,8 +78,9 @@ class Census:
         tally, walk = _Tally(_Amounts), GraphWalk()
         with self._torch._C.DisableTorchFunction():
             counted = set(self._state())
+            nodes = itertools.islice(walk.new_nodes(roots), _MOST_NODES)
             # The first node to save a tensor is the nearest to the line that made it.
-            for node in sorted(walk.new_nodes(roots), key=lambda node: node._sequence_nr()):
+            for node in sorted(nodes, key=lambda node: node._sequence_nr()):
                 for storage in storages_in(list(walk.saved_by(node))):
                     if storage.device_number != HOST_DEVICE and storage not in counted:
                         counted.add(storage)
@@ -86,7 +90,8 @@ class Census:
 
     def has_gradients(self) -> bool:
         with self._torch._C.DisableTorchFunction():
-            return any(_gradient_of(weight) is not None for weight in self._trained_weights())
+            weights = itertools.islice(self._trained_weights(), _WEIGHTS_TO_ASK)
+            return any(_gradient_of(weight) is not None for weight in weights)
 
     def _state(self) -> dict[Storage, Role]:
         weights = list(self._trained_weights())

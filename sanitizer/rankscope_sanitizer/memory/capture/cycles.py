@@ -14,9 +14,10 @@ _MOST_ANCESTORS = 2000
 class Unnamed:
     def __init__(self, named: Container[int]) -> None:
         everything = _all_but_tuples()
-        self.objects = {id(one): one for one in everything if id(one) not in named}
-        # The list is among its own items: a cycle that would hold them all.
-        self.objects.pop(id(everything), None)
+        self.objects = {id(value): value for value in everything if id(value) not in named}
+        # These are among the items too: cycles that would hold them all until the next collection.
+        for ours in (everything, self):
+            self.objects.pop(id(ours), None)
         everything.clear()
         self._referrers: dict[int, list[int]] = {}
         for key, parent in self.objects.items():
@@ -45,10 +46,13 @@ class Unnamed:
 def _all_but_tuples() -> list[object]:
     # Holding a tuple that another thread is still filling raises SystemError in that thread.
     # These iterators all run within the one call to `list`, so no other thread runs meanwhile.
-    everything = itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()]))
-    objects, again = itertools.tee(everything)
-    wanted = map(operator.is_not, map(type, again), itertools.repeat(tuple))
-    return list(itertools.compress(objects, wanted))
+    # Not with `tee`, whose buffers would hold themselves and, with that, every object.
+    everything: list[object] = []
+    fill = map(everything.extend, itertools.starmap(gc.get_objects, [()]))
+    is_wanted = map(operator.is_not, map(type, everything), itertools.repeat(tuple))
+    wanted = itertools.compress(everything, is_wanted)
+    clear = itertools.starmap(everything.clear, [()])
+    return list(itertools.chain(filter(None, fill), wanted, filter(None, clear)))
 
 
 def _through_tuples(parent: object, depth: int = 4) -> Iterator[object]:

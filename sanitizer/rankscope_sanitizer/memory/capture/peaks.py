@@ -1,10 +1,10 @@
-"""Follows a step through its passes, to say what held the memory at its peak and what it costs."""
+"""Follows some steps through their passes: when memory peaks, and how much each pass allocates."""
 
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-from rankscope.core.capture.source import Source, forwarding
+from rankscope.core.capture.source import Source
 from rankscope.core.capture.steps import OptimizerCalls
 from rankscope.core.capture.wrappers import wrap
 from rankscope.core.model.memory_roles import StepPart
@@ -84,6 +84,8 @@ class PeakMemory(Source):
         self._backward_turnover += self._turnover() - turnover_before
 
     def _after_optimizer(self, optimizer: Any) -> None:
+        if not self._is_measured and self._peaks() == self._counted_peaks:
+            return
         if id(optimizer) not in self._census.optimizers:
             self._census.optimizers[id(optimizer)] = optimizer
             self._counted_peaks = None
@@ -96,7 +98,7 @@ class PeakMemory(Source):
 
     def _after_step(self, _: int) -> None:
         if self._is_measured:
-            self._read(StepPart.UNKNOWN)
+            self._read_at_end_of_step()
             self._log.step_turnover = self._turnover() - self._turnover_at_start
             self._log.backward_turnover = self._backward_turnover if self._has_passes else -1
         self._count_new_peak()
@@ -113,7 +115,7 @@ class PeakMemory(Source):
             self._steps += 1
             self._count_new_peak()
         self._was_sampled = True
-        self._read(StepPart.UNKNOWN)
+        self._read_at_end_of_step()
         readings = self._devices.latest
         blocks = [reading.blocks for reading in readings.values()]
         self._log.device_blocks = sum(blocks) if blocks and min(blocks) >= 0 else -1
@@ -127,13 +129,17 @@ class PeakMemory(Source):
 
     def _count_new_peak(self) -> None:
         """In the peak's own step or not at all: a later one has other gradients."""
-        peaks = self._ledger and self._ledger.peak_number, self._devices.rises
+        peaks = self._peaks()
         if peaks == self._counted_peaks:
             return
         if self._census_pace.is_due(self._steps) or self._counted_peaks is None:
             self._take_census()
             self._census_pace.taken(self._steps - 1)  # a second one in this step is due as well
         self._counted_peaks = peaks
+
+    def _peaks(self) -> tuple[int, int]:
+        """It changes with each new peak."""
+        return self._ledger.peak_number if self._ledger else 0, self._devices.rises
 
     def _take_census(self) -> None:
         allocated = {device: reading.allocated for device, reading in self._devices.latest.items()}
@@ -150,10 +156,13 @@ class PeakMemory(Source):
         """A job that resets its counters would otherwise take the peak of unread steps with it."""
         read = self.guard(lambda *_, **__: self._read(StepPart.UNKNOWN))
         for name in (device_type, "accelerator"):
-            module = getattr(self._torch, name, None)
-            reset = vars(module).get("reset_peak_memory_stats") if module else None
-            if callable(reset):
-                self.patch(module, "reset_peak_memory_stats", forwarding(reset, read))
+            if module := getattr(self._torch, name, None):
+                wrap(self, module, "reset_peak_memory_stats", read)
+
+    def _read_at_end_of_step(self) -> None:
+        """Unless the job counts its own steps, only further optimizers can follow the first."""
+        is_known = self._is_measured and self._has_counted and not self.session.counts_own_steps
+        self._read(StepPart.OPTIMIZER if is_known else StepPart.UNKNOWN)
 
     def _read(self, part: StepPart) -> None:
         if self._devices.latest:
