@@ -7,10 +7,10 @@ from typing import Any
 from rankscope import catalog
 from rankscope.core.dump.reader import OtherAttempt, run_of
 from rankscope.core.model.analyzer import Analyzer
-from rankscope.core.model.finding import Finding, Kind, Machine, as_json, urgency
+from rankscope.core.model.finding import Finding, Focus, Kind, Machine, as_json, urgency
 from rankscope.core.model.outcome import EarlierFailure, outcome_of
 from rankscope.core.model.process import Process
-from rankscope.core.model.run import Run
+from rankscope.core.model.run import Gap, Run
 from rankscope.core.text import capitalized, counted, name_ranks
 from rankscope_flight_recorder.earlier import with_earlier_mismatches
 from rankscope_flight_recorder.readers.logs import job_findings
@@ -73,19 +73,21 @@ def _other_attempts(run: Run) -> Iterator[Finding]:
         )
         name = f"Attempt {other.number}" if other.number else "An earlier attempt"
         advice = f"--attempt {other.number} reads it." if other.number and errors else ""
-        yield Finding(Kind.GAP, f"{name}, started {other.started}, {outcome}", advice=advice)
+        focus = Focus(attempt=other.number, failure=errors[0].kind if errors else None)
+        summary = f"{name}, started {other.started}, {outcome}"
+        yield Finding(Kind.GAP, summary, advice=advice, _focus=focus)
 
 
 def _gaps(run: Run) -> list[Finding]:
-    ranks_with: dict[tuple[str, str], set[int]] = {}
+    ranks_with: dict[Gap, set[int]] = {}
     for gap in run.gaps:
-        ranks = ranks_with.setdefault((gap.text, gap.advice), set())
+        ranks = ranks_with.setdefault(dataclasses.replace(gap, rank=None), set())
         ranks.update([] if gap.rank is None else [gap.rank])
     if run.missing_ranks:
-        ranks_with["no record in this input", ""] = set(run.missing_ranks)
-    return [
-        Finding(
-            Kind.GAP, capitalized(f"{name_ranks(ranks)}: {text}" if ranks else text), advice=advice
-        )
-        for (text, advice), ranks in ranks_with.items()
-    ]
+        ranks_with[Gap("no record in this input")] = set(run.missing_ranks)
+    findings = []
+    for gap, ranks in ranks_with.items():
+        summary = capitalized(f"{name_ranks(ranks)}: {gap.text}" if ranks else gap.text)
+        focus = Focus(attempt=gap.attempt, failure=Kind.CRASH if gap.has_crashed else None)
+        findings.append(Finding(Kind.GAP, summary, advice=gap.advice, _focus=focus))
+    return findings

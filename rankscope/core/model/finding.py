@@ -72,6 +72,10 @@ class Focus(NamedTuple):
     seq: int | None = None
     cycle: tuple[int, ...] = ()
     """Each of these ranks waits for the next, and the last for the first."""
+    attempt: int | None = None
+    """The other attempt in the input that a gap tells of, as `--attempt` numbers it."""
+    failure: Kind | None = None
+    """What ended that attempt."""
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,9 @@ class Gap:
     text: str
     rank: int | None = None
     advice: str = ""
+    attempt: int | None = None
+    """If the gap is another attempt in the input, its number."""
+    has_crashed: bool = False
 
 
 class Facts:
