@@ -38,9 +38,14 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
 
-        def measure(*sanitize: str, peer: Callable = contextlib.nullcontext) -> Callable[[], float]:
+        def measure(
+            *sanitize: str, peer: Callable = contextlib.nullcontext, detail: str = "off"
+        ) -> Callable[[], float]:
+            # A dump has room for the values only if they are asked for when it is made.
+            dumps = os.path.join(folder, "-".join(("with", *sanitize)))
+
             def seconds() -> float:
-                with rankscope.profile(folder, sanitize=sanitize, detail="off"), peer():
+                with rankscope.profile(dumps, sanitize=sanitize, detail=detail), peer():
                     step()
                     return step_seconds(step, 2)
 
@@ -54,11 +59,13 @@ def main() -> None:
             drift=measure("drift"),
             race=measure("race"),
             resources=measure("resources"),
+            training=measure("training"),
+            hashes=measure("hashes", detail="always"),
             anomaly=measure(peer=torch.autograd.detect_anomaly),
             mode=measure(peer=PassThrough),
         )
-        rank = rankscope.load(folder).ranks[0]
-        broken = [note.data["text"] for note in rank.notes if note.kind == "gap"]
+        runs = [rankscope.load(dumps) for dumps in os.scandir(folder)]
+        broken = [gap.text for run in runs for gap in run.gaps]
         assert not broken, broken
 
     report("a recorded step", f"{sorted(times['plain'])[ROUNDS // 2] * 1e3:.1f} ms")
@@ -66,6 +73,8 @@ def main() -> None:
         ("the noise: a recorded step / another", "control", "plain", None),
         ("drift / a recorded step", "drift", "plain", 1.05),
         ("resources / a recorded step", "resources", "plain", 1.05),
+        ("training / a recorded step", "training", "plain", 1.03),
+        ("hashes, with every step detailed / a recorded step", "hashes", "plain", 1.25),
         ("nan / a recorded step", "nan", "plain", None),
         ("nan / detect_anomaly", "nan", "anomaly", 1.0),
         ("race / a recorded step", "race", "plain", None),

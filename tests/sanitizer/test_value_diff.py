@@ -73,12 +73,7 @@ def test_what_changes_no_result_is_no_divergence(cases, case, steps):
 
 
 def test_a_rank_that_only_receives_the_difference_is_no_culprit(cases):
-    first, second = [
-        *sorted(
-            cases.folder.glob("extra_operator/dumps/*rank0*"),
-            key=lambda path: path.stat().st_mtime_ns,
-        )
-    ]
+    first, second = sorted(cases.folder.glob("extra_operator/dumps/*/*rank0*"))
     finding, gap = compare_values(rankscope.load(first), rankscope.load(second)).findings
     assert (finding.culprits, finding.step, finding.cause) == ((), 2, None)
     assert gap.summary.startswith("Rank 1: not compared")

@@ -12,6 +12,7 @@ import runpy
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -93,16 +94,22 @@ def main():
     _import_what_ranks_need()
     gc.freeze()  # or each rank would copy the whole heap at its first collection
     wanted = os.environ.get("CASES", "").split()  # to debug a few
+    batches = {}
     for name, case in cases.items():
         if hasattr(case, "sanitize") and (not wanted or name in wanted):
             folder = Path(name).resolve()
             folder.mkdir()
-            try:
-                for arguments in [(False,), (True,)] if case.twice else [()]:
-                    job = case, folder, arguments
-                    mp.start_processes(_run_rank, job, case.ranks, start_method="fork")
-            except Exception as error:
-                (folder / "failure").write_text(str(error))
+            (folder / "failure").write_text("an earlier case of its processes failed")
+            # A fork costs more than most cases, so a file may let them follow each other.
+            key = case.ranks, None if cases.get("SHARE_PROCESSES") else name
+            batches.setdefault(key, []).append((case, folder))
+    for (count, _), batch in batches.items():
+        try:
+            mp.start_processes(_run_batch, (batch,), count, start_method="fork")
+        except Exception as error:
+            for _, folder in batch:
+                if (folder / "failure").exists():
+                    (folder / "failure").write_text(str(error))
 
 
 def _import_what_ranks_need():
@@ -113,13 +120,23 @@ def _import_what_ranks_need():
     shutil.rmtree("warm-up")
 
 
+def _run_batch(rank, batch):
+    for case, folder in batch:
+        for arguments in [(False,), (True,)] if case.twice else [()]:
+            with mock.patch.dict(os.environ, RANK=str(rank), WORLD_SIZE=str(case.ranks)):
+                _run_rank(rank, case, folder, arguments)
+            gc.collect()
+        if rank == 0:
+            (folder / "failure").unlink()
+
+
 def _run_rank(rank, case, folder, arguments):
     import torch
     import torch.distributed as dist
 
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(case.ranks))
     sanitize = sys.argv[2].split(",") if case.sanitize is None else case.sanitize
-    with rankscope.profile(folder / "dumps", sanitize=sanitize, detail=case.detail):
+    dumps = folder.joinpath("dumps", *map(str, arguments))
+    with rankscope.profile(dumps, sanitize=sanitize, detail=case.detail):
         store = f"file://{folder}/store{sum(arguments)}"
         dist.init_process_group("gloo", store, rank=rank, world_size=case.ranks)
         torch.manual_seed(0)

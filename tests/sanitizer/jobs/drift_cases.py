@@ -12,6 +12,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import rankscope.sessions
 from rankscope_sanitizer.drift.capture.checksums import Checksums
 
+SHARE_PROCESSES = True
+
 
 def network(*middle):
     first = nn.Linear(8, 8)  # <- other_seed

@@ -16,6 +16,8 @@ from torch.utils._pytree import tree_leaves
 
 import rankscope.sessions
 
+SHARE_PROCESSES = True
+
 pair = ranks(2, detail="always", twice=True)
 alone = ranks(1, detail="always", twice=True)
 without_hashes = ranks(2, sanitize=["training"], twice=True)

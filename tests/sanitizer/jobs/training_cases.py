@@ -18,6 +18,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import rankscope.sessions
 
+SHARE_PROCESSES = True
+
 
 def network(*middle):
     return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), *middle, nn.Linear(16, 2))
