@@ -54,16 +54,14 @@ bool is_on_host(uintptr_t tensor, Operand& operand) {
   return tensor && describe_tensor(tensor, Use::kRead, operand) == Found::kPlain && operand.on_host;
 }
 
-// None for what is not in host memory.
-nb::list norms_and_checksums(const std::vector<uintptr_t>& tensors) {
-  nb::list measures;
-  for (const uintptr_t tensor : tensors) {
+// (-1, 0) for what is not in host memory.
+std::vector<std::pair<double, uint32_t>> norms_and_checksums(
+    const std::vector<uintptr_t>& tensors) {
+  std::vector<std::pair<double, uint32_t>> measures(tensors.size(), {-1, 0});
+  for (size_t index = 0; index < tensors.size(); ++index) {
     Operand operand;
-    if (is_on_host(tensor, operand)) {
-      measures.append(nb::make_tuple(norm(operand), checksum(operand, false)));
-    } else {
-      measures.append(nb::none());
-    }
+    if (is_on_host(tensors[index], operand))
+      measures[index] = {norm(operand), checksum(operand, false)};
   }
   return measures;
 }

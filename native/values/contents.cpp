@@ -57,22 +57,29 @@ constexpr size_t kLanes = 32, kBlockBytes = kLanes * sizeof(uint32_t);
 using Lanes = std::array<uint32_t, kLanes>;
 
 // One to one in each argument, so a single changed word always changes the sum.
-[[gnu::always_inline]] inline uint32_t stir(uint32_t state, uint32_t word) {
-  const uint32_t sum = state + word;
-  return (sum << 13 | sum >> 19) * 0x9E3779B1u;
+template <class Words>
+[[gnu::always_inline]] inline void stir(Words& state, const Words& words) {
+  const Words sum = state + words;
+  state = (sum << 13 | sum >> 19) * 0x9E3779B1u;
 }
 
 // Only whole blocks.
 RANKSCOPE_WIDE_VECTORS void absorb(Lanes& state, const char* data, size_t bytes) {
-  Lanes lanes = state;
-  const char* const end = data + bytes;
-  for (; static_cast<size_t>(end - data) >= kBlockBytes; data += kBlockBytes) {
-#pragma GCC unroll 1  // unrolled, it is no longer vectorized
-    for (size_t lane = 0; lane < kLanes; ++lane) {
-      lanes[lane] = stir(lanes[lane], field_at<uint32_t>(data, lane * sizeof(uint32_t)));
+  // Written as vectors, since the compiler keeps an array of lanes in memory at a third of the
+  // speed.
+  using Vector = uint32_t __attribute__((vector_size(32)));
+  constexpr size_t kVectors = kBlockBytes / sizeof(Vector);
+  Vector lanes[kVectors];
+  std::memcpy(lanes, state.data(), sizeof lanes);
+  for (const char* const end = data + bytes; data < end; data += kBlockBytes) {
+#pragma GCC unroll 8
+    for (size_t index = 0; index < kVectors; ++index) {
+      Vector words;
+      std::memcpy(&words, data + index * sizeof words, sizeof words);
+      stir(lanes[index], words);
     }
   }
-  state = lanes;
+  std::memcpy(state.data(), lanes, sizeof lanes);
 }
 
 // Takes bytes in pieces of any size, and gives the same for the same bytes.
@@ -96,7 +103,7 @@ class Hasher {
     std::memset(buffer_ + held_, 0, padding);
     absorb(lanes_, buffer_, held_ + padding);
     uint32_t sum = 0;
-    for (const uint32_t lane : lanes_) sum = stir(sum, lane);
+    for (const uint32_t lane : lanes_) stir(sum, lane);
     return sum;
   }
 

@@ -68,8 +68,30 @@ template <class Element>
   return sum;
 }
 
-RANKSCOPE_WIDE_VECTORS double squares(const ElementType& type, const char* data, size_t bytes) {
+// Three times as fast as in doubles, and as exact as the result is stored. It may overflow.
+[[gnu::always_inline]] inline double squares_of_floats(const char* data, size_t bytes) {
+  using Vector = float __attribute__((vector_size(32)));
+  constexpr size_t kVectors = 4, kChunk = 64 * kVectors * sizeof(Vector);
   double sum = 0;
+  for (; bytes >= kChunk; bytes -= kChunk) {
+    Vector lanes[kVectors] = {};
+    for (const char* const end = data + kChunk; data < end; data += sizeof lanes) {
+#pragma GCC unroll 4
+      for (size_t index = 0; index < kVectors; ++index) {
+        Vector values;
+        std::memcpy(&values, data + index * sizeof values, sizeof values);
+        lanes[index] += values * values;
+      }
+    }
+    const Vector total = lanes[0] + lanes[1] + lanes[2] + lanes[3];
+    for (size_t lane = 0; lane < sizeof total / sizeof(float); ++lane) sum += total[lane];
+  }
+  return sum + squares_as<float>(data, bytes);
+}
+
+RANKSCOPE_WIDE_VECTORS double squares(const ElementType& type, const char* data, size_t bytes) {
+  double sum = type.float_bytes == 4 ? squares_of_floats(data, bytes) : 0;
+  if (sum > 1e-30 && !std::isinf(sum)) return sum;
   with_element(type, [&](auto element) __attribute__((always_inline)) {
     sum = squares_as<decltype(element)>(data, bytes);
   });

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from support.effort import scaled
 from support.torch_release import needs_fsdp2
 from support.value_cases import Cases
 
@@ -86,7 +87,8 @@ def test_one_flipped_bit_is_traced_to_its_operator_rank_and_step(cases):
         (finding,) = compare_values(clean, rankscope.load(cases.folder / f"flips/{trial}")).findings
         assert (finding.cause, finding.culprits, finding.step) == ("operator", (rank,), step), trial
         assert finding.summary.startswith(f"The operator {operator} "), trial
-    assert len(planted) == 100 and len({operator for operator, *_ in planted}) > 12
+    assert len(planted) == scaled(12, 100)
+    assert len({operator for operator, *_ in planted}) > scaled(4, 12)
 
 
 def test_the_command_tells_by_its_status(cases, capsys):

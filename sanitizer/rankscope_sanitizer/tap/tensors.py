@@ -40,12 +40,9 @@ def local_part(tensor: Any) -> Any:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def gradient_of(parameter: Any) -> Any:
-    """Its local part, if it has one. Asking any other tensor than a leaf would warn."""
-    gradient = parameter.grad if parameter.is_leaf else None
-    if gradient is None:
-        return None
-    return gradient._values() if gradient.is_sparse else local_part(gradient)
+def plain_part(tensor: Any) -> Any:
+    """The local part of a DTensor, or the values of a sparse tensor."""
+    return tensor._values() if getattr(tensor, "is_sparse", False) else local_part(tensor)
 
 
 def address_of(tensor: Any) -> int:

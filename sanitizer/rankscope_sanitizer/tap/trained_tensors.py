@@ -21,8 +21,12 @@ class TrainedTensor(NamedTuple):
     name: str
     fetch: Callable[[], Any]
     is_buffer: bool = False
-    is_loose: bool = False
-    """An optimizer holds it, and no model does."""
+    member: models.Member | None = None
+
+    @property
+    def is_loose(self) -> bool:
+        """An optimizer holds it, and no model does."""
+        return self.member is None
 
 
 class TrainedTensors:
@@ -39,6 +43,8 @@ class TrainedTensors:
         self._heap_walks = self._steps = 0
         self._called: Callable[[], Any] = lambda: None
         self.lowest_data_parallel_rank: int | None = None
+        self.listings = 0
+        """Grows whenever the tensors may be others than before."""
 
     def present(self) -> list[tuple[TrainedTensor, Any]]:
         pairs = [(trained, trained.fetch()) for trained in self._tensors.values()]
@@ -94,6 +100,7 @@ class TrainedTensors:
     def _list_members(self) -> None:
         self._models = {name: model for name, model in self._models.items() if model() is not None}
         self._tensors.clear()
+        self.listings += 1
         listed = set()
         for model_name, model in self._models.items():
             for member in models.members_of(model()):
@@ -101,7 +108,9 @@ class TrainedTensors:
                 if id(tensor) not in listed and not torch.nn.parameter.is_lazy(tensor):
                     listed.add(id(tensor))
                     name = f"{model_name}.{member.name}"
-                    self._tensors[name] = TrainedTensor(name, member.tensor, member.is_buffer)
+                    self._tensors[name] = TrainedTensor(
+                        name, member.tensor, member.is_buffer, member
+                    )
         for optimizer in self._optimizers:
             for index, group in enumerate(optimizer.param_groups):
                 for position, tensor in enumerate(group["params"]):
@@ -111,4 +120,4 @@ class TrainedTensors:
                         fetch = functools.partial(
                             models.parameter_at, weakref.ref(optimizer), index, position
                         )
-                        self._tensors[name] = TrainedTensor(name, fetch, is_loose=True)
+                        self._tensors[name] = TrainedTensor(name, fetch)

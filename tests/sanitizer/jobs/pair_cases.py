@@ -6,6 +6,7 @@ import time
 
 import torch
 import torch.distributed as dist
+from support.effort import scaled
 from support.value_cases import ranks
 from torch import nn
 from torch.distributed import fsdp
@@ -288,7 +289,7 @@ def flips(rank):
     batches, chooser = [batch(step, rank) for step in range(3)], random.Random(16)
     run("clean", clean := Flipper())
     planted = []
-    for trial in range(100):
+    for trial in range(scaled(12, 100)):
         victim, culprit = chooser.randrange(len(clean.calls)), chooser.randrange(2)
         run(trial, Flipper(victim if rank == culprit else None, random.Random(trial)))
         planted.append((*clean.calls[victim], culprit))

@@ -19,7 +19,7 @@ from rankscope_sanitizer.tap.compiled import has_compiled_kernels
 from rankscope_sanitizer.tap.generators import generator_hashes
 from rankscope_sanitizer.tap.layout import learn_scalar_layout
 from rankscope_sanitizer.tap.operators import open_tap
-from rankscope_sanitizer.tap.tensors import gradient_of, local_part, unseen, unseen_hook
+from rankscope_sanitizer.tap.tensors import plain_part, unseen, unseen_hook
 from rankscope_sanitizer.tap.trained_tensors import TrainedTensors
 
 
@@ -91,9 +91,10 @@ class HashCheck:
             if (
                 id(tensor) in held
                 and not has_closure
-                and (gradient := gradient_of(tensor)) is not None
+                and tensor.is_leaf
+                and tensor.grad is not None
             ):
-                self._mark(SiteKind.GRADIENT, trained.name, [gradient])
+                self._mark(SiteKind.GRADIENT, trained.name, [tensor.grad])
         self._mark_state(SiteKind.STATE_BEFORE, [optimizer], held)
         settings = training_loop.settings_hash(optimizer, training_loop.options_of(optimizer))
         self._mark(SiteKind.SETTINGS, type(optimizer).__name__, key=settings)
@@ -136,4 +137,4 @@ class HashCheck:
 
 
 def _addresses(some_tensors: Iterable[Any]) -> list[int]:
-    return [local_part(tensor)._cdata for tensor in some_tensors]
+    return [plain_part(tensor)._cdata for tensor in some_tensors]

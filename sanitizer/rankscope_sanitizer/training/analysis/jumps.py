@@ -46,6 +46,9 @@ class Rises:
     def candidates(self, least: float) -> list[int]:
         """The positions of rises of at least that multiple, which are also recent records."""
         highest = np.fmax.reduce(_windows(self.values)[:, :-_BUILD_UP], 1)
+        # A loss that is mostly 0, as with a margin, must get above where it began.
+        start = np.fmax.reduce(self.values[:_FEWEST_BEFORE])
+        highest = np.where(self.usual == 0, np.fmax(highest, 2 * start), highest)
         positions: list[int] = np.flatnonzero(
             (self.rises >= least) & (self.values > highest)
         ).tolist()

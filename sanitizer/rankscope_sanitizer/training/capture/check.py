@@ -159,7 +159,7 @@ class TrainingCheck:
 
     def _backward_ends(self) -> None:
         if first_sample := self._parameters.backward_ends(self._step):
-            self._arrivals.add(first_sample.downloads, first_sample.pairs)
+            self._arrivals.add(first_sample.downloads, first_sample.collect)
         values.watch_forward(True)
 
     def _collective_begins(self, call: CollectiveCall) -> None:
@@ -175,7 +175,7 @@ class TrainingCheck:
         gradients = [
             tensor for tensor in tensors if tensor.is_floating_point() and tensor.numel() > 1
         ]
-        self._step.passes.reduced.append(Norms(gradients))
+        self._step.passes.reduced.append(Norms(dict(enumerate(gradients))))
 
     def _optimizer_begins(self, optimizer: Any, has_closure: bool) -> None:
         step = self._step

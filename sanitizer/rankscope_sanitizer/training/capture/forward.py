@@ -25,7 +25,7 @@ class Batch:
     def __init__(self, args: Any, kwargs: Any) -> None:
         tensors = _tensors_in([*args, *kwargs.values()])
         self.is_activation = any(tensor.requires_grad for tensor in tensors)
-        self.norms = Norms([local_part(tensor) for tensor in tensors], exact=True)
+        self.norms = Norms(dict(enumerate(tensors)), exact=True)
         # Beside real numbers, integers are labels or positions, and have no scale to speak of.
         has_floats = any(tensor.is_floating_point() for tensor in tensors)
         self._sizes = [
@@ -36,12 +36,12 @@ class Batch:
 
     def hash(self) -> int:
         """0 if nothing of it could be read."""
-        hashes = [digest for norm, digest in self.norms.pairs() if norm != -1]
+        hashes = [digest for norm, digest in self.norms.collect().values() if norm != -1]
         return combined_hash(hashes) if hashes else 0
 
     def rms(self) -> float:
-        pairs = zip(self.norms.pairs(), self._sizes, strict=True)
-        norm = combined_norm(norm for (norm, _), size in pairs if size)
+        pairs = zip(self.norms.collect().values(), self._sizes, strict=True)
+        norm = combined_norm([norm for (norm, _), size in pairs if size])
         return -1.0 if norm == -1 else norm / math.sqrt(self.size)
 
 

@@ -4,14 +4,14 @@ import collections
 import math
 import struct
 import zlib
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from rankscope._native import values
 from rankscope_sanitizer.tap.device_hash import device_hash, folded
-from rankscope_sanitizer.tap.tensors import Download, is_capturing
+from rankscope_sanitizer.tap.tensors import Download, is_capturing, plain_part
 
 UNKNOWN = (-1.0, 0)
 _SAMPLED = 512  # as in native/values/norms.cpp
@@ -23,42 +23,50 @@ def is_readable_on_device(tensor: Any) -> bool:
     )
 
 
-def combined_hash(hashes: Iterable[int]) -> int:
-    numbers = list(hashes)
-    return zlib.crc32(struct.pack(f"{len(numbers)}I", *numbers))
+def combined_hash(hashes: Sequence[int]) -> int:
+    return zlib.crc32(struct.pack(f"{len(hashes)}I", *hashes))
 
 
-def combined_norm(norms: Iterable[float]) -> float:
-    known = [norm for norm in norms if norm != -1]
+def combined_norm(norms: Sequence[float]) -> float:
+    known = [norm for norm in norms if norm != -1] if -1 in norms else norms
     return math.hypot(*known) if known else -1.0
 
 
 class Norms:
     """On a device, a hash is that of the norm unless it is to be `exact`, which costs more."""
 
-    def __init__(self, tensors: Sequence[Any], *, exact: bool = False) -> None:
-        measured = values.norms_and_checksums([tensor._cdata for tensor in tensors])
-        self._pairs = [pair or UNKNOWN for pair in measured]
+    def __init__(self, tensors: dict[int, Any], *, exact: bool = False) -> None:
+        measured = values.norms_and_checksums([tensor._cdata for tensor in tensors.values()])
+        self.pairs: dict[int, tuple[float, int]] = dict(zip(tensors, measured, strict=True))
+        """Each tensor's norm and hash. Those from a device are filled in by `collect`."""
         self.downloads: list[Download] = []
         self._awaited: list[tuple[list[int], Download, Download | None]] = []
-        alike = collections.defaultdict(list)
-        for index, tensor in enumerate(tensors):
-            if measured[index] is None and is_readable_on_device(tensor):
-                alike[tensor.device, tensor.dtype].append(index)
-        for indices in alike.values():
-            self._measure_on_device(indices, [tensors[index] for index in indices], exact)
+        if UNKNOWN in measured:
+            self._measure_others(tensors, exact)
 
-    def pairs(self) -> list[tuple[float, int]]:
-        """Each tensor's norm and hash, once the downloads have arrived."""
-        for indices, norms, hashes in self._awaited:
+    def collect(self) -> dict[int, tuple[float, int]]:
+        """Call it once the downloads have arrived."""
+        while self._awaited:
+            keys, norms, hashes = self._awaited.pop()
             totals = hashes.numbers() if hashes else None
             for position, norm in enumerate(norms.numbers()):
                 digest = folded(totals[position]) if totals else zlib.crc32(struct.pack("d", norm))
-                self._pairs[indices[position]] = norm, digest
-        self._awaited.clear()
-        return self._pairs
+                self.pairs[keys[position]] = norm, digest
+        return self.pairs
 
-    def _measure_on_device(self, indices: list[int], tensors: list[Any], exact: bool) -> None:
+    def _measure_others(self, tensors: dict[int, Any], exact: bool) -> None:
+        alike: dict[object, dict[int, Any]] = collections.defaultdict(dict)
+        for key, tensor in tensors.items():
+            if self.pairs[key] == UNKNOWN:
+                plain = plain_part(tensor)
+                if is_readable_on_device(plain):
+                    alike[plain.device, plain.dtype][key] = plain
+                else:
+                    self.pairs[key] = values.norms_and_checksums([plain._cdata])[0]
+        for group in alike.values():
+            self._measure_on_device(list(group), list(group.values()), exact)
+
+    def _measure_on_device(self, keys: list[int], tensors: list[Any], exact: bool) -> None:
         first = tensors[0]
         hashes = Download([device_hash(tensor) for tensor in tensors]) if exact else None
         if first.dtype in (torch.float16, torch.bfloat16):
@@ -68,7 +76,7 @@ class Norms:
         else:
             norms = torch._foreach_norm([tensor.float() for tensor in tensors], 2)
         download = Download(norms)
-        self._awaited.append((indices, download, hashes))
+        self._awaited.append((keys, download, hashes))
         self.downloads += [download, hashes] if hashes else [download]
 
 
@@ -89,55 +97,50 @@ class Scalar:
         return float(self.downloads[0].numbers()[0]) if self.downloads else self._value
 
 
-class Weight(NamedTuple):
-    sample: values.WeightSample
-    tensor: Any
-    gradient: Any
-
-
 class Updates:
     """How far weights have moved since they were last sampled, and which share of them."""
 
-    def __init__(self, weights: Sequence[Weight]) -> None:
-        self._pairs = [(-1.0, -1.0)] * len(weights)
-        self._awaited: list[tuple[list[tuple[int, values.WeightSample, int]], list[int]]] = []
+    def __init__(self, weights: dict[int, Any], samples: dict[int, values.WeightSample]) -> None:
+        self._samples = samples
+        self._pairs: dict[int, tuple[float, float]] = {}
+        self._awaited: list[tuple[Download, dict[int, int], list[int]]] = []
         self.downloads: list[Download] = []
-        on_device = collections.defaultdict(list)
-        for index, (sample, tensor, gradient) in enumerate(weights):
-            if update := sample.retake(tensor._cdata, 0 if gradient is None else gradient._cdata):
-                self._pairs[index] = update
-            elif tensor.is_floating_point() and is_readable_on_device(tensor):
-                on_device[tensor.device, tensor.dtype].append(index)
-        for indices in on_device.values():
-            pieces = [piece for index in indices for piece in _samples_of(weights[index])]
-            self.downloads.append(Download(torch.cat(pieces)))
-            sampled = [
-                (index, weights[index].sample, weights[index].tensor.numel()) for index in indices
-            ]
-            self._awaited.append((sampled, [piece.shape[0] for piece in pieces]))
+        on_device: dict[object, dict[int, tuple[Any, Any]]] = collections.defaultdict(dict)
+        for slot, weight in weights.items():
+            gradient = weight.grad if weight.is_leaf else None
+            if type(weight) is not torch.nn.Parameter:
+                weight, gradient = plain_part(weight), plain_part(gradient)
+            update = samples[slot].retake(weight._cdata, 0 if gradient is None else gradient._cdata)
+            self._pairs[slot] = update or (-1.0, -1.0)
+            if not update and weight.is_floating_point() and is_readable_on_device(weight):
+                on_device[weight.device, weight.dtype][slot] = weight, gradient
+        for group in on_device.values():
+            pieces = [piece for pair in group.values() for piece in _samples_of(*pair)]
+            self.downloads.append(download := Download(torch.cat(pieces)))
+            elements = {slot: weight.numel() for slot, (weight, _) in group.items()}
+            self._awaited.append((download, elements, [piece.shape[0] for piece in pieces]))
 
-    def pairs(self) -> list[tuple[float, float]]:
+    def collect(self) -> dict[int, tuple[float, float]]:
         """Call it once the downloads have arrived, and in the order of the steps."""
-        for download, (sampled, sizes) in zip(self.downloads, self._awaited, strict=False):
+        while self._awaited:
+            download, elements, sizes = self._awaited.pop()
             pieces = download.tensor.split(sizes)
-            for position, (index, sample, elements) in enumerate(sampled):
-                weight, gradient = pieces[2 * position : 2 * position + 2]
-                norm, moved = sample.retake(weight._cdata, gradient._cdata) or (-1.0, -1.0)
-                if norm != -1:
-                    self._pairs[index] = norm * math.sqrt(elements / weight.numel()), moved
-        self._awaited.clear()
+            for slot, weight, gradient in zip(elements, pieces[::2], pieces[1::2], strict=True):
+                update = self._samples[slot].retake(weight._cdata, gradient._cdata)
+                if update and update[0] != -1:
+                    scale = math.sqrt(elements[slot] / weight.numel())
+                    self._pairs[slot] = update[0] * scale, update[1]
         return self._pairs
 
 
-def _samples_of(weight: Weight) -> tuple[Any, Any]:
+def _samples_of(weight: Any, gradient: Any) -> tuple[Any, Any]:
     """The gradient's is empty unless its elements lie like the weight's."""
-    _, tensor, gradient = weight
-    span = tensor.numel() if tensor.untyped_storage().nbytes() >= tensor.nbytes else 1
+    span = weight.numel() if weight.untyped_storage().nbytes() >= weight.nbytes else 1
     count = min(span, _SAMPLED)
     spacing = (span // count - 1) | 1  # odd, so that it does not stay in one column
-    sample = tensor.as_strided((count,), (spacing,))
-    is_alike = gradient is not None and _layout(gradient) == _layout(tensor)
-    if is_alike and is_readable_on_device(gradient):
+    sample = weight.as_strided((count,), (spacing,))
+    is_readable = gradient is not None and is_readable_on_device(gradient)
+    if is_readable and _layout(gradient) == _layout(weight):
         return sample, gradient.as_strided((count,), (spacing,))
     return sample, sample[:0]
 

@@ -1,8 +1,6 @@
 """All that is measured in one step, and the rows that it becomes once the numbers are back."""
 
-import collections
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from rankscope_sanitizer.tap.tensors import Download
 from rankscope_sanitizer.training.capture.forward import Batch
@@ -14,19 +12,11 @@ from rankscope_sanitizer.training.capture.measures import (
     combined_hash,
     combined_norm,
 )
-from rankscope_sanitizer.training.capture.training_log import Row, as_float32
+from rankscope_sanitizer.training.capture.training_log import LARGEST_FLOAT, Row, as_float32
 from rankscope_sanitizer.training.records import StepFlag, StepRow, ValueFlag
 
-_GOT_GRADIENT, _CARRIED = ValueFlag.GOT_GRADIENT.value, ValueFlag.CARRIED.value
-_CLEARED_EARLY = ValueFlag.CLEARED_EARLY.value
-
-
-class SlotNorms(NamedTuple):
-    slots: list[int]
-    norms: Norms
-
-    def by_slot(self) -> dict[int, tuple[float, int]]:
-        return dict(zip(self.slots, self.norms.pairs(), strict=True))
+_MOST_MEASUREMENTS = 64
+_HELD, _STEPPED, _GOT_GRADIENT, _CLEARED_EARLY, _CARRIED = (flag.value for flag in ValueFlag)
 
 
 @dataclass
@@ -44,21 +34,29 @@ class Passes:
     batches: list[Batch] = field(default_factory=list)
     losses: list[Scalar] = field(default_factory=list)
     scale: Scalar | None = None
-    gradients: dict[int, SlotNorms] = field(default_factory=dict)
-    """For each slot, the measurement that holds its gradient."""
+    gradients: list[Norms] = field(default_factory=list)
+    """The latest measurement of each counts."""
     reduced: list[Norms] = field(default_factory=list)
+
+    def add_gradients(self, latest: Norms) -> None:
+        earlier = [norms for norms in self.gradients if norms.pairs.keys() - latest.pairs.keys()]
+        self.gradients = [*earlier[-_MOST_MEASUREMENTS:], latest]
 
 
 @dataclass
 class StepValues:
+    """Parameters are known by their slots."""
+
     passes: Passes = field(default_factory=Passes)
-    before: SlotNorms | None = None
-    after: SlotNorms | None = None
+    before: Norms | None = None
+    after: Norms | None = None
     updates: Updates | None = None
-    flags: dict[int, int] = field(default_factory=lambda: collections.defaultdict(int))
+    held: set[int] = field(default_factory=set)
+    cleared_early: set[int] = field(default_factory=set)
     rates: dict[int, float] = field(default_factory=dict)
-    leftovers: dict[int, list[SlotNorms]] = field(default_factory=dict)
-    """For each slot, its gradient as each backward pass began, if none found it gone."""
+    """Of those that an optimizer has stepped."""
+    leftovers: dict[int, tuple[Norms, ...]] = field(default_factory=dict)
+    """Each one's gradient as each backward pass began, if none found it gone."""
     rate: float = -1.0
     settings: int = 0
     options: int = 0
@@ -70,15 +68,16 @@ class StepValues:
 
     def downloads(self) -> list[Download]:
         passes = self.passes
-        by_slot = [self.before, self.after, *_distinct(list(passes.gradients.values()))]
-        by_slot += _distinct([norms for history in self.leftovers.values() for norms in history])
-        parts: list[Norms | Scalar | Updates | int | None] = [
+        parts: list[object] = [
+            self.before,
+            self.after,
             self.updates,
             self.state_steps,
             passes.scale,
         ]
-        parts += [*passes.losses, *passes.reduced, *(batch.norms for batch in passes.batches)]
-        parts += [measured.norms for measured in by_slot if measured]
+        parts += [*passes.losses, *passes.gradients, *passes.reduced]
+        parts += [batch.norms for batch in passes.batches]
+        parts += set().union(*self.leftovers.values())
         return [download for part in parts for download in getattr(part, "downloads", ())]
 
     def rows(self, step: int, time: int, group: int) -> tuple[StepRow, list[Row]]:
@@ -89,8 +88,8 @@ class StepValues:
         columns = list(zip(*values, strict=True)) or [()] * 11
         *_, gradients, weights, updates, _, _, gradient_hashes, before, after = columns
         losses = [loss for scalar in passes.losses if (loss := scalar.value()) is not None]
-        reduced = [pair for norms in passes.reduced for pair in norms.pairs()]
-        local_gradient = combined_norm(norm for norm, _ in reduced)
+        reduced = [pair for norms in passes.reduced for pair in norms.collect().values()]
+        local_gradient = combined_norm([norm for norm, _ in reduced])
         state_steps = self.state_steps
         row = StepRow(
             step=step,
@@ -107,7 +106,7 @@ class StepValues:
             batch_size=min(sum(batch.size for batch in passes.batches), 0xFFFFFFFF),
             batch=_batch_hash(passes.batches),
             generators=passes.generators,
-            local_hash=combined_hash(digest for _, digest in reduced),
+            local_hash=combined_hash([digest for _, digest in reduced]),
             gradient_hash=combined_hash(gradient_hashes),
             before=combined_hash(before) if self.before else 0,
             after=combined_hash(after),
@@ -133,35 +132,48 @@ class StepValues:
     def _value_rows(self, step: int, divisor: float) -> list[Row]:
         if not self.after or not self.updates:
             return []
-        before = self.before.by_slot() if self.before else {}
-        measured = [*self.passes.gradients.values()]
-        measured += [norms for history in self.leftovers.values() for norms in history]
-        tables = {id(norms): norms.by_slot() for norms in _distinct(measured)}
+        before = self.before.collect() if self.before else {}
+        updates, gradients = self.updates.collect(), {}
+        for norms in self.passes.gradients:
+            gradients.update(norms.collect())
+        carried = {slot for slot in self.leftovers if self._is_carried(slot, gradients.get(slot))}
         rows: list[Row] = []
-        for slot, (weight, after), (update, moved) in zip(
-            self.after.slots, self.after.norms.pairs(), self.updates.pairs(), strict=True
-        ):
-            flags = self.flags[slot]
-            gradient, gradient_hash = UNKNOWN
-            if norms := self.passes.gradients.get(slot):
-                gradient, gradient_hash = tables[id(norms)][slot]
-                flags |= _GOT_GRADIENT
-            else:
-                flags &= ~_CLEARED_EARLY
-            leftovers = [tables[id(norms)][slot] for norms in self.leftovers.get(slot, ())]
-            # A gradient that the job assigns, as to a master weight, need not be cleared.
-            if leftovers and min(leftovers)[0] > 0 and leftovers[-1][1] != gradient_hash:
-                flags |= _CARRIED
-            sizes = _unscaled(gradient, divisor), as_float32(weight), as_float32(update), moved
-            hashes = gradient_hash, before.get(slot, UNKNOWN)[1], after
+        for slot, (weight, after) in self.after.collect().items():
+            gradient, gradient_hash = gradients.get(slot, UNKNOWN)
+            flags = (
+                _HELD * (slot in self.held)
+                + _STEPPED * (slot in self.rates)
+                + _GOT_GRADIENT * (slot in gradients)
+                + _CLEARED_EARLY * (slot in self.cleared_early)
+                + _CARRIED * (slot in carried)
+            )
+            update, moved = updates[slot]
+            if gradient > 0:
+                gradient /= divisor
+            if not gradient + weight + update < LARGEST_FLOAT:
+                gradient, weight, update = map(as_float32, (gradient, weight, update))
+            rate, before_hash = self.rates.get(slot, -1.0), before.get(slot, UNKNOWN)[1]
             rows.append(
-                (step, slot, flags, *sizes, as_float32(self.rates.get(slot, -1.0)), *hashes)
+                (
+                    step,
+                    slot,
+                    flags,
+                    gradient,
+                    weight,
+                    update,
+                    moved,
+                    rate,
+                    gradient_hash,
+                    before_hash,
+                    after,
+                )
             )
         return rows
 
-
-def _distinct(measured: list[SlotNorms]) -> list[SlotNorms]:
-    return list({id(norms): norms for norms in measured}.values())
+    def _is_carried(self, slot: int, gradient: tuple[float, int] | None) -> bool:
+        leftovers = [norms.collect()[slot] for norms in self.leftovers[slot]]
+        # A gradient that the job assigns, as to a master weight, need not be cleared.
+        return bool(gradient and leftovers and min(leftovers)[0] > 0 and leftovers[-1] != gradient)
 
 
 def _unscaled(norm: float, divisor: float) -> float:

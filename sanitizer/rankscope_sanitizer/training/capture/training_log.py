@@ -3,6 +3,7 @@
 import array
 import collections
 import math
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,8 @@ Row = Sequence[float]
 _FIRST_STEPS = 8
 _BEFORE_A_JUMP, _AFTER_A_JUMP = 32, 12
 _MOST_OPTIONS = 64
-_LARGEST_FLOAT = 3e38
+LARGEST_FLOAT = 3e38
+_LOSS, _GRADIENT = operator.attrgetter("loss"), operator.attrgetter("gradient")
 
 
 class ThinnedRing:
@@ -34,9 +36,9 @@ class ThinnedRing:
     def write(self, step: int, rows: Sequence[Row]) -> None:
         self._steps_seen += 1
         stays = self._steps_seen <= _FIRST_STEPS and self._used < self._ring.capacity // 4
+        if not stays and step % self._stride:
+            return
         for row in rows:
-            if not stays and step % self._stride:
-                return
             if self._used < self._ring.capacity:
                 self._steps[self._used] = 0 if stays else step
                 self._used += 1
@@ -131,15 +133,14 @@ class TrainingLog:
         """Looser than the analysis, which decides."""
         if len(self._recent) < _BEFORE_A_JUMP // 2:
             return False
-        loss = max(earlier.loss for earlier in self._recent)
-        gradient = max(earlier.gradient for earlier in self._recent)
+        loss, gradient = max(map(_LOSS, self._recent)), max(map(_GRADIENT, self._recent))
         became_nan = math.isnan(row.loss) and not math.isnan(self._recent[-1].loss)
         return became_nan or row.loss > loss + 0.3 * abs(loss) or row.gradient > 3 * gradient > 0
 
 
 def as_float32(number: float) -> float:
     """`struct` refuses to pack what is too large."""
-    return math.inf if number > _LARGEST_FLOAT else number
+    return math.inf if number > LARGEST_FLOAT else number
 
 
 def _ring(
