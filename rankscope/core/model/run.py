@@ -146,8 +146,6 @@ class Run:
         self.gaps: list[Gap] = []
         self.formats: list[str] = []
         """The names of the readers that contributed."""
-        self.follows_failure = False
-        """The input is only written after a failure, so whoever waits in it waited too long."""
         self.hang_after_ns: int | None = None
         """How long a wait must last to be a hang, if the recording set that."""
         self.unplaced_endings: list[Ending] = []
