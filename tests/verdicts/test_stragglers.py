@@ -182,6 +182,31 @@ def test_work_that_nobody_waits_for_is_no_straggler():
     assert blamed(PacedRun(3, 60, program).run) == []
 
 
+def test_the_clients_of_one_server_are_compared_with_each_other():
+    def program(rank, step, slow):
+        if rank:
+            yield "work", 20 + 200 * (rank == slow), 5
+            yield Op.SEND, 6, 0
+            yield Op.RECV, 7, 0
+        else:
+            yield from ((Op.RECV, 8, client) for client in (1, 2, 3))
+            yield "work", 100, 9
+            yield from ((Op.SEND, 10, client) for client in (1, 2, 3))
+
+    assert blamed(PacedRun(4, 30, lambda rank, step: program(rank, step, None)).run) == []
+    assert blamed(PacedRun(4, 30, lambda rank, step: program(rank, step, 2)).run) == [(2,)]
+
+
+@pytest.mark.parametrize(("callers", "expected"), [(["learn"], []), (["act", "launch"], [(0,)])])
+def test_roles_differ_by_who_calls_a_shared_function_but_not_by_who_launched(callers, expected):
+    run = data_parallel(every(1, 0))
+    for rank in run:
+        names = ["sync", *(["act"] if rank.number else callers)]
+        stack = tuple(Frame("/srv/train.py", 1, name) for name in names)
+        rank.collectives["stack"] = run.stacks.intern(stack)
+    assert blamed(run) == expected
+
+
 def test_stages_that_all_grow_are_no_stragglers():
     def program(rank, step):
         if rank:

@@ -60,14 +60,16 @@ def phase_costs(run: Run, rank: Rank) -> list[PhaseCost]:
 
 
 def ordinary_steps(run: Run, steps: Rows) -> Rows:
-    """Which of a rank's STEPS statistics may use: those in which no rank had a phase.
+    """Which of a rank's STEPS statistics may use. If all hold a phase, all after the start-up."""
+    is_ordinary = without_phases(run, steps)
+    return is_ordinary if is_ordinary.any() else np.arange(len(steps)) >= startup_steps(steps)
 
-    A rank that waits for another's checkpoint has no ordinary step either. If that leaves no step
-    at all, only the start-up is left out.
-    """
-    is_warm = np.arange(len(steps)) >= startup_steps(steps)
-    is_ordinary: Rows = is_warm & ~np.isin(steps["step"], run.once(_interrupted_steps))
-    return is_ordinary if is_ordinary.any() else is_warm
+
+def without_phases(run: Run, steps: Rows) -> Rows:
+    """In which of a rank's STEPS no rank had a phase, for which this one may have waited."""
+    is_free: Rows = ~np.isin(steps["step"], run.once(_interrupted_steps))
+    is_free[: startup_steps(steps)] = False
+    return is_free
 
 
 def startup_steps(steps: Rows) -> int:

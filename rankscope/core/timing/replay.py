@@ -51,7 +51,8 @@ def replay(run: Run, times: StepTimes, speedups: Mapping[int, Speedup]) -> float
     for row in range(len(times.ranks)):
         events = times.timeline(run, row)
         removed = np.zeros(len(events.time))
-        if speedup := speedups.get(row):
+        if row in speedups:
+            speedup = speedups[row]
             peers = tuple(speedup.peers[:_PEERS_COMPARED])
             removed = _spread(events, speedup.removed, usual_work(peers) if peers else None)
         players.append(_Player(arrivals(run)[times.ranks[row].number], events, removed, window))

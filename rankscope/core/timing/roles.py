@@ -1,6 +1,7 @@
 """Which ranks do the same work, so that one being slower than the others means something."""
 
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,14 +11,32 @@ from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import Rows
 
 _MANY_PEERS = 8  # among more, leaving one out changes little
+_EVEN_TRAFFIC = 0.95
+
+_CallPath = tuple[tuple[str, str], ...]
+"""The user's files and functions that led to a call, the innermost first."""
+
+
+class _Traffic(NamedTuple):
+    """A rank's sends and receives."""
+
+    peers: frozenset[int]
+    stacks: frozenset[int]
+    first_op: int
+    """In a step. It tells the two ends of a pipeline apart."""
+    messages: int
 
 
 def roles(run: Run, ranks: Sequence[Rank]) -> list[list[int]]:
     """Indexes into `ranks`, grouped. A pipeline's stages differ; the replicas of a stage do not."""
     places = stages(ranks)
+    paths = [_usual_paths(run, rank) for rank in ranks]
+    # A rank that started the others has more frames outside of the code that they share.
+    depth = min((len(path) for rank_paths in paths for path in rank_paths), default=0)
     members: dict[Hashable, list[int]] = {}
     for index, rank in enumerate(ranks):
-        members.setdefault((places[rank.number], _usual_calls(run, rank)), []).append(index)
+        callers = frozenset(path[:depth] for path in paths[index])
+        members.setdefault((places[rank.number], callers), []).append(index)
     return list(members.values())
 
 
@@ -31,49 +50,53 @@ def over_peers(values: Rows) -> Rows:
     )
 
 
-def _usual_calls(run: Run, rank: Rank) -> Hashable:
-    """The lines behind most of its collectives. A barrier in a branch now and then is not one."""
-    counts = np.bincount(rank.collectives["stack"])
-    frames = (
-        user_frame(run.stacks[stack])
-        for stack in np.flatnonzero(counts * 2 > counts.max()).tolist()
-    )
-    return frozenset((frame.file_name, frame.function) for frame in frames if frame)
-
-
 def stages(ranks: Sequence[Rank]) -> dict[int, int]:
-    """Each rank's place among those that it is linked to by sends and receives."""
-    peers, traffic = {}, {}
-    for rank in ranks:
-        messages = rank.collectives[np.isin(rank.collectives["op"], POINT_TO_POINT)]
-        # A message now and then, as of metrics to rank 0, makes no pipeline.
-        steps = len(np.unique(rank.collectives["step"]))
-        if len(np.unique(messages["step"])) * 2 < steps:
-            messages = messages[:0]
-        peers[rank.number] = set(np.unique(messages["peer"]).tolist())
-        traffic[rank.number] = frozenset(np.unique(messages["stack"]).tolist()), len(messages)
+    """Each rank's place among those that sends and receives link it to. Below 0 if unknown."""
+    traffic = {rank.number: _traffic(rank) for rank in ranks}
     places: dict[int, int] = {}
-    for start in peers:
-        linked, pending = set(), [] if start in places else [start]
+    for start in traffic:
+        if start in places:
+            continue
+        linked, pending = set(), [start]
         while pending:
             linked.add(number := pending.pop())
-            pending += (peers[number] & peers.keys()) - linked
-        # With a rank missing from the chain, the places of the others are unknown.
-        is_whole = all(peers[number] <= peers.keys() for number in linked)
-        if is_whole and _is_ring([traffic[number] for number in linked]):
+            pending += (traffic[number].peers & traffic.keys()) - linked
+        if not all(traffic[number].peers <= traffic.keys() for number in linked):
+            places.update({number: -1 - number for number in linked})  # a link is missing
+        elif _is_ring([traffic[number] for number in linked]):
             places.update(dict.fromkeys(linked, 0))
-            continue
-        places.update(
-            {
-                number: place if is_whole else -1 - number
-                for place, number in enumerate(sorted(linked))
-            }
-        )
+        else:
+            # The clients of one server are alike.
+            seen: dict[Hashable, int] = {}
+            for number in sorted(linked):
+                places[number] = seen.setdefault(traffic[number][:3], len(seen))
     return places
 
 
-def _is_ring(traffic: list[tuple[frozenset[int], int]]) -> bool:
+def _usual_paths(run: Run, rank: Rank) -> set[_CallPath]:
+    """Those of most of its collectives. A barrier in a branch now and then is not among them."""
+    counts = np.bincount(rank.collectives["stack"])
+    paths = set()
+    for index in np.flatnonzero(counts * 2 > counts.max()).tolist():
+        stack = run.stacks[index]
+        if innermost := user_frame(stack):
+            frames = [frame for frame in stack if frame.is_user_code] or [innermost]
+            paths.add(tuple((frame.file_name, frame.function) for frame in frames))
+    return paths
+
+
+def _traffic(rank: Rank) -> _Traffic:
+    messages = rank.collectives[np.isin(rank.collectives["op"], POINT_TO_POINT)]
+    steps, firsts = np.unique(messages["step"], return_index=True)
+    # A message now and then, as of metrics to rank 0, makes no pipeline.
+    if not len(messages) or 2 * len(steps) < len(np.unique(rank.collectives["step"])):
+        return _Traffic(frozenset(), frozenset(), 0, 0)
+    peers, stacks = (frozenset(np.unique(messages[name]).tolist()) for name in ("peer", "stack"))
+    return _Traffic(peers, stacks, int(messages["op"][firsts[len(firsts) // 2]]), len(messages))
+
+
+def _is_ring(traffic: list[_Traffic]) -> bool:
     """All exchange as many messages from the same lines, which the ends of a pipeline do not."""
-    counts = [count for _, count in traffic]
-    is_even = min(counts) >= 0.95 * max(counts) if counts else False
-    return len(traffic) > 2 and is_even and len({sites for sites, _ in traffic}) == 1
+    counts = [member.messages for member in traffic]
+    is_even = min(counts) >= _EVEN_TRAFFIC * max(counts)
+    return len(traffic) > 2 and is_even and len({member.stacks for member in traffic}) == 1

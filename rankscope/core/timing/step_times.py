@@ -10,7 +10,7 @@ from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import DEVICE_MARKS, STEPS, UNKNOWN, Rows
 from rankscope.core.timing.arrivals import reached_times
 from rankscope.core.timing.matching import ABSENT, line_up
-from rankscope.core.timing.phases import ordinary_steps
+from rankscope.core.timing.phases import without_phases
 from rankscope.core.timing.timeline import Timeline, runs_on_device, timeline
 
 _STRETCHES_WITHOUT_STEPS = 64
@@ -116,7 +116,7 @@ def _common_steps(run: Run, ranks: list[Rank]) -> tuple[Rows, Rows] | None:
     tables, left_out = [], []
     for rank in ranks:
         steps = rank.steps
-        left_out.append(steps["step"][~ordinary_steps(run, steps)])
+        left_out.append(steps["step"][~without_phases(run, steps)])
         steps = _in_order(steps)[-_MOST_STEPS:]
         steps = _on_device(rank, steps) if runs_on_device(rank) else steps
         # Only steps that the ring of collectives still covers.
