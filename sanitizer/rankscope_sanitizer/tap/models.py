@@ -110,7 +110,7 @@ def lowest_data_parallel_rank(root: Any) -> int | None:
             if hasattr(type(module), "_get_fsdp_state"):
                 return int(module._get_fsdp_state()._fsdp_param_group.mesh_info.mesh.mesh.min())
             if "_fsdp_wrapped_module" in _table(module, "_modules"):
-                return min(dist.get_process_group_ranks(module.process_group))
+                return int(min(dist.get_process_group_ranks(module.process_group)))
     return None
 
 

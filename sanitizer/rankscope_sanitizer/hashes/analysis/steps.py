@@ -101,7 +101,7 @@ def step_divergence(pairs: dict[int, RankPair], step: int, sees_all: bool) -> Fi
     is_certain = is_exact and stage.is_local and (stage.cause is not None or not shares_passes)
     module = _first_module(pair, step, stage)
     stacks = {
-        rank: pairs[rank].histories[1].run.stacks[pairs[rank].rows_at(step)[1][stage.line]]
+        rank: pairs[rank].histories[1].run.stacks[int(pairs[rank].rows_at(step)[1][stage.line])]
         for rank in ranks
     }
     evidence = []
@@ -156,7 +156,7 @@ def value_evidence(pair: RankPair, step: int) -> Iterator[str]:
                 " in the second."
             )
     first_options, second_options = (
-        set(history.run.strings[row["options"]].split())
+        set(history.run.strings[int(row["options"])].split())
         for history, row in zip(pair.histories, rows, strict=True)
     )
     if first_options and second_options and first_options != second_options:

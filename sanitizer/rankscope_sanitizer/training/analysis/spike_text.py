@@ -37,12 +37,12 @@ def _finding(run: Run, spike: Spike) -> Finding:
     if first.batch_ratio is not None:
         lines["loader"] = "batches read"
     table = [
-        (label, *quote_stack(run.stacks[first.row[name]], first.series.history.rank))
+        (label, *quote_stack(run.stacks[int(first.row[name])], first.series.history.rank))
         for name, label in lines.items()
         if first.row[name]
     ]
     sides = [
-        {number: run.stacks[origin.row[name]] for number, origin in origins.items()}
+        {number: run.stacks[int(origin.row[name])] for number, origin in origins.items()}
         for name in lines
     ]
     return Finding(

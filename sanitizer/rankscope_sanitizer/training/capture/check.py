@@ -235,7 +235,7 @@ class TrainingCheck:
     def _scheduler_steps(self, scheduler: Any, *_: object, **__: object) -> None:
         count = getattr(scheduler, "last_epoch", None)
         # Its constructor takes a step too, before any checkpoint is loaded.
-        if type(count) is int and getattr(scheduler, "_step_count", 0):
+        if type(count) is int and vars(scheduler).get("_step_count"):
             self._schedule_steps = min(count + 1, 0x7FFFFFFF)
 
 

@@ -63,7 +63,7 @@ def _tensors_in(arguments: list[Any]) -> list[Any]:
 def _contents(item: Any) -> Iterable[Any]:
     for container in (tuple, list):
         if issubclass(type(item), container):
-            return container.__getitem__(item, slice(_MOST_OBJECTS))  # type: ignore[no-any-return]
+            return container.__getitem__(item, slice(_MOST_OBJECTS))
     if issubclass(type(item), dict):
         return dict.values(item) if dict.__len__(item) < _MOST_OBJECTS else ()
     if callable(item):
