@@ -74,7 +74,7 @@ def main() -> None:
         report("predicted gains", "not run: needs transformers")
         return
     sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-    os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ.update(OMP_NUM_THREADS="1", RANKSCOPE_DISABLE="watcher")
     importlib.import_module("slow_transformer")  # once, for all the forked ranks
     for case in CASES:
         compare(*case)
