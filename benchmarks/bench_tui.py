@@ -1,6 +1,6 @@
 """The terminal UI on a pseudo-terminal: a key press on a large run, and the time to the verdict.
 
-python benchmarks/bench_tui.py [keys] [start]
+python benchmarks/bench_tui.py [keys] [events] [start]
 """
 
 import contextlib
@@ -27,19 +27,22 @@ QUIET_S = 0.04
 """More than two of Textual's frames."""
 RUNS = {
     "4 ranks": {},
-    "1,024 ranks": {"ranks": 1024},
+    "1,024 ranks, 1M steps": {"ranks": 1024, "history": 1_000_000},
     "10M events": {"steps": 2500, "operators": 1000},
 }
+STEPS_IN_A_DUMP = 8192
 CODES = {"up": "A", "down": "B", "right": "C", "left": "D", "pageup": "5~", "pagedown": "6~"}
 SCREENS = {
     "verdict": ("1", "down up"),
+    "steps": ("8", "down right left + - c c up"),
+    "one step": ("\r", "down right left up"),
     "ranks": ("2", "up pageup n S S pagedown d"),
     "collectives": ("3", "up pageup n right left d"),
     "stacks": ("4", "down n up"),
     "flame": ("f", "down down + - up up"),
     "timeline": ("5", "down right + d a n - up"),
     "heat map": ("w", "up right left pageup pagedown"),
-    "profile": ("6", "down up right left"),
+    "profile": ("6", "down up right left a a"),
     "memory": ("7", "down up right left"),
 }
 """The key that opens each, and a round of keys on it."""
@@ -118,34 +121,64 @@ def compare(what, small, large):
     report_ratio(f"{what}, worst key ({key}, {times} ms)", ratios[key], 2)
 
 
-def key_presses(folder):
+def key_presses(folder, names):
     with contextlib.ExitStack() as stack:
-        commands = ([sys.executable, __file__, "--show", name, folder] for name in RUNS)
+        commands = ([sys.executable, __file__, "--show", name, folder] for name in names)
         terminals = [stack.enter_context(contextlib.closing(Terminal(one))) for one in commands]
         for terminal in terminals:
             terminal.wait_for_verdict()
         for key in ("1", "/all\r"):
             costs_of(key, terminals)
-        report("Keys, over the same key with 4 ranks", " / ".join(RUNS))
+        report("Keys, over the same key with 4 ranks", " / ".join(names))
         for screen, (opening, keys) in SCREENS.items():
             report(f"{screen}: prepared in the background", seconds(costs_of(opening, terminals)))
-            costs = [{} for _ in RUNS]
+            costs = [{} for _ in names]
             for _ in range(ROUNDS):
                 for key in keys.split():
                     for own, cost in zip(costs, costs_of(key, terminals), strict=True):
                         own.setdefault(key, []).append(cost)
-            for name, large in list(zip(RUNS, costs, strict=True))[1:]:
+            for name, large in list(zip(names, costs, strict=True))[1:]:
                 compare(f"  {name}", costs[0], large)
             if screen == "profile":
                 report("  another rank, in the background", seconds(costs_of("]", terminals)))
 
 
+def with_history(job, count):
+    """Puts `count` steps before the job's, of which every 97th is slow.
+
+    The ranks that screens draw hold all of them, and the others as many as a dump keeps.
+    """
+    import numpy as np
+
+    from rankscope.core.model import tables
+    from rankscope_sanitizer.memory.tables import USAGE
+
+    latest, earlier = job.run.ranks[0].steps, tables.STEPS.rows(count)
+    lengths = np.where(np.arange(count) % 97 == 50, 3, 1) * (latest["end"][0] - latest["start"][0])
+    earlier["end"] = latest["start"][0] - lengths.sum() + np.cumsum(lengths)
+    earlier["start"], earlier["step"] = earlier["end"] - lengths, np.arange(count)
+    job.run.ranks[0].operators["step"] += count  # all ranks share this table
+    for rank in job.run:
+        for table in (tables.STEPS, tables.COLLECTIVES, tables.SAMPLES, tables.MEMORY, USAGE):
+            rank.table(table)["step"] += count
+        rank.process.step += count
+    steps = np.concatenate([earlier, latest])
+    for rank in job.run:
+        is_drawn = rank.number < 4 or rank.number >= job.odd - 2
+        rank.provide("steps", steps if is_drawn else steps[-STEPS_IN_A_DUMP:])
+    return job
+
+
 def show(name, folder):
+    from support.tui_pilot import FakeSource
     from support.tui_runs import Job
 
     from rankscope_tui.app import RankscopeApp
 
-    RankscopeApp(Job(tempfile.mkdtemp(dir=folder), **RUNS[name]), None).run()
+    sizes = dict(RUNS[name])
+    history = sizes.pop("history", 1000)
+    job = with_history(Job(tempfile.mkdtemp(dir=folder), **sizes), history)
+    RankscopeApp(FakeSource(job), None).run()
 
 
 def time_to_verdict(command):
@@ -177,12 +210,15 @@ def main(parts):
     with tempfile.TemporaryDirectory() as scratch:
         for count in (4, 256) if "start" in parts else ():
             start(Path(scratch), count)
-        if "keys" in parts:
-            key_presses(scratch)
+        small, *large = RUNS
+        if names := [
+            name for name, part in zip(large, ("keys", "events"), strict=True) if part in parts
+        ]:
+            key_presses(scratch, [small, *names])
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--show"]:
         show(*sys.argv[2:])
     else:
-        main(sys.argv[1:] or ["keys", "start"])
+        main(sys.argv[1:] or ["keys", "events", "start"])

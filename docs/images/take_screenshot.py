@@ -11,7 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from rankscope.commands.tui import export_here, loader
+from rankscope.commands.tui import export_here
+from rankscope.tui_source import PathSource
 from rankscope_tui.app import RankscopeApp
 
 PICTURE = Path(__file__).with_name("tui.svg")
@@ -20,7 +21,7 @@ FONTS = "ui-monospace, Menlo, Consolas, DejaVu Sans Mono"
 
 
 async def photograph(dumps):
-    app = RankscopeApp(loader([dumps]), export_here, "dumps")
+    app = RankscopeApp(PathSource([dumps]), export_here)
     async with app.run_test(size=SIZE) as pilot:
         for key in ("1", "enter", "d"):
             await pilot.press(key)

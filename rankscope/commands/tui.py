@@ -4,7 +4,7 @@ examples:
   rankscope tui dumps
   rankscope tui node0/dumps node1/dumps
 
-Press ? for the keys, and q to leave.
+Started beside a job, it waits for the first dump. Press ? for the keys, and q to leave.
 """
 
 import argparse
@@ -15,13 +15,11 @@ import sys
 from collections.abc import Sequence
 
 from rankscope.core.errors import UsageError
-from rankscope.core.inputs.reading import ReadOptions
 from rankscope.core.model.finding import Finding
 from rankscope.core.model.run import Run
 from rankscope.input_arguments import add_input_arguments
-from rankscope.loading import load_run
-from rankscope.verdict import find_all
-from rankscope_tui.reading import Excerpt, Loader, Progress
+from rankscope.tui_source import PathSource
+from rankscope_tui.reading import Excerpt
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,23 +33,10 @@ def execute(arguments: argparse.Namespace) -> int:
         raise UsageError(f"tui needs a terminal (ssh -t gives one); try: rankscope analyze {shown}")
     from rankscope_tui.app import RankscopeApp  # Textual takes a while to import
 
-    source = "stdin" if paths[0] == "-" else paths[0]
-    source += f" and {len(paths) - 1} more" if paths[1:] else ""
-    # A pipe can be read only once.
-    can_reload = all(one != "-" and (os.path.isdir(one) or os.path.isfile(one)) for one in paths)
-    app = RankscopeApp(loader(paths, arguments.attempt), export_here, source, can_reload=can_reload)
+    app = RankscopeApp(PathSource(paths, arguments.attempt), export_here)
     if error := app.run():
         raise error
     return app.return_code or 0
-
-
-def loader(paths: Sequence[str], attempt: str | None = None) -> Loader:
-    def load(progress: Progress) -> tuple[Run, list[Finding]]:
-        run = load_run(paths, ReadOptions(attempt, progress))
-        progress("Looking for the cause", 1, 1)
-        return run, find_all(run)
-
-    return load
 
 
 def export_here(run: Run, findings: Sequence[Finding], excerpt: Excerpt) -> str:

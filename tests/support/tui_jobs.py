@@ -57,6 +57,67 @@ def after_step(is_odd, step, groups):
 }
 
 
+FINE_TUNE = """
+import os
+import time
+
+import torch
+import torch.distributed as dist
+
+import rankscope
+
+begun = []
+
+
+def longest_pause():
+    # However busy the machine is, no other step was nearly as slow.
+    return max(1, 4 * max(later - earlier for earlier, later in zip(begun[3:], begun[4:])))
+
+
+def fetch_batch(rank, step):
+    begun.append(time.monotonic())
+    time.sleep(0.01)
+    if rank == 1 and step == 33:
+        time.sleep(longest_pause())  # here
+    if rank == 1 and os.path.exists("stall"):
+        time.sleep(3600)  # stalls
+    return torch.randn(16, 32) + rank
+
+
+def main(rank, world_size):
+    if os.path.exists("crash"):
+        raise KeyError("learning_rate")
+    layers = [torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.ReLU()) for _ in range(3)]
+    model = torch.nn.Sequential(*layers)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(int(os.environ.get("STEPS", 38))):
+        with rankscope.span("train"):
+            batch = fetch_batch(rank, step)
+            with torch.profiler.record_function("forward"):
+                loss = model(batch).square().mean()  # forward
+            loss.backward()
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.grad)
+        optimizer.step()
+        optimizer.zero_grad()
+        if step % 15 == 14:
+            with torch.no_grad():
+                model(torch.randn(512, 32))
+        if step % 50 == 22:
+            torch.save(model.state_dict(), f"model{rank}.pt")
+"""
+
+
+def record_fine_tune(folder):
+    """Attempt 1 crashes at once. Attempt 2 evaluates, saves, and is slow on rank 1 in step 33."""
+    for name in ("crash", "resume"):
+        (folder / name).touch()
+        job = record_ranks(folder, FINE_TUNE, "--sanitize", "training")
+        (folder / name).unlink()
+        (folder / "store").unlink(missing_ok=True)
+    return job
+
+
 def record_fault(folder, kind):
     source = _TRAINING.format(fault=_FAULTS[kind].strip())
     options = () if kind == "leak" else ("--hang-after", "3", "--abort-on-hang")

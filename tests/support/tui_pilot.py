@@ -2,11 +2,16 @@
 
 import asyncio
 import contextlib
+import os
 
 from textual import events
 
 from rankscope.commands.tui import export_here
+from rankscope.headline import headline
+from rankscope.tui_source import PathSource
+from rankscope.verdict import has_error
 from rankscope_tui.app import RankscopeApp
+from rankscope_tui.reading import Reading
 
 
 class User:
@@ -28,12 +33,12 @@ class User:
             queued = any(node.message_queue_size for node in (self.app, *screen.walk_children()))
             quiet = 0 if busy or dirty or queued else quiet + 1
 
-    async def wait_for(self, text):
+    async def wait_for(self, *texts):
         for _ in range(3000):
-            if text in self.text:
+            if all(text in self.text for text in texts):
                 return
-            await asyncio.sleep(0.05)
-        raise AssertionError(f"{text!r} never appeared:\n{self.text}")
+            await asyncio.sleep(0.1)
+        raise AssertionError(f"{texts} never appeared:\n{self.text}")
 
     async def press(self, *keys):
         for key in keys:
@@ -72,14 +77,35 @@ class User:
 
     @property
     def messages(self):
-        return [one.message for one in self.app._notifications]
+        return [note.message for note in self.app._notifications]
+
+
+class FakeSource:
+    """`load` takes the progress callback, and returns a run with its findings."""
+
+    can_reload = True
+
+    def __init__(self, load, name="dumps"):
+        self._load, self.name = load, name
+
+    def read(self, progress, attempt):
+        run, findings = self._load(progress)
+        return Reading(
+            run, findings, headline=None if has_error(findings) else headline(run, findings)
+        )
+
+    def dump_names(self):
+        return frozenset()
 
 
 @contextlib.asynccontextmanager
 async def opened(load, size=(80, 24), export=export_here, source="dumps"):
-    """`load` is a loader, or a run with its findings."""
-    loader = load if callable(load) else lambda progress: load
-    async with RankscopeApp(loader, export, source).run_test(size=size) as pilot:
+    """`load` is a path, a function for `FakeSource`, or a run with its findings."""
+    if isinstance(load, os.PathLike):
+        source = PathSource([str(load)])
+    else:
+        source = FakeSource(load if callable(load) else lambda progress: load, source)
+    async with RankscopeApp(source, export).run_test(size=size) as pilot:
         user = User(pilot)
         await user.settle()
         yield user

@@ -9,14 +9,17 @@ from pathlib import Path
 
 import numpy as np
 
-from rankscope.core.model import tables
+from rankscope.core.model import tables, values
 from rankscope.core.model.collectives import Call, Group, Op, Progress, State, TensorSpec
 from rankscope.core.model.finding import Finding, Focus, Machine, locate
 from rankscope.core.model.frames import Frame
+from rankscope.core.model.memory_tables import HOLDERS, PEAKS
+from rankscope.core.model.phase import Phase
 from rankscope.core.model.process import Ending, Fate, Process, ThreadState
 from rankscope.core.model.run import Run
 from rankscope.core.model.tables import HOST_DEVICE, SpanKind
 from rankscope.core.text import name_ranks
+from rankscope.core.timing.phases import PHASES
 from rankscope_sanitizer.memory import tables as memory_tables
 
 MS = 10**6
@@ -162,7 +165,7 @@ class Job:
         usage["descriptors"], usage["threads"] = 20, 9
         rank.provide("usage", usage)
         stacks = [self.run.stacks.intern(self.stack(line)) for line in (13, 15)]
-        holders = memory_tables.HOLDERS.rows(2)
+        holders = HOLDERS.rows(2)
         holders["stack"], holders["device"] = stacks, HOST_DEVICE
         holders["bytes"] = holders["sampled_bytes"] = [(2 << 20) + growth[-1], 30 << 20]
         holders["blocks"] = holders["sampled_blocks"] = [len(steps) if leaks else 1, 4]
@@ -201,3 +204,86 @@ class Job:
             _focus=Focus(BEGAN + 3 * STEP + 20 * MS, odd),
         )
         return [mismatch, leak, slow, hint]
+
+
+class Training(Job):
+    """A job that is still running and has no fault, with spans, phases, values and a peak.
+
+    Step 13 is slow, in line 15. Step 20 evaluates, step 30 saves, and from step 45 all take longer.
+    """
+
+    def __init__(self, folder, ranks=4, steps=70, waited=0):
+        """The odd rank has yet to reach the last call, in which the others have `waited`."""
+        super().__init__(folder, ranks, steps, fate=Fate.RUNNING)
+        self.findings = []
+        lengths = np.where(np.arange(steps + 9) < 45, 100, 160) + np.arange(steps + 9) * 7 % 5
+        lengths[[0, 13, 20, 30]] = 2000, 900, 300, 400
+        self._ends = np.append(0, np.cumsum(lengths)) * MS
+        for rank in self.run:
+            self._add_training(rank)
+            self._stretch(rank)
+            self._stop(rank, waited)
+
+    def _add_training(self, rank):
+        run, index = self.run, np.arange(self.steps)
+        began = BEGAN + index * STEP
+        rank.steps["detailed"] = index % 17 == 0
+        operators = self._operators[self._operators["step"] % 17 == 0]
+        layers = [
+            f"Net.layers.{layer}.{name}" for layer in (0, 1) for name in ("fc", "act", "drop")
+        ]
+        modules = np.array([run.strings.intern(name) for name in layers])
+        operators["module"] = modules[np.arange(len(operators)) % 12 // 2]
+        operators["shapes"] = run.strings.intern("float32[16, 64]")
+        rank.provide("operators", operators)
+        spans = tables.SPANS.rows(2 * self.steps)
+        spans["start"], spans["step"], spans["thread"] = began.repeat(2), index.repeat(2), THREAD
+        spans["end"] = spans["start"] + np.tile([54, 48], self.steps) * MS
+        spans["name"] = np.tile([*map(run.strings.intern, ("train", "forward"))], self.steps)
+        rank.provide("spans", spans)
+        phases = PHASES.rows(2)
+        phases["step"], phases["kind"] = (20, 30), (Phase.EVALUATION, Phase.CHECKPOINT)
+        phases["start"], phases["end"] = began[[20, 30]] + MS, began[[20, 30]] + 40 * MS
+        rank.provide("phases", phases)
+        recorded = values._STEPS.rows(self.steps)
+        recorded["step"], recorded["flags"], recorded["scale"] = index, values._HAS_LOSS, -1
+        recorded["loss"] = 9 / (3 + index) + 2 * (index == 52) * (rank.number == 1)
+        recorded["gradient"], recorded["weight"], recorded["rate"] = 1 + index % 3, 40, 0.001
+        recorded["update"] = -1
+        rank.provide("training_steps", recorded)
+        peak = PEAKS.rows(1)
+        peak["time"], peak["step"], peak["device"] = began[60], 60, HOST_DEVICE
+        peak["allocated"], peak["number"] = rank.memory["allocated"].max(), 1
+        rank.provide("peaks", peak)
+
+    def _stretch(self, rank):
+        def stretched(times):
+            even = np.arange(len(self._ends)) * STEP
+            moved = BEGAN + np.interp(times - BEGAN, even, self._ends).astype(np.int64)
+            return np.where(times > 0, moved, times)
+
+        timed = (tables.STEPS, tables.COLLECTIVES, tables.OPERATORS, tables.SPANS, tables.MEMORY)
+        for table in (*timed, PHASES, memory_tables.USAGE, PEAKS):
+            rows = rank.table(table)
+            for column in {"start", "end", "issued", "time"} & set(rows.dtype.names):
+                rows[column] = stretched(rows[column])
+        times = np.arange(0, self._ends[self.steps], tables.SAMPLE_PERIOD_NS)
+        samples = tables.SAMPLES.rows(len(times))
+        samples["start"] = samples["end"] = BEGAN + times
+        samples["count"], samples["thread"] = 1, THREAD
+        samples["step"] = self._ends.searchsorted(times, "right") - 1
+        forward, backward = (self.run.stacks.intern(self.stack(line)) for line in (13, 15))
+        samples["stack"] = np.where(samples["step"] == 13, backward, forward)
+        rank.provide("samples", samples)
+
+    def _stop(self, rank, waited):
+        rows, stack = rank.collectives, self.stack(8, "all_reduce", "wrapper", "dispatch")
+        since = int(rows["issued"][-1])
+        if rank.number == self.odd:
+            rank.provide("collectives", rows[:-1])
+            rank.progress, stack = (
+                {self.group: Progress(len(rows) - 1, len(rows) - 1)},
+                self.stack(13),
+            )
+        rank.threads = [ThreadState(THREAD, "MainThread", stack, True, since)]
+        rank.process.last_seen = since + waited + MS

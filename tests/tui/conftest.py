@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import inspect
 
 import pytest
@@ -15,6 +16,14 @@ def pytest_pyfunc_call(pyfuncitem):
 
 
 @pytest.fixture(autouse=True)
+def short_collections():
+    """Widgets make much garbage, and each collection would walk all that pytest has imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.fixture(autouse=True)
 def plain_terminal(monkeypatch):
     for name in ("NO_COLOR", "COLORFGBG"):
         monkeypatch.delenv(name, raising=False)
@@ -24,6 +33,18 @@ def plain_terminal(monkeypatch):
 def lasting_messages(monkeypatch):
     """On a busy machine one could expire before a test reads it."""
     monkeypatch.setattr("textual.notifications.Notification.has_expired", False)
+
+
+@pytest.fixture(autouse=True)
+def no_reading_unasked(monkeypatch):
+    monkeypatch.setattr("rankscope_tui.following.SHORTEST_PAUSE_S", 3600)
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    """The input is read again at once."""
+    monkeypatch.setattr("rankscope_tui.following.SHORTEST_PAUSE_S", 0.2)
+    monkeypatch.setattr("rankscope_tui.following.PAUSE_PER_LOAD", 0)
 
 
 @pytest.fixture

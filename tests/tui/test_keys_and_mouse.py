@@ -5,8 +5,7 @@ from support.tui_runs import BEGAN, STEP, Job
 import rankscope
 from rankscope.commands.tui import export_here
 from rankscope.core.errors import UsageError
-from rankscope_tui.rank_lists import parse_ranks
-from rankscope_tui.reading import Excerpt
+from rankscope_tui.reading import Excerpt, Reading
 
 
 async def test_search_on_every_screen(job):
@@ -14,7 +13,7 @@ async def test_search_on_every_screen(job):
         await user.answer("slash", "SLOW")
         assert "STRAGGLER" in user.cursor_line
         for keys, needle, found in (
-            (["2"], "3", "3  ○ waiting"),
+            (["2"], "3", "3  □ exited"),
             (["3"], "#17", " 17 "),
             ([], "all_gather", " 81 "),
             (["4"], "all_reduce", "train.py:8"),
@@ -41,7 +40,7 @@ async def test_divergence_key_sorting_and_going_back(job):
         assert "≠ ○ all_gather" in user.cursor_line
         await user.press("right", "enter")
         assert "Stack of ranks 0-1,3" in user.text
-        await user.press("escape", "6", "s", "s", "s")
+        await user.press("escape", "6", "right", "s", "s", "s")
         assert "Total↓" in user.text and "aten::linear" in user.cursor_line
         await user.press("S")
         assert "aten::bernoulli_" in user.cursor_line
@@ -89,7 +88,7 @@ async def test_mouse(job):
         await user.click("LEAK", times=2)
         assert "+2.00 MiB" in user.cursor_line
         await user.click("Ranks")
-        await user.click("○○○○")
+        await user.click("□□□□")
         assert user.cursor_line.split()[1] == "0"
         await user.click("Memory  Line")
         assert "culprit" in user.cursor_line
@@ -120,7 +119,8 @@ async def test_zoom_and_pan_choose_what_is_exported(job):
     async with opened(job, export=export) as user:
         await user.press("e", "5")
         await user.answer("r", "1-2")
-        await user.press("right", "right", "enter", "d", "e")
+        await user.answer("slash", "step 2")
+        await user.press("d", "e")
         assert asked[0] == Excerpt(None, (38, 39, 40, 41))
         start = BEGAN + 2 * STEP - STEP // 8 + STEP * 5 // 16
         assert asked[1] == Excerpt((1, 2), None, (start, start + STEP * 5 // 4))
@@ -151,21 +151,21 @@ async def test_names_stay_plain_text(tmp_path):
 @pytest.mark.parametrize(
     ("text", "ranks"), [("0-2, 7", (0, 1, 2, 7)), ("6 - 999999999", (6, 7)), ("", ())]
 )
-def test_rank_lists(text, ranks):
-    assert parse_ranks(text, range(8)) == ranks
+def test_rank_lists(tmp_path, text, ranks):
+    assert Reading(Job(tmp_path, 8, 1).run, []).ranks_named(text) == ranks
 
 
 @pytest.mark.parametrize("text", ["x", "-1", "9", "3-1", "٣"])
-def test_bad_rank_lists(text):
+def test_bad_rank_lists(job, text):
     with pytest.raises(UsageError):
-        parse_ranks(text, range(8))
+        Reading(job.run, []).ranks_named(text)
 
 
 async def test_a_table_without_the_sorted_column_can_be_reversed(job):
     async with opened(job) as user:
-        await user.press("6", "s", "s")
+        await user.press("6", "right", "s", "s")
         assert "Self↓" in user.text
-        await user.press("left", "left", "S")
+        await user.press("left", "left", "left", "S")
         assert "[Collectives]" in user.text and "Total↑" in user.text
 
 

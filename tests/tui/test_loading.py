@@ -4,7 +4,7 @@ import asyncio
 import threading
 
 from support.command_line import rankscope_cli
-from support.tui_pilot import User, opened
+from support.tui_pilot import FakeSource, User, opened
 from support.tui_runs import Job
 
 from rankscope.core.errors import InputError
@@ -21,7 +21,7 @@ async def test_progress_shows_and_keys_work_while_it_loads(job):
         release.wait()
         return job.run, job.findings
 
-    async with RankscopeApp(load, None, "dumps").run_test() as pilot:
+    async with RankscopeApp(FakeSource(load), None).run_test() as pilot:
         user = User(pilot)
         try:
             await user.wait_for("rank3.dump")
@@ -39,12 +39,11 @@ async def test_an_unreadable_input_ends_the_app_with_its_error():
     def load(progress):
         raise error
 
-    app = RankscopeApp(load, None)
+    app = RankscopeApp(FakeSource(load), None)
     assert await asyncio.wait_for(app.run_async(headless=True), 600) is error
 
 
-async def test_following_keeps_the_place(tmp_path, monkeypatch):
-    monkeypatch.setattr("rankscope_tui.app._SHORTEST_PAUSE_S", 3600)
+async def test_following_keeps_the_place(tmp_path):
     state = {"steps": 20}
 
     def load(progress):
@@ -55,7 +54,7 @@ async def test_following_keeps_the_place(tmp_path, monkeypatch):
 
     async def advance(steps):
         state["steps"] = steps
-        user.app.reload()
+        user.app.follower.read_now()
         await user.settle()
 
     async with opened(load) as user:
@@ -74,12 +73,10 @@ async def test_following_keeps_the_place(tmp_path, monkeypatch):
         assert user.lines[0].endswith("paused") and "at 61" in user.text
         state["steps"] = 40
         await user.press("p")
-        assert user.lines[0].endswith("Memory") and "at 81" in user.text
+        assert user.lines[0].endswith("Steps") and "at 81" in user.text
 
 
-async def test_a_running_job_is_read_again_by_itself(tmp_path, monkeypatch):
-    monkeypatch.setattr("rankscope_tui.app._SHORTEST_PAUSE_S", 0.01)
-    monkeypatch.setattr("rankscope_tui.app._PAUSE_PER_LOAD", 0)
+async def test_a_running_job_is_read_again_by_itself(tmp_path, eager):
     jobs = [Job(tmp_path, steps=9), Job(tmp_path, steps=5, fate=Fate.RUNNING)]
     async with opened(lambda progress: jobs.pop()(progress)) as user:
         await user.wait_for("MISMATCH at step 9")
@@ -96,9 +93,9 @@ async def test_a_finished_input_is_read_again_on_request(tmp_path):
 
 async def test_screens_without_data_say_how_to_record_it():
     async with opened((Run(), [])) as user:
-        assert "No problem found" in user.text
+        assert "do not show how the job ended" in user.text
         await user.press("enter", "o", "down")
-        for key in ("2", "3", "4", "f", "5", "w", "6", "7"):
+        for key in ("2", "3", "4", "f", "5", "w", "6", "7", "8"):
             await user.press(key, "enter", "right_square_bracket")
             assert "rankscope run" in user.text, key
 
@@ -106,7 +103,7 @@ async def test_screens_without_data_say_how_to_record_it():
 async def test_no_color_and_a_tiny_terminal(job, monkeypatch):
     monkeypatch.setenv("NO_COLOR", "1")
     async with opened(job, (30, 8)) as user:
-        for key in ("2", "3", "4", "f", "5", "w", "6", "7"):
+        for key in ("2", "3", "4", "f", "5", "w", "6", "7", "8", "enter"):
             await user.press(key, "right")
             strips = user.app.screen._compositor.render_strips()
             styles = [segment.style for strip in strips for segment in strip if segment.style]

@@ -1,5 +1,7 @@
 """Folding ranks, and turning events into columns."""
 
+import re
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -7,6 +9,7 @@ from rich.console import Console
 from rich.segment import Segment
 from rich.style import Style
 from rich.text import Text
+from support.effort import scaled
 from support.tui_runs import Job
 
 from rankscope.core.model.collectives import Call, Op, Progress, TensorSpec
@@ -15,12 +18,14 @@ from rankscope.core.model.frames import Frame
 from rankscope.core.model.process import ThreadState
 from rankscope.core.timing.matching import ABSENT
 from rankscope_profiler.export.model import Track, slices_between
-from rankscope_sanitizer.memory.overview import Curve
+from rankscope_sanitizer.memory.curves import Curve
+from rankscope_tui.looks import cut_line, cut_start
 from rankscope_tui.models.groups import OWN_ORDER, collectives, stop_for
 from rankscope_tui.models.lanes import lanes_of
+from rankscope_tui.models.memory import MemoryCurve
 from rankscope_tui.models.sheets import NO_RECORD
 from rankscope_tui.models.stack_tree import stack_tree
-from rankscope_tui.plots import profile_of
+from rankscope_tui.plots import Scale, Series, bars, column_edges, step_axis
 from rankscope_tui.reading import Reading
 from rankscope_tui.widgets.strips import strip_of
 
@@ -31,9 +36,10 @@ def sheet_of(job, page=None):
     return collectives(Reading(job.run, job.findings), page).sheet
 
 
-def test_a_thousand_equal_ranks_are_one_column(tmp_path):
-    sheet = sheet_of(Job(tmp_path, ranks=1024, steps=2))
-    assert [fold.name for fold in sheet.folds] == ["1022", "0-1021,1023"]
+def test_many_equal_ranks_are_one_column(tmp_path):
+    ranks = scaled(128, 1024)
+    sheet = sheet_of(Job(tmp_path, ranks=ranks, steps=2))
+    assert [fold.name for fold in sheet.folds] == [f"{ranks - 2}", f"0-{ranks - 3},{ranks - 1}"]
     assert sheet.labels[sheet.marked] == 5
 
 
@@ -86,9 +92,31 @@ def test_lanes_keep_every_event_and_columns_measure_their_cover(events):
 def test_a_plot_never_loses_a_peak(position, width):
     times = np.arange(50_000)
     values = np.where(times == position, 9, 1)
-    columns = profile_of(Curve("", True, times, times, values)).columns(width)
+    columns = MemoryCurve(Curve("", True, times, times, values)).columns(width)
     assert len(columns) == width and columns.max() == 9
     assert abs(int(columns.argmax()) - position * width / 50_000) <= 2
+
+
+def test_bars_tell_what_is_off_the_scale_not_finite_or_not_recorded():
+    series = Series(np.array([1, 2, 3, 5]), np.array([4, 99, np.nan, 0]))
+    assert bars(series.columns(column_edges(0, 7, 7)), Scale(0, 8, str), 1) == [" ▄↑!!▁ "]
+
+
+@given(st.integers(0, 10**7), st.integers(1, 10**7), st.integers(0, 59))
+def test_an_axis_labels_each_step_at_its_column_and_hides_no_single_digit(first, length, cursor):
+    steps = column_edges(first, first + length, 60)[:-1]
+    whole, marked = (step_axis(steps, at).plain[10:] for at in (None, cursor))
+    assert len(whole) == len(marked) == 60 and marked[cursor] == "▲"
+    assert set(re.findall(r"\d+", marked)) <= set(re.findall(r"\d+", whole))
+    for label in re.finditer(r"┴(\d+)", whole):
+        assert steps.searchsorted(int(label[1])) == label.start()
+
+
+def test_a_long_line_keeps_the_end_of_its_path():
+    line = Text("modeling_llama.py:412 in forward")
+    assert cut_line(line, 26).plain == "modeling_llama.py:412 in …"
+    assert cut_line(line, 14).plain == "…_llama.py:412"
+    assert cut_start(Text("/data/运行/dumps"), 10).plain == "…行/dumps"
 
 
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9), st.sampled_from(STYLES))))

@@ -1,27 +1,28 @@
 """From the verdict to the culprit's line, on the dumps of real jobs."""
 
 import pytest
+from support.effort import scaled
 from support.samples import shared
 from support.tui_jobs import record_fault
 from support.tui_pilot import opened
 
-from rankscope.commands.tui import loader
+PROOFS = [
+    ("mismatch", "collectives", "≠ job.py:{line} in after_step"),
+    ("stall", "stacks", "rank 1 · ■ stuck · culprit"),
+    ("deadlock", "collectives", "↻ Deadlock: 1 → "),
+    ("leak", "memory", "+2.00 MiB"),
+]
 
 
 @pytest.mark.parametrize(
     ("kind", "view", "proof"),
-    [
-        ("mismatch", "collectives", "≠ job.py:{line} in after_step"),
-        ("stall", "stacks", "rank 1 · ■ stuck · culprit"),
-        ("deadlock", "collectives", "↻ Deadlock: 1 → "),
-        ("leak", "memory", "+2.00 MiB"),
-    ],
+    scaled(PROOFS[:2], PROOFS),
     ids=lambda value: value if value.isalpha() else "",
 )
 async def test_two_keys_lead_to_the_line(tmp_path, kind, view, proof):
     job = record_fault(tmp_path, kind)
     line = job.line("# here")
-    async with opened(loader([str(job.dumps)])) as user:
+    async with opened(job.dumps) as user:
         assert kind.upper() in user.cursor_line
         await user.press("enter")
         assert user.app.view_name == view
@@ -35,7 +36,7 @@ async def test_two_keys_lead_to_the_line(tmp_path, kind, view, proof):
 
 async def test_a_flight_recorder_dump_shows_who_never_issued_the_call():
     path = shared("data/flight/nccl_gpu_error_2nd")
-    async with opened(loader([str(path)]), (160, 50)) as user:
+    async with opened(path, (160, 50)) as user:
         await user.press("enter")
         assert "▼ ranks 9,14 culprit" in user.text
         assert "ranks 8,10-13,15" in user.text
@@ -46,13 +47,13 @@ async def test_a_flight_recorder_dump_shows_who_never_issued_the_call():
 
 
 async def test_a_memory_snapshot_leads_to_the_lines_that_hold_its_peak():
-    async with opened(loader([str(shared("data/memory/train_step_adamw.pickle"))])) as user:
+    async with opened(shared("data/memory/train_step_adamw.pickle")) as user:
         await user.press("enter")
-        assert "peak 6.54 GiB" in user.text
+        assert "highest 6.54 GiB" in user.text
         assert "optimizer.py:77 in step" in user.cursor_line
 
 
 async def test_a_trace_leads_from_its_hint_to_the_timeline():
-    async with opened(loader([str(shared("data/kineto/v100_dlrm_8ranks"))])) as user:
+    async with opened(shared("data/kineto/v100_dlrm_8ranks")) as user:
         await user.press("enter")
         assert "▶step 10" in user.cursor_line

@@ -4,7 +4,7 @@ import bisect
 import functools
 import importlib
 import os
-import time
+import re
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -13,24 +13,22 @@ from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container
 from textual.notifications import SeverityLevel
-from textual.timer import Timer
 
 from rankscope.core.errors import RankscopeError
 from rankscope.core.model.finding import Finding
 from rankscope.core.text import name_ranks, printable, rank_ranges
 from rankscope_tui import key_lists, looks
+from rankscope_tui.attempt_text import attempt_labels
 from rankscope_tui.background import in_background, start
-from rankscope_tui.rank_lists import parse_ranks
-from rankscope_tui.reading import Excerpt, Exporter, Loader, Place, Reading
-from rankscope_tui.views.base import Open, View
+from rankscope_tui.following import Follower
+from rankscope_tui.reading import Excerpt, Exporter, NoDumpYet, Place, Reading, Source, identity
+from rankscope_tui.views.base import FindingInView, Open, OpenAttempt, View
 from rankscope_tui.widgets.key_bar import KeyBar
 from rankscope_tui.widgets.loading import Loading
 from rankscope_tui.widgets.tab_bar import TABS, TabBar
 
-_TAB_OF = {"flame": "stacks", "waiting": "timeline"}
-_SHORTEST_PAUSE_S = 2.0
-_PAUSE_PER_LOAD = 9
-"""Following takes a tenth of one core at most: the job may be running on this host."""
+_TAB_OF = {"flame": "stacks", "waiting": "timeline", "step": "steps"}
+_STEP = re.compile(r"step\s*(\d{1,9})", re.ASCII)
 
 
 class RankscopeApp(App[RankscopeError]):
@@ -50,6 +48,7 @@ class RankscopeApp(App[RankscopeError]):
         Binding("n", "search_on(1)", show=False),
         Binding("N", "search_on(-1)", show=False),
         Binding("e", "export", "Export"),
+        Binding("A", "pick_attempt", show=False),
         Binding("p", "pause", show=False),
         Binding("ctrl+r", "read_again", show=False),
         Binding("t", "switch_theme", show=False),
@@ -57,22 +56,21 @@ class RankscopeApp(App[RankscopeError]):
         Binding("q,ctrl+c", "quit", "Quit"),
     ]
 
-    def __init__(
-        self, load: Loader, export: Exporter, source: str = "", *, can_reload: bool = True
-    ) -> None:
+    def __init__(self, source: Source, export: Exporter) -> None:
         super().__init__(ansi_color=True if "NO_COLOR" in os.environ else None)
         self.ansi_theme_dark, self.ansi_theme_light = looks.DARK, looks.LIGHT
         self.reading: Reading | None = None
         self.place = Place()
         self.view_name = TABS[0]
-        self._load, self._export = load, export
-        self._source, self._can_reload = source, can_reload
+        self._source, self._export = source, export
         self._views: dict[str, View[Any]] = {}
         self._came_from: list[str] = []
         self._needle = ""
-        self._paused = self._reload_failed = False
-        self._next_load: Timer | None = None
-        self._tabs, self._body, self._loading_screen = TabBar(), Container(), Loading(source)
+        self._step_to_find: int | None = None
+        self._failure: RankscopeError | None = None
+        """Of the last reading."""
+        self._tabs, self._body, self._loading_screen = TabBar(), Container(), Loading(source.name)
+        self.follower = Follower(self, source, self._loading_screen.report, self._receive)
 
     @property
     def view(self) -> View[Any]:
@@ -90,61 +88,65 @@ class RankscopeApp(App[RankscopeError]):
         elif os.environ.get("COLORFGBG", "").endswith((";7", ";15")) and self.current_theme.dark:
             self.theme = "textual-light"
         self._update_tabs()
-        self.reload()
+        self.follower.read_now()
 
-    def reload(self) -> None:
-        if self._next_load:
-            self._next_load.stop()
-        start(self, self._read, replacing="load")
-
-    async def _read(self) -> None:
-        began, cpu_before, is_first = time.monotonic(), time.process_time(), self.reading is None
-        try:
-            reading = await in_background(lambda: Reading(*self._load(self._loading_screen.report)))
-        except RankscopeError as error:
-            if self.reading is None:
-                self.exit(error)
-                return
-            if not self._reload_failed:
-                self._tell(f"Cannot read the job again: {error}", "warning")
-            self._reload_failed = True
+    async def _receive(self, result: Reading | RankscopeError) -> None:
+        if isinstance(result, Reading):
+            self._failure = None
+            await self._accept(result)
         else:
-            self._reload_failed = False
-            await self._accept(reading)
-        if self._is_following and not self._paused:
-            # On a busy host a reading lasts far longer than it computes. The first also imports.
-            cost = 0 if is_first else time.process_time() - cpu_before
-            pause = max(_SHORTEST_PAUSE_S, time.monotonic() - began, _PAUSE_PER_LOAD * cost)
-            self._next_load = self.set_timer(pause, self.reload)
+            if self.reading and not self._failure:
+                self._tell(f"Cannot read the job again: {result}", "warning")
+            elif not self.reading and isinstance(result, NoDumpYet):
+                self._loading_screen.wait(str(result))
+            elif not self.reading:
+                self.exit(result)
+            self._failure = result
         self._update_tabs()
 
     async def _accept(self, reading: Reading) -> None:
         before = self.reading
-        if before and self._paused:
+        if before is None or before.attempt != reading.attempt:
+            await self._begin_with(reading)
             return
+        known = set(map(identity, before.findings))
+        has_new_error = False
+        for finding in reading.findings:
+            if finding.severity == "error" and identity(finding) not in known:
+                has_new_error = True
+                if self.view_name != "verdict":
+                    self._tell(f"New {finding.kind}: {finding.summary}. Press 1.", "error")
+        if before.finding and before.finding is not before.findings[0] and not has_new_error:
+            reading = reading.about(before.finding)
         self.reading = reading
-        if before is None or self.place.rank not in reading.run.ranks:
-            candidates = [*reading.roles, *reading.numbers]
-            self.place.rank = next((one for one in candidates if one in reading.run.ranks), 0)
-        if before is None:
-            await self._loading_screen.remove()
-            await self._show(self.view_name)
-            return
-        known = {(one.kind, one.culprits) for one in before.findings}
-        for one in reading.findings if self.view_name != "verdict" else ():
-            if one.severity == "error" and (one.kind, one.culprits) not in known:
-                self._tell(f"New {one.kind}: {one.summary}. Press 1.", "error")
+        if self.place.rank not in reading.run.ranks:
+            self.place.rank = next(iter(reading.numbers), 0)
         self.view.update(reading)
         await self.view.settled()  # its cost counts towards the pause
 
+    async def _begin_with(self, reading: Reading) -> None:
+        """Steps, times and cursors of one attempt mean nothing in another."""
+        is_first, self.reading = self.reading is None, reading
+        blamed = [number for number in reading.roles if number in reading.run.ranks]
+        rank = next(iter(blamed or reading.numbers), 0)
+        self.place = Place(rank, first_rank=rank)
+        self._views, self._came_from, self._step_to_find = {}, [], None
+        await self._body.remove_children()
+        await self._show("steps" if self.view_name == "step" else self.view_name)
+        if not is_first:
+            self._tell(f"This is attempt {reading.attempt} of {reading.attempts}.")
+
     @property
     def _is_following(self) -> bool:
-        return self._can_reload and self.reading is not None and self.reading.is_live
+        return self._source.can_reload and self.reading is not None and self.reading.is_live
 
-    async def _show(self, name: str, finding: Finding | None = None) -> None:
+    async def _show(
+        self, name: str, finding: Finding | None = None, step: int | None = None
+    ) -> None:
         if name not in self._views:
             module = importlib.import_module(f"rankscope_tui.views.{name}")
             view = getattr(module, f"{name.capitalize()}View")(self.place)
+            view.step_to_find = None if name == "step" else self._step_to_find
             await self._body.mount(view)
             self._views[name] = view
         self.view_name = name
@@ -152,6 +154,8 @@ class RankscopeApp(App[RankscopeError]):
         for other, view in self._views.items():
             view.display = other == name
         self.view.take_focus()
+        if finding or step is not None:
+            self.view.step_to_find = step
         self.view.update(self.reading, finding)
         self._update_tabs()
 
@@ -159,11 +163,13 @@ class RankscopeApp(App[RankscopeError]):
         status = Text()
         if self._is_following:
             status = Text("● live", looks.GOOD)
-            if self._paused or self._reload_failed:
-                status = Text("paused" if self._paused else "! stale", looks.WARNING)
+            if self.follower.is_paused or self._failure:
+                status = Text("paused" if self.follower.is_paused else "! stale", looks.WARNING)
         if self._views and self.view.is_slow:
             status = Text("working", looks.ACCENT)
-        source = looks.plain(self._source, looks.MUTED)
+        source = looks.plain(self._source.name, looks.MUTED)
+        if self.reading and self.reading.attempts > 1:
+            source.append(f", attempt {self.reading.attempt}")
         self._tabs.set(_TAB_OF.get(self.view_name, self.view_name), source, status)
 
     def _tell(self, text: str, severity: SeverityLevel = "information") -> None:
@@ -184,17 +190,23 @@ class RankscopeApp(App[RankscopeError]):
         if finding := event.finding:
             ranks = self.view.reading.run.ranks
             named = (*finding.culprits, *finding.suspects, finding._focus.rank)
-            present = (one for one in named if one is not None and one in ranks)
-            self.place.rank = next(present, self.place.rank)
-        await self.action_open(event.view, finding)
+            present = (number for number in named if number is not None and number in ranks)
+            self.place.rank, self.place.first_rank = next(present, self.place.rank), None
+        await self.action_open(event.view, finding, event.step)
 
-    async def action_open(self, name: str, finding: Finding | None = None) -> None:
+    def on_finding_in_view(self, event: FindingInView) -> None:
+        if self.reading:
+            self.reading = self.reading.about(event.finding)
+
+    async def action_open(
+        self, name: str, finding: Finding | None = None, step: int | None = None
+    ) -> None:
         if not self._views:
             self.view_name = name
             self._update_tabs()
         elif name != self.view_name:
             self._came_from.append(self.view_name)
-            await self._show(name, finding)
+            await self._show(name, finding, step)
 
     async def action_back(self) -> None:
         if self._came_from:
@@ -204,9 +216,10 @@ class RankscopeApp(App[RankscopeError]):
         if self.reading and (numbers := self.reading.numbers):
             position = bisect.bisect_left(numbers, self.place.rank) + direction
             self.place.rank = numbers[position % len(numbers)]
+            self.place.first_rank = None
             self.view.update()
 
-    async def _ask(self, label: str, example: str, answered: Callable[[str | None], None]) -> None:
+    async def _ask(self, label: str, example: str, answered: Callable[[str | None], Any]) -> None:
         from rankscope_tui.dialogs.prompt import Prompt
 
         prompt = Prompt(label, example)
@@ -221,25 +234,60 @@ class RankscopeApp(App[RankscopeError]):
         if text is None or self.reading is None:
             return
         try:
-            self.place.chosen = parse_ranks(text, self.reading.numbers)
+            self.place.chosen = self.reading.ranks_named(text)
         except RankscopeError as error:
             self._tell(str(error), "error")
             return
         if self.place.chosen and self.place.rank not in self.place.chosen:
             self.place.rank = self.place.chosen[0]
+        self.place.first_rank = None
         self.view.update()
 
     async def action_search(self) -> None:
-        await self._ask("Search:", "then n for the next match", self._search)
+        await self._ask(
+            "Search:", "a name, a number, or step 73; then n for the next", self._search
+        )
 
-    def _search(self, text: str | None) -> None:
-        if text is not None:
+    async def _search(self, text: str | None) -> None:
+        if text is None:
+            return
+        if step := _STEP.fullmatch(text.lower()):
+            await self._find_step(int(step[1]))
+        else:
             self._needle = text.lower() or self._needle
             self.action_search_on(0 if text else 1)
 
+    async def _find_step(self, step: int) -> None:
+        self._step_to_find = self.place.step = step
+        for view in self._views.values():
+            view.step_to_find = step
+        if self.view.ready and self.view.HAS_STEPS:
+            self.view.update()
+        elif not (self.view.ready and self.view.go_to_step(step)):
+            await self.action_open("step")
+
     def action_search_on(self, direction: int) -> None:
-        if self._needle and not (self.view.ready and self.view.search(self._needle, direction)):
-            self._tell(f"Nothing here matches “{self._needle}”.", "warning")
+        if self._needle:
+            self.view.follows = False
+            if not (self.view.ready and self.view.search(self._needle, direction)):
+                self._tell(f"Nothing here matches “{self._needle}”.", "warning")
+
+    def action_pick_attempt(self) -> None:
+        from rankscope_tui.dialogs.picker import Picker
+
+        if self.reading and self.reading.attempts > 1:
+            picker = Picker("Attempts", attempt_labels(self.reading), self.reading.attempt - 1)
+            self.push_screen(picker, lambda at: None if at is None else self._open_attempt(at + 1))
+        else:
+            self._tell("The input holds one attempt.")
+
+    def on_open_attempt(self, event: OpenAttempt) -> None:
+        self._open_attempt(event.number)
+
+    def _open_attempt(self, number: int) -> None:
+        if self.reading and number != self.reading.attempt:
+            self.follower.attempt = number
+            self.action_read_again(f"Reading attempt {number}.")
 
     def action_export(self) -> None:
         if self.reading:
@@ -264,20 +312,23 @@ class RankscopeApp(App[RankscopeError]):
         if not self._is_following:
             self._tell("The job is not running. ctrl+r reads the input again.")
             return
-        self._paused = not self._paused
-        if not self._paused:
-            self.reload()
-        elif self._next_load:
-            self._next_load.stop()
+        if self.follower.is_paused:
+            self.follower.resume()
+        else:
+            self.follower.pause()
         self._update_tabs()
 
-    def action_read_again(self) -> None:
-        if self._can_reload:
-            self._paused = self._reload_failed = False
-            self._tell("Reading the input again.")
-            self.reload()
+    def action_read_again(self, message: str = "Reading the input again.") -> None:
+        if self._source.can_reload:
+            self._failure = None
+            self._tell(message)
+            self.follower.resume()
         else:
             self._tell("Input from a pipe can be read only once.", "warning")
+
+    async def action_quit(self) -> None:
+        """To give up on the first dump is an error, as a wrong path may be the cause."""
+        self.exit(None if self.reading else self._failure)
 
     def action_switch_theme(self) -> None:
         if not self.no_color:
@@ -286,6 +337,6 @@ class RankscopeApp(App[RankscopeError]):
     def action_keys(self) -> None:
         from rankscope_tui.dialogs.keys import KeysDialog
 
-        own = list(key_lists.keys_of(self.view))
-        sections = {self.view_name.capitalize(): own} if own else {}
+        keys = list(key_lists.keys_of(self.view))
+        sections = {self.view_name.capitalize(): keys} if keys else {}
         self.push_screen(KeysDialog({**sections, "Everywhere": key_lists.EVERYWHERE}))

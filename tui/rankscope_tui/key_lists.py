@@ -6,13 +6,16 @@ from textual.binding import Binding
 from textual.widget import Widget
 
 EVERYWHERE = (
-    ("1-7", "Go to a screen; esc goes back"),
+    ("1-8", "Go to a screen; esc goes back"),
     ("↑ ↓ j k", "Move; also pgup, pgdn, home, end and the mouse"),
     ("/  n  N", "Search; next and previous match"),
+    ("/step 73", "Find that step, on this screen and the next ones"),
     ("[  ]", "Previous and next rank"),
     ("r", "Choose ranks, such as 0-3,7"),
+    ("A", "Switch to another attempt of the job"),
     ("e", "Export the selection for Perfetto"),
     ("p  ctrl+r", "Pause or resume following a job; read it again"),
+    ("end", "Keep up with a running job again"),
     ("t", "Light or dark theme"),
     ("q", "Quit"),
 )

@@ -1,6 +1,7 @@
 """Styles and small pieces of text. Each meaning has a word or a sign as well as a colour."""
 
 import functools
+import re
 import zlib
 from collections.abc import Iterable
 
@@ -18,6 +19,7 @@ ACCENT = "cyan"
 MUTED = "bright_black"
 HEADING = "bold"
 _HUES = ("blue", "green", "cyan", "magenta", "yellow")
+_LAST_PLACE = re.compile(r".*?\.\w+:\d+( > \S+:\d+)?")
 
 SEVERITIES = {"error": ("✗", BAD), "warning": ("!", WARNING), "info": ("i", ACCENT)}
 ROLES = {"culprit": BAD, "suspect": WARNING}
@@ -26,6 +28,7 @@ STATES = {
     "waiting": ("○", "yellow"),
     "stuck": ("■", BAD),
     "dead": ("✗", "bold magenta"),
+    "exited": ("□", MUTED),
     "finished": ("✓", GOOD),
     "missing": ("?", WARNING),
     "unknown": ("-", MUTED),
@@ -65,13 +68,33 @@ def fitted_parts(text: Text | str, width: int, *, right: bool = False) -> tuple[
     return (" " * spare, text) if right else (text, " " * spare)
 
 
+def cut_start(text: Text, width: int) -> Text:
+    """At most that wide. Paths of files and of modules differ at their ends."""
+    if text.cell_len <= width:
+        return text
+    start = max(len(text) - width + 1, 1)
+    while start < len(text) and cell_len(text.plain[start:]) >= width:
+        start += 1
+    return Text.assemble(("…", MUTED), text[start:]) if width > 0 else Text()
+
+
+def cut_line(text: Text, width: int) -> Text:
+    """`file.py:7 in function` loses its end down to the line number, and then its start."""
+    if text.cell_len <= width:
+        return text
+    place = _LAST_PLACE.match(text.plain)
+    if place and place.end() >= width:
+        return cut_start(text[: place.end()], width)
+    return fit(text, width)
+
+
 def concatenated(parts: Iterable[Text | str]) -> Text:
     """As `Text.assemble`, which is slow for many parts."""
     line, spans = "", list[Span]()
     for part in parts:
         if isinstance(part, Text):
-            own = (Span(0, len(part), part.style), *part.spans)
-            spans += [span.move(len(line)) for span in own if span.style]
+            styled = (Span(0, len(part), part.style), *part.spans)
+            spans += [span.move(len(line)) for span in styled if span.style]
         line += str(part)
     return Text(line, spans=spans)
 

@@ -49,8 +49,15 @@ def cell(run: Run, sheet: Sheet, fold: Fold, position: int, width: int) -> Text:
     if call is None:
         if fold.rows[position] == NO_RECORD:
             return Text("" if sheet.group is None else "? no record", MUTED)
-        return Text(*_LACKING[int(fold.rows[position])])
+        if fold.rows[position] == ABSENT and sheet.is_in_flight:
+            return Text("  not yet", MUTED)
+        words, style = _LACKING[int(fold.rows[position])]
+        # A rank that is held up in an earlier call is not to blame for those after it.
+        is_held_up = sheet.marked is not None and fold.rows[sheet.marked] >= 0
+        return Text(words, MUTED if is_held_up else style)
     sign, _, style = _STATES.get(call["state"], (" ", "", ""))
+    if sheet.is_in_flight and call["state"] != State.FAILED and style:
+        sign, style = "→", ""
     diverges = sheet.divergence is not None and position == sheet.marked
     text = plain(f"{sign} {wording.operation(call)}", BAD if diverges and fold.role else style)
     if sheet.group is None:
@@ -90,7 +97,7 @@ def matching_positions(run: Run, sheet: Sheet, needle: str) -> list[int]:
         "call": lambda call: wording.tensors(run.calls[call].inputs),
         "stack": lambda stack: str(user_frame(run.stacks[stack]) or ""),
     }
-    found = np.zeros(len(sheet.labels), bool)
+    is_match = np.zeros(len(sheet.labels), bool)
     for fold in sheet.folds[:_FOLDS_SEARCHED]:
         if fold.rank is None or not len(present := np.flatnonzero(fold.rows >= 0)):
             continue
@@ -98,5 +105,5 @@ def matching_positions(run: Run, sheet: Sheet, needle: str) -> list[int]:
         for column, text_of in texts.items():
             values = np.unique(calls[column]).tolist()
             hits = [value for value in values if needle in text_of(value).lower()]
-            found[present[np.isin(calls[column], hits)]] = True
-    return [int(position) for position in np.flatnonzero(found)]
+            is_match[present[np.isin(calls[column], hits)]] = True
+    return [int(position) for position in np.flatnonzero(is_match)]

@@ -8,11 +8,13 @@ import numpy as np
 from rich.text import Text
 
 from rankscope.core.model.tables import Rows
-from rankscope_tui.looks import MUTED, bar
+from rankscope_tui.looks import MUTED, bar, cut_line
 from rankscope_tui.models.lanes import Lane
+from rankscope_tui.plots import round_number
 
 _SHORTEST_NS = 1000
 _TICK_EVERY = 14
+_NARROWEST_BAR = 5
 _SHADES = " ░▒▓"
 _UNITS = ((10**9, "s"), (10**6, "ms"), (10**3, "us"), (1, "ns"))
 
@@ -53,15 +55,13 @@ def around(start: int, end: int) -> Window:
 
 
 def time_label(time: int, resolution: float) -> str:
-    size, unit = next((one for one in _UNITS if max(time, resolution) >= one[0]), _UNITS[-1])
+    size, unit = next((unit for unit in _UNITS if max(time, resolution) >= unit[0]), _UNITS[-1])
     decimals = max(math.ceil(math.log10(size / max(resolution, 1))), 0)
     return f"{time / size:.{decimals}f} {unit}" if time else "0"
 
 
 def ruler(window: Window, origin: int, columns: int) -> Text:
-    least = max(window.length * _TICK_EVERY / columns, 1)
-    power = 10 ** math.floor(math.log10(least))
-    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)
+    step = round_number(max(window.length * _TICK_EVERY / columns, 1))
     line = ""
     for tick in range(-((origin - window.start) // step) * step, window.end - origin, step):
         column = (tick + origin - window.start) * columns // window.length
@@ -72,7 +72,7 @@ def ruler(window: Window, origin: int, columns: int) -> Text:
 
 
 def lane_line(lane: Lane, edges: Rows, selected: int | None) -> Text:
-    """An event of a column or more is a bar. Shorter ones are shades, darker where busier."""
+    """An event with room for a name is a bar. Shorter ones merge into shades, darker if busier."""
     events, shares = lane.columns(edges)
     if (
         selected is not None
@@ -80,7 +80,11 @@ def lane_line(lane: Lane, edges: Rows, selected: int | None) -> Text:
         and selected not in events
     ):
         events[max(int(edges.searchsorted(lane.start[selected], "right")) - 1, 0)] = selected
-    is_short = (lane.end[events] - lane.start[events] < edges[1] - edges[0]) & (events != selected)
+    lengths, shortest = (
+        lane.end[events] - lane.start[events],
+        _NARROWEST_BAR * (edges[1] - edges[0]),
+    )
+    is_short = (lengths < shortest) & (events != selected) & ~lane.is_open[events]
     shades = np.where(events < 0, 0, np.minimum((shares * 3).astype(int), 2) + 1)
     events[is_short] = -1
     cuts = [0, *(np.flatnonzero(np.diff(events)) + 1).tolist(), len(events)]
@@ -95,6 +99,7 @@ def lane_line(lane: Lane, edges: Rows, selected: int | None) -> Text:
             piece = bar(f"{name} (unfinished)", right - left, selected=event == selected)
             piece.style = piece.style if event == selected else "reverse red"
         else:
+            name = cut_line(Text(name), right - left - 1).plain if category == "sample" else name
             piece = bar(name, right - left, selected=event == selected, muted=category == "step")
         line.append_text(piece)
     return line

@@ -14,7 +14,7 @@ from rankscope.core.source_lines import source_file
 from rankscope.core.text import printable
 from rankscope_tui import code
 from rankscope_tui.dialogs.base import Dialog
-from rankscope_tui.looks import fit, plain, rule
+from rankscope_tui.looks import cut_line, cut_start, fit, plain, rule
 from rankscope_tui.widgets.lines import Lines
 from rankscope_tui.widgets.panel import Panel
 from rankscope_tui.widgets.rows import Rows
@@ -54,7 +54,7 @@ class SourceDialog(Dialog[None]):
 
     def on_mount(self) -> None:
         self._list.show(
-            len(self._frames), lambda at, width: fit(code.frame_label(self._frames[at]), width)
+            len(self._frames), lambda at, width: cut_line(code.frame_label(self._frames[at]), width)
         )
         self.on_rows_moved()
 
@@ -83,9 +83,8 @@ class SourceDialog(Dialog[None]):
         self._source.scroll_to_line(self.frame.line - 1 - self._source.page // 2)
 
     def _draw_path(self, width: int, height: int) -> list[Text]:
-        path = f"{self.frame.file}:{self.frame.line}"
-        room = max(width - 6, 2)
-        return [rule(path if len(path) <= room else f"…{path[1 - room :]}", width)]
+        path = plain(f"{self.frame.file}:{self.frame.line}", "bold")
+        return [rule(cut_start(path, max(width - 6, 2)), width)]
 
 
 @functools.lru_cache(maxsize=8)

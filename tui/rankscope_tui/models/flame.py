@@ -10,6 +10,8 @@ import numpy as np
 from rankscope.core.model.frames import Frame, Stack
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import Rows
+from rankscope_profiler.summary.activity import Activity
+from rankscope_profiler.summary.samples import training_samples
 
 
 @dataclass(eq=False)
@@ -46,14 +48,16 @@ def main_thread_samples(rank: Rank, rows: Rows) -> Rows:
     """The other threads mostly sleep, and would drown it."""
     main = rank.main_thread
     known = main is not None and (rows["thread"] == main.id).any()
-    own: Rows = rows["thread"] == (main.id if main and known else rows["thread"][:1])
-    return own
+    is_main: Rows = rows["thread"] == (main.id if main and known else rows["thread"][:1])
+    return is_main
 
 
-def flame(run: Run, numbers: Sequence[int], all_frames: bool) -> Node:
+def flame(run: Run, numbers: Sequence[int], all_frames: bool, step: int | None = None) -> Node:
     counts: Counter[int] = Counter()
     for rank in (run.ranks[number] for number in numbers if number in run.ranks):
         rows = rank.samples[main_thread_samples(rank, rank.samples)]
+        if step is not None:
+            rows = _samples_of_steps(Activity(run, rank, [step]))
         stacks, which = np.unique(rows["stack"], return_inverse=True)
         totals = np.bincount(which, rows["count"], len(stacks)).astype(np.int64)
         counts.update(dict(zip(stacks.tolist(), totals.tolist(), strict=True)))
@@ -68,6 +72,11 @@ def flame(run: Run, numbers: Sequence[int], all_frames: bool) -> Node:
         for child in node.children.values():
             child.offset, offset = offset, offset + child.count
     return root
+
+
+def _samples_of_steps(activity: Activity) -> Rows:
+    samples = training_samples(activity)
+    return samples.rows[activity.steps.keeps(samples.rows["start"])]
 
 
 def _add(root: Node, stack: Stack, count: int, all_frames: bool) -> None:

@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 from rankscope.core.model.collectives import POINT_TO_POINT, Group
 from rankscope.core.model.finding import Finding
+from rankscope.core.model.outcome import Result, outcome_of
 from rankscope.core.model.run import Run
 from rankscope.core.timing.matching import line_up
 from rankscope_flight_recorder.verdict.job_state import job_state
 from rankscope_flight_recorder.verdict.mismatch.divergence import Divergence
 from rankscope_flight_recorder.verdict.mismatch.search import first_divergence, root_divergences
 from rankscope_tui.models.sheets import Sheet, group_sheet, own_order_sheet
+from rankscope_tui.models.standing import SHOWN_AFTER_NS
 from rankscope_tui.reading import Reading
 
 OWN_ORDER = "own order"
@@ -36,23 +38,29 @@ class Collectives:
 
 def collectives(reading: Reading, page: Page | None) -> Collectives:
     run, roots = reading.run, reading.derived(root_divergences)
-    errors = [one for one in reading.findings if one.severity == "error"]
-    stops = [_stop_at(run, one) for one in roots]
-    stops += [stop_for(run, one) for one in errors if one._focus.group is not None]
-    pages = _pages(run, reading.derived(_divergences))
+    errors = [finding for finding in reading.findings if finding.severity == "error"]
+    stops = [_stop_at(run, root) for root in roots]
+    stops += [stop_for(run, error) for error in errors if error._focus.group is not None]
+    is_in_flight = not errors and _was_moving(reading)
+    pages = _pages(run, reading.derived(_divergences), is_in_flight)
     if page not in pages:
         page = stops[0].page if stops else next(iter(pages))
-    cycle = next((one._focus.cycle for one in errors if one._focus.cycle), ())
+    cycle = next((error._focus.cycle for error in errors if error._focus.cycle), ())
     if isinstance(page, Group):
         lined = line_up(run)[run.groups.find(page) or 0]
-        known = next((one for one in roots if _stop_at(run, one).page == page), None)
-        sheet = group_sheet(
-            run, lined, known or reading.derived(_divergences)[lined.group], reading.roles
-        )
+        known = next((root for root in roots if _stop_at(run, root).page == page), None)
+        divergence = known or reading.derived(_divergences)[lined.group]
+        sheet = group_sheet(run, lined, divergence, reading.roles, is_in_flight)
     else:
-        message = next((one for one in roots if _is_message(run, one)), None)
-        sheet = own_order_sheet(run, message, reading.roles, cycle)
+        message = next((root for root in roots if _is_message(run, root)), None)
+        sheet = own_order_sheet(run, message, reading.roles, cycle, is_in_flight)
     return Collectives(page or OWN_ORDER, sheet, pages, list(dict.fromkeys(stops)), cycle)
+
+
+def _was_moving(reading: Reading) -> bool:
+    run = reading.run
+    is_unfinished = reading.is_live or outcome_of(run).result is Result.CUT_SHORT
+    return is_unfinished and job_state(run).longest_wait(run.ranks) < SHOWN_AFTER_NS
 
 
 def stop_for(run: Run, finding: Finding) -> Stop:
@@ -82,7 +90,9 @@ def _divergences(run: Run) -> dict[int, Divergence | None]:
     return {index: first_divergence(run, lined) for index, lined in line_up(run).items()}
 
 
-def _pages(run: Run, divergences: dict[int, Divergence | None]) -> dict[Page, str]:
+def _pages(
+    run: Run, divergences: dict[int, Divergence | None], is_in_flight: bool
+) -> dict[Page, str]:
     waits = [
         wait for waits in job_state(run).waits.values() for wait in waits if wait.row is not None
     ]
@@ -94,6 +104,6 @@ def _pages(run: Run, divergences: dict[int, Divergence | None]) -> dict[Page, st
 
     for index in sorted(divergences, key=prominence):
         divergence = divergences[index]
-        waiting = "ranks wait" if index in waited_in else ""
+        waiting = "ranks wait" if index in waited_in and not is_in_flight else ""
         pages[run.groups[index]] = f"diverges at {divergence.seq}" if divergence else waiting
     return {**pages, OWN_ORDER: ""}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -11,12 +12,26 @@ from rankscope.core.model.frames import Frame, user_frame
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import SAMPLE_PERIOD_NS, Rows
 from rankscope.core.timing.alignment import Clock, alignment
+from rankscope.core.timing.phases import ordinary_steps
 from rankscope_profiler.export import tracks
 from rankscope_profiler.export.model import OPEN, Look, Track, look, slices_between
 from rankscope_profiler.export.selection import Chosen, Selection
 from rankscope_tui.models.flame import main_thread_samples
 
 _DEEPEST = 100
+
+
+class StepLooks(Sequence[Look]):
+    """Made when they are drawn, as each of a million steps has its own name."""
+
+    def __init__(self, numbers: Rows) -> None:
+        self.numbers = numbers
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, index: Any) -> Any:
+        return look(f"step {self.numbers[index]}", "step")
 
 
 @dataclass(frozen=True)
@@ -32,7 +47,7 @@ class Lane:
     is_open: Rows
     look: Rows
     looks: Sequence[Look]
-    _found: dict[str, Rows] = field(default_factory=dict)
+    _matches: dict[str, Rows] = field(default_factory=dict)
 
     def at(self, time: int) -> int:
         """The event at that time, or else the nearest."""
@@ -43,11 +58,20 @@ class Lane:
 
     def starts_of(self, needle: str) -> Rows:
         """Of the events with that in their name. The last answer is kept for the next match."""
-        if needle not in self._found:
-            named = np.array([needle in one.name.lower() for one in self.looks])
-            self._found.clear()
-            self._found[needle] = self.start[named[self.look]] if named.any() else self.start[:0]
-        return self._found[needle]
+        if needle not in self._matches:
+            self._matches.clear()
+            if isinstance(self.looks, StepLooks):
+                self._matches[needle] = self.start if needle in "step " else self.start[:0]
+            else:
+                named = np.array([needle in look.name.lower() for look in self.looks])
+                self._matches[needle] = (
+                    self.start[named[self.look]] if named.any() else self.start[:0]
+                )
+        return self._matches[needle]
+
+    def reaches_into(self, start: int, end: int) -> bool:
+        last = int(self.start.searchsorted(end)) - 1
+        return last >= 0 and bool(self.reach[last] > start)
 
     def columns(self, edges: Rows) -> tuple[Rows, Rows]:
         """For each column between the edges: its event or -1, and the share that events cover.
@@ -76,35 +100,54 @@ class RankTimeline:
     tracks: list[LaneSet]
     first: int
     last: int
+    steps: Chosen
+    typical: tuple[int, int] | None
+    """The time around the last ordinary step, and if possible one with operators."""
 
 
 def rank_timeline(run: Run, rank: Rank) -> RankTimeline | None:
     """It has the tracks of the export, so that both show the same."""
-    drawn = [one for one in _tracks(run, rank) if len(one.slices)]
+    steps = Selection(run, [rank.number], None, None).choose(rank, tables.STEPS)
+    drawn = [track for track in (_step_track(steps), *_tracks(run, rank)) if len(track.slices)]
     if not drawn:
         return None
-    clock = alignment(run)[rank.number]
-    first = min(int(one.slices["start"].min()) for one in drawn)
+    clock, slices = alignment(run)[rank.number], [track.slices for track in drawn]
+    first = min(int(rows["start"].min()) for rows in slices)
     last = max(
-        int(np.where(one.slices["end"] == OPEN, one.slices["start"], one.slices["end"]).max())
-        for one in drawn
+        int(np.where(rows["end"] == OPEN, rows["start"], rows["end"]).max()) for rows in slices
     )
-    if any((one.slices["end"] == OPEN).any() for one in drawn):
+    if any((rows["end"] == OPEN).any() for rows in slices):
         seen = max(rank.process.last_seen, rank.ending.time)
         last = max(last + (last - first) // 50, int(clock.to_common(seen)))
-    lane_sets = [LaneSet(one.name, list(lanes_of(one, last))) for one in drawn]
-    return RankTimeline(rank.number, clock, lane_sets, first, max(last, first + 1))
+    lane_sets = [LaneSet(track.name, list(lanes_of(track, last))) for track in drawn]
+    last = max(last, first + 1)
+    return RankTimeline(rank.number, clock, lane_sets, first, last, steps, _typical(run, steps))
+
+
+def _typical(run: Run, steps: Chosen) -> tuple[int, int] | None:
+    is_ordinary = ordinary_steps(run, steps.rows) & (steps.end != OPEN)
+    is_sampled = is_ordinary & (steps.rows["detailed"] != 0)
+    candidates = np.flatnonzero(is_sampled if is_sampled.any() else is_ordinary)
+    if not len(candidates):
+        return None
+    start, end = int(steps.start[candidates[-1]]), int(steps.end[candidates[-1]])
+    return start - (end - start) // 4, end + (end - start) // 4
+
+
+def _step_track(steps: Chosen) -> Track:
+    slices = slices_between(steps.start, steps.end)
+    slices["look"] = np.arange(len(slices))
+    return Track("steps", slices, StepLooks(steps.rows["step"]))
 
 
 def _tracks(run: Run, rank: Rank) -> Iterator[Track]:
     selection = Selection(run, [rank.number], None, None)
-    yield from tracks.step_tracks(selection.choose(rank, tables.STEPS))
     collectives, operators, events = (
         selection.choose(rank, table)
         for table in (tables.COLLECTIVES, tables.OPERATORS, tables.DEVICE_EVENTS)
     )
     calls, host, work = (
-        slices_between(one.start, one.end) for one in (collectives, operators, events)
+        slices_between(chosen.start, chosen.end) for chosen in (collectives, operators, events)
     )
     yield from tracks.group_tracks(run, collectives, calls)
     yield from tracks.thread_tracks(
@@ -120,7 +163,9 @@ def _sampled_lines(run: Run, rank: Rank, samples: Chosen) -> Track:
     rows = rows[np.argsort(samples.start[rows], kind="stable")]
     stacks, which = np.unique(samples.rows["stack"][rows], return_inverse=True)
     ids: dict[Frame | None, int] = {}
-    of_stack = [ids.setdefault(user_frame(run.stacks[one]), len(ids)) for one in stacks.tolist()]
+    of_stack = [
+        ids.setdefault(user_frame(run.stacks[stack]), len(ids)) for stack in stacks.tolist()
+    ]
     lines, start = np.array(of_stack, np.int32)[which], samples.start[rows]
     end = np.minimum(samples.end[rows], OPEN - 2 * SAMPLE_PERIOD_NS) + SAMPLE_PERIOD_NS
     continues = start[1:] <= end[:-1] + SAMPLE_PERIOD_NS
@@ -128,7 +173,7 @@ def _sampled_lines(run: Run, rank: Rank, samples: Chosen) -> Track:
     is_first = np.append(True, ~continues | (lines[1:] != lines[:-1]))[: len(rows)]
     slices = slices_between(start[is_first], end[np.roll(is_first, -1)])
     slices["look"] = lines[is_first]
-    looks = [look(str(one or "no stack"), "sample") for one in ids]
+    looks = [look(str(frame or "no stack"), "sample") for frame in ids]
     return Track("sampled line", slices, looks)
 
 

@@ -54,10 +54,16 @@ class Sheet:
     marked: int | None = None
     """The position of the divergence, or else of the first unfinished call."""
     fold_of: dict[int, int] = field(default_factory=dict)
+    is_in_flight: bool = False
+    """Unfinished calls are no fault: the job is moving, or was when it was stopped."""
 
 
 def group_sheet(
-    run: Run, lined: LinedUp, divergence: Divergence | None, roles: Mapping[int, str]
+    run: Run,
+    lined: LinedUp,
+    divergence: Divergence | None,
+    roles: Mapping[int, str],
+    is_in_flight: bool,
 ) -> Sheet:
     rows_of = {rank.number: rows for rank, rows in zip(lined.ranks, lined.rows, strict=True)}
     for number in {*run.groups[lined.group].members, *rows_of}:
@@ -70,12 +76,22 @@ def group_sheet(
     start = start if marked is None else min(start, marked)
     if divergence and (marked := lined.position_of(divergence.seq)) is not None:
         start = min(start, marked)
-    folds = _fold(run, rows_of, start, roles)
-    return Sheet(lined.group, lined.seqs, folds, divergence, marked, _index(folds))
+    is_in_flight = is_in_flight and not divergence
+    if is_in_flight:  # ranks are read a moment apart, so they differ in their newest calls
+        reached = min(int(np.flatnonzero(rows != ABSENT)[-1:].sum()) + 1 for rows in lined.rows)
+        end = reached if marked is None else min(marked, reached)
+    else:
+        end = len(lined.seqs)
+    folds = _fold(run, rows_of, slice(start, end), roles)
+    return Sheet(lined.group, lined.seqs, folds, divergence, marked, _index(folds), is_in_flight)
 
 
 def own_order_sheet(
-    run: Run, divergence: Divergence | None, roles: Mapping[int, str], first: Sequence[int]
+    run: Run,
+    divergence: Divergence | None,
+    roles: Mapping[int, str],
+    first: Sequence[int],
+    is_in_flight: bool,
 ) -> Sheet:
     """It has sends and receives too, and shows the order in which a rank used its groups."""
     anchors = {rank.number: current_row(run, rank) for rank in run}
@@ -89,9 +105,9 @@ def own_order_sheet(
         rows_of[number] = np.where(
             (rows >= 0) & (rows < len(run.ranks[number].collectives)), rows, NO_RECORD
         )
-    folds = _fold(run, rows_of, 0, roles)
+    folds = _fold(run, rows_of, slice(None), roles)
     folds.sort(key=lambda fold: set(first).isdisjoint(fold.numbers) if first else 0)
-    return Sheet(None, offsets, folds, divergence, before, _index(folds))
+    return Sheet(None, offsets, folds, divergence, before, _index(folds), is_in_flight)
 
 
 def _index(folds: list[Fold]) -> dict[int, int]:
@@ -110,13 +126,13 @@ def _with_reasons(run: Run, lined: LinedUp, number: int, rows: Rows | None) -> R
 
 
 def _fold(
-    run: Run, rows_of: Mapping[int, Rows], start: int, roles: Mapping[int, str]
+    run: Run, rows_of: Mapping[int, Rows], compared: slice, roles: Mapping[int, str]
 ) -> list[Fold]:
     fingerprint = _Fingerprints(run)
     folds: dict[tuple[str, bytes], Fold] = {}
     for number, rows in sorted(rows_of.items()):
         rank, role = run.ranks.get(number), roles.get(number, "")
-        key = role, fingerprint.of(rank, rows[start:])
+        key = role, fingerprint.of(rank, rows[compared])
         fold = folds.setdefault(key, Fold([], rank, rows, np.zeros(len(rows), bool), role))
         fold.numbers.append(number)
         if rank and fold.rank and rank is not fold.rank:
@@ -161,10 +177,10 @@ class _Fingerprints:
 
     def _site_of(self, stack: int) -> Hashable:
         frames = self._run.stacks[stack]
-        return tuple((one.file_name, one.line) for one in frames if not one.is_framework)
+        return tuple((frame.file_name, frame.line) for frame in frames if not frame.is_framework)
 
 
 def _mapped(keys: Rows, convert: Callable[[int], int]) -> Rows:
     distinct, which = np.unique(keys, return_inverse=True)
-    found: Rows = np.array([convert(key) for key in distinct.tolist()], np.int32)[which]
-    return found
+    converted: Rows = np.array([convert(key) for key in distinct.tolist()], np.int32)[which]
+    return converted

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from rankscope.core.model.frames import Frame, Stack
 from rankscope.core.model.process import ThreadState
 from rankscope.core.text import name_ranks
-from rankscope_flight_recorder.verdict.rank_states import rank_states
 from rankscope_flight_recorder.verdict.standing.activity import main_stack
 from rankscope_tui.code import Hidden, comparable, without_libraries
+from rankscope_tui.models.standing import state_words
 from rankscope_tui.reading import Reading
 
 _DEEPEST_BRANCHING = 100
@@ -52,7 +52,9 @@ def stack_tree(reading: Reading, all_frames: bool) -> list[TreeLine]:
     simplified = functools.cache(comparable)
     for rank in reading.run:
         threads = [
-            (_section(one), one.stack) for one in rank.threads if one is not rank.main_thread
+            (_section(thread), thread.stack)
+            for thread in rank.threads
+            if thread is not rank.main_thread
         ]
         for section, stack in (("main thread", main_stack(rank)), *threads):
             if shown := simplified(stack):
@@ -68,17 +70,17 @@ def _section(thread: ThreadState) -> str:
 
 class _Tree:
     def __init__(self, reading: Reading, all_frames: bool) -> None:
-        self._roles, self._states = reading.roles, reading.derived(rank_states)
+        self._roles, self._states = reading.roles, reading.derived(state_words)
         self._all_frames = all_frames
 
     def lines(
         self, section: str, branch: _Branch, head: str, indent: str, level: int
     ) -> Iterator[TreeLine]:
         ranks = branch.ranks
-        stack, own = min(branch.ranks_with.items(), key=lambda item: self._prominence(item[1]))
+        stack, alike = min(branch.ranks_with.items(), key=lambda item: self._prominence(item[1]))
         common = _common_depth(list(branch.ranks_with), branch.depth)
         children = self._split(branch, common) if level < _DEEPEST_BRANCHING else []
-        rank = min(own, key=lambda number: self._prominence([number]))
+        rank = min(alike, key=lambda number: self._prominence([number]))
         heading = self._heading(section, ranks, is_root=not level, is_leaf=not children)
         yield TreeLine(head, heading, section, ranks, rank, stack)
         frames = stack[::-1][branch.depth : common if children else None]
@@ -99,7 +101,7 @@ class _Tree:
         if section != "main thread" or not is_leaf:
             return Heading(title)
         roles = {self._roles.get(number, "") for number in ranks}
-        states = tuple(sorted({self._states[number].value for number in ranks}))
+        states = tuple(sorted({self._states[number] for number in ranks}))
         return Heading(title, states, roles.pop() if len(roles) == 1 else "")
 
     def _split(self, branch: _Branch, depth: int) -> list[_Branch]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
 from rich.text import Text
+from textual import events
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Vertical
@@ -28,6 +29,10 @@ M = TypeVar("M")
 _MOST_KEPT = 4
 _SLOW_AFTER_S = 0.3
 _NOTICE_WIDTH = 76
+_MOVING_KEYS = {
+    *("up", "down", "left", "right", "h", "j", "k", "l", "pageup", "pagedown", "home"),
+    *("shift+left", "shift+right", "a", "d", "plus", "equals_sign", "minus", "0", "enter"),
+}
 
 RANK_KEYS = Binding("right_square_bracket", "app.step_rank(1)", "Rank", key_display="[ ]")
 """They work everywhere. This puts them in the footer of a screen that shows few ranks."""
@@ -43,11 +48,22 @@ class Open(Message):
 
     view: str
     finding: Finding | None = None
+    step: int | None = None
 
     @classmethod
     def at(cls, view: str, focus: Focus) -> "Open":
         """For a place that no finding names."""
         return cls(view, Finding(Kind.PAUSE, "", _focus=focus))
+
+
+@dataclass
+class FindingInView(Message):
+    finding: Finding
+
+
+@dataclass
+class OpenAttempt(Message):
+    number: int
 
 
 class Busy(Message):
@@ -61,6 +77,8 @@ class View(Widget, Generic[M], can_focus=False):
     """
     WITHOUT_DATA: ClassVar[tuple[str, ...]] = ()
     """The actions that work while there is nothing to show."""
+    HAS_STEPS: ClassVar[bool] = True
+    """If not, a search for a step that it cannot show opens that step's own screen."""
 
     reading: Reading
     model: M
@@ -71,6 +89,10 @@ class View(Widget, Generic[M], can_focus=False):
         self.place = place
         self.ready = False
         self.is_slow = False
+        self.follows = True
+        """The user has not moved, so the view keeps to the newest part of a running job."""
+        self.step_to_find: int | None = None
+        """Where to go as soon as the view is shown and ready."""
         self._idle = asyncio.Event()
         self._newest: Reading | None = None
         self._asked: tuple[Reading, Hashable] | None = None
@@ -107,6 +129,10 @@ class View(Widget, Generic[M], can_focus=False):
         """`needle` is in lower case. Direction 0 may stay where the cursor is."""
         raise NotImplementedError
 
+    def go_to_step(self, step: int) -> bool:
+        """False if the view does not have that step."""
+        return False
+
     def excerpt(self) -> Excerpt:
         return Excerpt(self.place.chosen or None)
 
@@ -136,6 +162,7 @@ class View(Widget, Generic[M], can_focus=False):
         if asked == self._asked and not finding:
             if self.ready:
                 self.follow_place()
+                self._find_step()
             return
         self._asked = asked
         self.workers.cancel_node(self)
@@ -146,7 +173,7 @@ class View(Widget, Generic[M], can_focus=False):
             start(self, functools.partial(self._prepare, reading, wanted))
 
     def take_focus(self) -> None:
-        body = (one for one in self.query(Lines) if one.can_focus)
+        body = (lines for lines in self.query(Lines) if lines.can_focus)
         self.screen.set_focus(next(body) if self.ready else self._notice_panel)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
@@ -160,6 +187,16 @@ class View(Widget, Generic[M], can_focus=False):
             self.app.push_screen(SourceDialog(title, stack, frame, recorded_at))
         else:
             self.notify("The input has no stack for this.", severity="warning")
+
+    def on_key(self, event: events.Key) -> None:
+        if event.key in _MOVING_KEYS or event.key == "end":
+            self.follows = event.key == "end"
+
+    def on_mouse_down(self) -> None:
+        self.follows = False
+
+    def on_lines_scrolled(self) -> None:
+        self.follows = False
 
     def on_lines_clicked(self, event: Lines.Clicked) -> None:
         self.clicked(event)
@@ -189,9 +226,16 @@ class View(Widget, Generic[M], can_focus=False):
         self._set_ready(True)
         self.present()
         if finding := self._to_prove:
-            self._to_prove = None
+            self._to_prove, self.follows = None, False
             self.prove(finding)
         self._finish()
+        self._find_step()
+
+    def _find_step(self) -> None:
+        if self._idle.is_set() and (step := self.step_to_find) is not None:
+            self.step_to_find, self.follows = None, False
+            if not self.go_to_step(step) and self.HAS_STEPS:
+                self.notify(f"This screen does not have step {step}.", severity="warning")
 
     def _finish(self) -> None:
         self._idle.set()

@@ -80,11 +80,9 @@ class CollectivesView(View[Collectives]):
         self._step_width = _step_width(sheet)
         self.set_class(len(self.reading.run.stacks) == 1, "-no-stacks")
         self._rows.show(len(sheet.labels), self._draw_row, header=True)
-        if self._stop or before is None or before.page != self._page:
+        if self._stop or before is None or before.page != self._page or self.follows:
             self._go_to(self._stop.seq if self._stop else None)
             self._stop = None
-        elif was_at == len(before.sheet.labels) - 1 and not before.stops:
-            self._rows.keep_on(len(sheet.labels) - 1)  # as `tail -f` does
         else:
             self._rows.keep_on(int(np.searchsorted(sheet.labels, before.sheet.labels[was_at])))
         self._redraw()
@@ -97,14 +95,21 @@ class CollectivesView(View[Collectives]):
         self._stop = stop_for(reading.run, finding)
         self._page = self._stop.page
 
+    def go_to_step(self, step: int) -> bool:
+        """Its first call."""
+        fold = next((fold for fold in (self.fold, *self.sheet.folds) if fold.rank), self.fold)
+        present = np.flatnonzero(fold.rows >= 0)
+        steps = fold.rank.collectives["step"][fold.rows[present]] if fold.rank else present[:0]
+        return self._rows.move_to_match(present[steps == step][:1].tolist(), 0)
+
     def search(self, needle: str, direction: int) -> bool:
         number = needle.lstrip("#")
         if number.isdecimal() and len(number) < 18 and int(number) in self.sheet.labels:
             self._go_to(int(number))
             return True
         if needle not in self._matches:
-            found = sheet_text.matching_positions(self.reading.run, self.sheet, needle)
-            self._matches = {needle: found}
+            positions = sheet_text.matching_positions(self.reading.run, self.sheet, needle)
+            self._matches = {needle: positions}
         return self._rows.move_to_match(self._matches[needle], direction)
 
     def excerpt(self) -> Excerpt:
@@ -153,6 +158,7 @@ class CollectivesView(View[Collectives]):
         self._stacks.redraw()
 
     def _visit(self, stop: Stop) -> None:
+        self.follows = False
         if stop.page == self.model.page == self._page:
             self._go_to(stop.seq)
         else:
@@ -161,7 +167,8 @@ class CollectivesView(View[Collectives]):
 
     def _go_to(self, seq: int | None) -> None:
         sheet = self.sheet
-        usual = len(sheet.labels) - 1 if sheet.marked is None else sheet.marked
+        is_newest = sheet.marked is None or (sheet.is_in_flight and sheet.group is not None)
+        usual = len(sheet.labels) - 1 if is_newest else sheet.marked or 0
         position = usual if seq is None else int(np.searchsorted(sheet.labels, seq))
         self._rows.move_to(position)
         self._rows.call_after_refresh(self._rows.centre)
@@ -241,18 +248,19 @@ class CollectivesView(View[Collectives]):
             )
         else:
             agree = "The calls that were issued agree.  " if sheet.group is not None else ""
-            note = Text(f"{agree}○ unfinished  ✗ failed  ∅ not issued", MUTED)
+            signs = "→ in flight" if sheet.is_in_flight else "○ unfinished  ✗ failed  ∅ not issued"
+            note = Text(agree + signs, MUTED)
         return [fit(title, width), fit(note, width)]
 
     def _draw_stacks(self, width: int, height: int) -> list[Text]:
         run, folds, position = self.reading.run, self.sheet.folds, self._rows.cursor
-        own = sheet_text.side(run, self.fold, position)
+        current = sheet_text.side(run, self.fold, position)
         sides = {at: sheet_text.side(run, fold, position) for at, fold in enumerate(folds[:4])}
-        sides[self._column] = own
+        sides[self._column] = current
         # The one to compare with is the first that stands somewhere else.
         others = sorted(
             sides.keys() - {self._column},
-            key=lambda at: (not sides[at].stack, sides[at].stack == own.stack, at),
+            key=lambda at: (not sides[at].stack, sides[at].stack == current.stack, at),
         )
         pair = [sides[at] for at in sorted([self._column, *others[:1]])]
         return side_by_side(pair, width, height)
@@ -261,7 +269,7 @@ class CollectivesView(View[Collectives]):
 def _step_width(sheet: Sheet) -> int:
     """0 where the calls have no steps."""
     calls = (fold.rank.collectives for fold in sheet.folds if fold.rank)
-    last = max((int(one["step"][-1]) for one in calls if len(one)), default=-1)
+    last = max((int(rows["step"][-1]) for rows in calls if len(rows)), default=-1)
     return max(len(str(last)), _STEP_DIGITS) + 1 if last >= 0 else 0
 
 

@@ -10,7 +10,7 @@ from rankscope.core.model.tables import SAMPLE_PERIOD_NS
 from rankscope.core.source_lines import source_line
 from rankscope.core.text import counted, duration, name_ranks
 from rankscope_tui import code
-from rankscope_tui.looks import MUTED, bar, fit, joined, plain, rule
+from rankscope_tui.looks import MUTED, WARNING, bar, fit, joined, plain, rule
 from rankscope_tui.models.flame import Node, flame
 from rankscope_tui.reading import Excerpt, Reading
 from rankscope_tui.views.base import RANK_KEYS, NothingToShow, Open, View
@@ -18,12 +18,12 @@ from rankscope_tui.widgets.lines import Lines
 from rankscope_tui.widgets.panel import Panel
 from rankscope_tui.widgets.rows import Rows
 
-Wanted = tuple[tuple[int, ...], bool]
+Wanted = tuple[tuple[int, ...], bool, int | None]
 
 
 class FlameView(View[Node]):
     DEFAULT_CSS = "FlameView #details { height: 3; }"
-    WITHOUT_DATA = ("tree", "all_ranks")
+    WITHOUT_DATA = ("tree", "all_ranks", "whole")
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "choose", "Source", tooltip="Open the stack and its source"),
         Binding("plus,equals_sign", "zoom(1)", "Zoom", key_display="+ -", tooltip="Zoom in, out"),
@@ -33,11 +33,13 @@ class FlameView(View[Node]):
         Binding("a", "all_frames", "Show or leave out library frames", show=False),
         Binding("left,h", "sideways(-1)", "Previous and next frame", show=False),
         Binding("right,l", "sideways(1)", "Previous and next frame", show=False),
+        Binding("0", "whole", "Show all steps again, after /step", show=False),
         RANK_KEYS,
     ]
 
     def parts(self) -> ComposeResult:
         self._all_frames = self._merged = False
+        self._step: int | None = None
         self._top = self._node = Node(None, None)
         self._levels: list[list[Node]] = []
         self._title, self._rows = Panel(self._draw_title), Rows()
@@ -46,10 +48,14 @@ class FlameView(View[Node]):
 
     def wanted(self, reading: Reading) -> Wanted:
         merged = self.place.chosen or tuple(reading.numbers)
-        return merged if self._merged else (self.place.rank,), self._all_frames
+        return merged if self._merged else (self.place.rank,), self._all_frames, self._step
 
     def prepare(self, reading: Reading, wanted: Wanted) -> Node:
         root = flame(reading.run, *wanted)
+        if not root.count and wanted[2] is not None:
+            raise NothingToShow(
+                f"No stack sample fell into step {wanted[2]}.\n\n0 shows all steps."
+            )
         if not root.count:
             raise NothingToShow(
                 f"The input has no stack samples of {name_ranks(wanted[0])}.\n\n"
@@ -60,6 +66,15 @@ class FlameView(View[Node]):
     def present(self) -> None:
         self._top = self._counterpart(self._top)
         self._select(self._counterpart(self._node), lay_out=True)
+
+    def go_to_step(self, step: int) -> bool:
+        self._step = step
+        self.update()
+        return True
+
+    def action_whole(self) -> None:
+        self._step = None
+        self.update()
 
     def search(self, needle: str, direction: int) -> bool:
         nodes = list(self.model.walk())
@@ -158,7 +173,8 @@ class FlameView(View[Node]):
     def _draw_title(self, width: int, height: int) -> list[Text]:
         title = Text(f"Stack samples of {name_ranks(self.wanted(self.reading)[0])}", "bold")
         zoom = f"zoomed to {self._top.count / self.model.count:.1%}" if self._top.parent else ""
-        return [fit(joined(title, "main thread", zoom), width)]
+        step = Text("" if self._step is None else f"only step {self._step} (0 shows all)", WARNING)
+        return [fit(joined(title, "main thread", step, zoom), width)]
 
     def _draw_details(self, width: int, height: int) -> list[Text]:
         node, frame = self._node, self._node.frame

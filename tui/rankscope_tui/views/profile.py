@@ -1,7 +1,6 @@
-"""Where one rank's time goes: sortable tables, and the hints."""
+"""Where one rank's time goes: a tree from module to line, sortable tables, and the hints."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from rich.text import Text
 from textual import events
@@ -9,180 +8,215 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
 from rankscope.core.model.finding import Finding, Kind
-from rankscope.core.text import byte_size, counted, duration
-from rankscope_profiler.summary.collectives import CollectiveCost
-from rankscope_profiler.summary.overview import RankSummary, summarize_rank
-from rankscope_profiler.summary.tally import Cost
-from rankscope_tui.looks import ACCENT, GOOD, fit, joined, rule
+from rankscope.core.model.frames import user_frame
+from rankscope.core.text import counted, duration
+from rankscope_profiler.summary.module_tree import NO_MODULE, Level
+from rankscope_tui import code
+from rankscope_tui.looks import ACCENT, GOOD, MUTED, WARNING, fit, joined, rule
+from rankscope_tui.models.profile import (
+    HINTS,
+    PYTHON,
+    SPANS,
+    TREE,
+    RankProfile,
+    rank_of_summary,
+    rank_profile,
+)
+from rankscope_tui.profile_columns import name_of, profile_columns
 from rankscope_tui.reading import Excerpt, Reading
 from rankscope_tui.views.base import RANK_KEYS, NothingToShow, Open, View
 from rankscope_tui.widgets.panel import Panel
-from rankscope_tui.widgets.table import Column, Table
+from rankscope_tui.widgets.tree import Node, Tree, all_nodes, forest
 from rankscope_tui.wrapping import wrapped
 
-_TABLES = {
-    "Operators": "operators",
-    "Modules": "modules",
-    "Kernels": "kernels",
-    "Lines": "lines",
-    "Samples": "stack_samples",
-    "Collectives": "collectives",
-}
-_HINTS = "Hints"
+Wanted = tuple[int | None, int | None]
+"""The rank, unless it is left to `summary`, and the one step to show."""
+
+_MOST_STEPS_NAMED = 6
 
 
-class ProfileView(View[RankSummary]):
+class ProfileView(View[RankProfile]):
     DEFAULT_CSS = """
     ProfileView #figures { height: 3; }
     ProfileView #note { height: 3; }
     ProfileView.-hints #note { height: 50%; }
     """
+    WITHOUT_DATA = ("whole",)
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("right,l", "step_table(1)", "Table", key_display="← →", tooltip="Switch tables"),
         Binding("left,h", "step_table(-1)", show=False),
-        Binding("enter", "choose", "Show a hint on the timeline", show=False),
+        Binding("enter", "choose", "Open", tooltip="Open a row, a line's source, or a hint's time"),
+        Binding("0", "whole", "Show all steps again, after /step", show=False),
         RANK_KEYS,
     ]
 
     def parts(self) -> ComposeResult:
         self._title = ""
-        self._contents: dict[str, Sequence[Any]] = {}
+        self._step: int | None = None
+        self._contents: dict[str, list[Node]] = {}
+        self._tab_ends: list[tuple[int, str]] = []
         self._figures, self._tabs = Panel(self._draw_figures, "figures"), Panel(self._draw_tabs)
-        self._table, self._note = Table[Any](), Panel(self._draw_note, "note")
+        self._table, self._note = Tree(), Panel(self._draw_note, "note")
         yield from (self._figures, self._tabs, self._table, self._note)
 
-    def wanted(self, reading: Reading) -> int:
-        return self.place.rank
+    def wanted(self, reading: Reading) -> Wanted:
+        is_left_open = self.place.rank == self.place.first_rank
+        return None if is_left_open else self.place.rank, self._step
 
-    def prepare(self, reading: Reading, wanted: int) -> RankSummary:
-        if wanted in reading.run.ranks:
-            summary = summarize_rank(reading.run, reading.run.ranks[wanted])
-            if any(getattr(summary, field) for field in _TABLES.values()):
-                return summary
+    def prepare(self, reading: Reading, wanted: Wanted) -> RankProfile:
+        number, step = wanted
+        number = reading.derived(rank_of_summary) if number is None else number
+        if rank := reading.run.ranks.get(number):
+            profile = reading.derived(rank_profile, rank, step)
+            if profile.tables:
+                return profile
+        if step is not None:
+            raise NothingToShow(f"Nothing was recorded in step {step}.\n\n0 shows all steps.")
         raise NothingToShow(
-            f"The input has no operators or kernels of rank {wanted}.\n\n"
+            f"The input has no operators or kernels of rank {number}.\n\n"
             "Record the job: rankscope run --detail sampled -- COMMAND\n"
             "Or open a torch.profiler trace or an Nsight Systems export."
         )
 
     def present(self) -> None:
-        tables = {title: getattr(self.model, field) for title, field in _TABLES.items()}
-        tables[_HINTS] = [one for one in self.reading.findings if one.kind == Kind.HINT]
-        self._contents = {title: rows for title, rows in tables.items() if rows}
+        if self._asked and self._asked[1] == (None, self._step) and self.display:
+            self.place.rank, self.place.first_rank = self.model.summary.rank, None
+        if self._step != self.model.step:
+            self.notify(f"This screen does not have step {self._step}.", severity="warning")
+            self._step = None
+        for title, roots in self.model.tables.items():
+            if title not in self._contents:
+                self._open_costliest(title, roots)
+        self._contents = dict(self.model.tables)
+        if hints := [finding for finding in self.reading.findings if finding.kind == Kind.HINT]:
+            self._contents[HINTS] = forest(HINTS, hints, lambda hint: hint.summary)
         self._figures.redraw()
         self._open(self._title if self._title in self._contents else next(iter(self._contents)))
 
+    def go_to_step(self, step: int) -> bool:
+        self._step = step
+        self.update()
+        return True
+
     def search(self, needle: str, direction: int) -> bool:
-        return self._table.search(needle, direction)
+        """If this table has no match, the first of the others that has one opens."""
+        if self._table.search(needle, direction):
+            return True
+        for title, roots in self._contents.items():
+            if any(needle in name_of(title, node.row).plain.lower() for node in all_nodes(roots)):
+                self._open(title)
+                return self._table.search(needle, 0)
+        return False
 
     def excerpt(self) -> Excerpt:
-        return Excerpt(self.place.chosen or (self.model.rank,))
+        steps = None if self._step is None else (self._step,)
+        return Excerpt(self.place.chosen or (self.model.summary.rank,), steps)
 
     def action_step_table(self, direction: int) -> None:
         titles = list(self._contents)
         self._open(titles[(titles.index(self._title) + direction) % len(titles)])
 
     def action_choose(self) -> None:
-        if isinstance(hint := self._table.current, Finding):
-            self.post_message(Open("timeline", hint))
+        node, number = self._table.items[self._table.cursor], self.model.summary.rank
+        if isinstance(node.row, Finding):
+            self.post_message(Open("timeline", node.row))
+        elif self._title == TREE and node.row.stack:
+            self.open_source(node.row.stack, number, f"rank {number}")
+        else:
+            self._table.action_toggle_row()
+
+    def action_whole(self) -> None:
+        self._step = None
+        self.update()
 
     def on_click(self, event: events.Click) -> None:
         if event.widget is self._tabs:
-            end = self._tabs.content_region.x
-            for title, label in zip(self._contents, self._tab_labels(), strict=True):
-                end += label.cell_len
-                if event.screen_x < end:
-                    self._open(title)
-                    return
+            column = event.screen_x - self._tabs.content_region.x
+            self._open(next((title for end, title in self._tab_ends if column < end), self._title))
 
     def on_rows_moved(self) -> None:
         self._note.redraw()
 
+    def _open_costliest(self, title: str, nodes: list[Node]) -> None:
+        """Down to the operators of the costliest module. Spans are few, and all open."""
+        if title == SPANS:
+            for node in nodes:
+                self._table.opened.add(node.path)
+                self._open_costliest(title, node.children)
+            return
+        if title == TREE and nodes[0].row.name == NO_MODULE and nodes[1:]:
+            nodes = nodes[1:]
+        while nodes and (title == PYTHON or (title == TREE and nodes[0].row.level is Level.MODULE)):
+            self._table.opened.add(nodes[0].path)
+            nodes = nodes[0].children
+
     def _open(self, title: str) -> None:
-        self._title, rows = title, self._contents[title]
-        if title == _HINTS:
-            hint = Column[Finding]("Hint", 20, lambda one: one.summary, grows=True)
-            self._table.fill([hint], rows, lambda one: one.summary)
-        elif title == "Collectives":
-            identity = lambda one: (one.group, one.op, (one.mean_bytes or 0).bit_length())  # noqa: E731
-            self._table.fill(_collective_columns(rows), rows, identity)
-        else:
-            self._table.fill(_cost_columns(title, rows), rows, lambda one: (title, one.name))
-        self.set_class(title == _HINTS, "-hints")
+        self._title, roots = title, self._contents[title]
+        self._table.plant(profile_columns(title, roots, self._table.margin), roots)
+        self.set_class(title == HINTS, "-hints")
         self._tabs.redraw()
         self._note.redraw()
 
-    def _tab_labels(self) -> Iterator[Text]:
-        for title, rows in self._contents.items():
-            name = f"{title} ({len(rows)})" if title == _HINTS else title
-            yield Text(f"[{name}]", "bold reverse") if title == self._title else Text(f" {name} ")
-
     def _draw_tabs(self, width: int, height: int) -> list[Text]:
-        return [fit(Text.assemble(*self._tab_labels()), width)]
+        """Where they do not all fit, the first ones give way."""
+        labels = {}
+        for title, rows in self._contents.items():
+            name = f"{title} ({len(rows)})" if title == HINTS else title
+            is_open = title == self._title
+            labels[title] = Text(f"[{name}]", "bold reverse") if is_open else Text(f" {name} ")
+        titles, line = list(labels), Text()
+        wanted = titles[: titles.index(self._title) + 2]
+        while sum(len(labels[title]) for title in wanted) > width - 2 and wanted[0] != self._title:
+            del wanted[0], titles[0]
+            line = Text("…")
+        self._tab_ends = []
+        for title in titles:
+            self._tab_ends.append((len(line.append_text(labels[title])), title))
+        return [fit(line, width)]
 
     def _draw_figures(self, width: int, height: int) -> list[Text]:
-        steps, gpu = self.model.steps, self.model.gpu
-        first: list[Text | str] = [Text(f"Rank {self.model.rank}", "bold")]
+        steps, gpu = self.model.summary.steps, self.model.summary.gpu
+        first: list[Text | str] = [Text(f"Rank {self.model.summary.rank}", "bold")]
         shares = []
-        if steps:
+        if steps and self.model.step is not None:
+            only = Text(f"only step {self.model.step} (0 shows all)", WARNING)
+            first += [only, duration(steps.median_ns)]
+        elif steps:
             first += [counted(steps.count, "step"), f"median {duration(steps.median_ns)}"]
             first += [f"p95 {duration(steps.p95_ns)}"]
+        if steps:
             parts = {name[:-3]: time for name, time in vars(steps.breakdown).items() if time}
             shares = [f"{name} {time / sum(parts.values()):.0%}" for name, time in parts.items()]
         if gpu and gpu.span_ns:
             first += [f"GPU busy {gpu.busy_ns / gpu.span_ns:.0%}"]
-        return [fit(joined(*first), width), fit(joined(*shares), width)]
+        lines = (joined(*first), joined(*shares), Text(self._basis(), MUTED))
+        return [fit(line, width) for line in lines]
+
+    def _basis(self) -> str:
+        sampled = self.model.sampled
+        if not len(sampled):
+            if self.model.step is not None:
+                return "The operators of this step were not recorded."
+            return "No whole step was sampled, so times are totals." * (TREE in self._contents)
+        if len(sampled) > _MOST_STEPS_NAMED:
+            named = f"{', '.join(map(str, sampled[:3]))}, …, {sampled[-1]}"
+        else:
+            named = ", ".join(map(str, sampled))
+        return f"Operators, per step, rest on {counted(len(sampled), 'sampled step')}: {named}"
 
     def _draw_note(self, width: int, height: int) -> list[Text]:
-        current, hints = self._table.current, self._contents.get(_HINTS)
-        if isinstance(current, Finding):
-            paragraphs = [(current.summary, "bold"), *((line, "") for line in current.evidence)]
-            paragraphs += [(line, GOOD) for line in current.advice.splitlines()]
+        row, hints = self._table.items[self._table.cursor].row, self._contents.get(HINTS)
+        if isinstance(row, Finding):
+            paragraphs = [(row.summary, "bold"), *((line, "") for line in row.evidence)]
+            paragraphs += [(line, GOOD) for line in row.advice.splitlines()]
             lines = [line for text, style in paragraphs for line in wrapped(text, width, style)]
             return [rule("", width), *lines]
-        if isinstance(current, Cost) and len(current.name) > width // 3:
-            return [rule("", width), *wrapped(current.name, width)]
+        if self._title == TREE and (frame := user_frame(row.stack)):
+            recorded_at = code.last_seen(self.reading.run, self.model.summary.rank)
+            return [rule("", width), fit(code.frame_with_source(frame, recorded_at), width)]
+        if len(name := name_of(self._title, row).plain) > width // 3:
+            return [rule("", width), *wrapped(name, width)]
         if hints:
             title = Text(f"Hint 1 of {len(hints)}" if hints[1:] else "Hint", ACCENT)
-            return [rule(title, width), *wrapped(hints[0].summary, width)]
+            return [rule(title, width), *wrapped(hints[0].row.summary, width)]
         return [rule("", width)]
-
-
-def _figure(
-    rows: Sequence[Any], title: str, field: str, write: Callable[[int], str], optional: int = 0
-) -> Column[Any]:
-    def cell(row: Any) -> str:
-        value = getattr(row, field)
-        return write(value) if value else ""
-
-    def number(row: Any) -> float:
-        return getattr(row, field) or 0
-
-    width = max(len(title) + 1, len(cell(max(rows, key=number))), 8)
-    return Column(title, width, cell, number, optional=optional)
-
-
-def _figures(rows: Sequence[Any], *wanted: tuple[Any, ...]) -> list[Column[Any]]:
-    return [_figure(rows, *one) for one in wanted if any(getattr(row, one[1]) for row in rows)]
-
-
-def _cost_columns(title: str, rows: Sequence[Cost]) -> list[Column[Any]]:
-    times = [("Total", "total_ns", duration)]
-    if title != "Kernels":
-        times = [("Self", "self_ns", duration), *times, ("GPU", "gpu_ns", duration)]
-    count = ("Samples" if title == "Samples" else "Calls", "count", "{:,}".format, 1)
-    figures = _figures(rows, ("Per step", "step_ns", duration), *times, count)
-    return [*figures, Column("Name", 24, lambda row: row.name, grows=True)]
-
-
-def _collective_columns(rows: Sequence[CollectiveCost]) -> list[Column[Any]]:
-    figures = _figures(
-        rows,
-        ("Total", "total_ns", duration),
-        ("Waiting", "waiting_ns", duration),
-        ("Transfer", "transfer_ns", duration, 2),
-        ("Calls", "count", "{:,}".format),
-        ("Size", "mean_bytes", byte_size),
-        ("Bus per s", "bus_bytes_per_s", byte_size, 1),
-    )
-    return [*figures, Column("Name", 24, lambda row: f"{row.op} in {row.group}", grows=True)]

@@ -1,6 +1,8 @@
 """A map of all ranks by host, and a table of where each one stands."""
 
 import collections
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -8,10 +10,21 @@ from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
-from rankscope.core.model.finding import Finding
-from rankscope.core.text import byte_size, counted
+from rankscope.core.model.finding import Finding, title_of
+from rankscope.core.text import byte_size, counted, duration
 from rankscope_tui.code import frame_label, frame_with_source, last_seen
-from rankscope_tui.looks import ACCENT, ROLES, STATES, fit, joined, rule, state_label
+from rankscope_tui.looks import (
+    ACCENT,
+    MUTED,
+    ROLES,
+    STATES,
+    cut_line,
+    cut_start,
+    fit,
+    joined,
+    rule,
+    state_label,
+)
 from rankscope_tui.models.rank_rows import RankRow, rank_rows
 from rankscope_tui.reading import Excerpt, Reading
 from rankscope_tui.views.base import NothingToShow, Open, View
@@ -25,6 +38,7 @@ _TROUBLED = ("stuck", "dead", "missing")
 
 class RanksView(View[list[RankRow]]):
     DEFAULT_CSS = "RanksView #details { height: 3; }"
+    HAS_STEPS = False
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "choose", "Source", tooltip="Open the rank's stack and source"),
         Binding("c", "collective", "Collective", tooltip="Show the rank's last collective"),
@@ -59,6 +73,11 @@ class RanksView(View[list[RankRow]]):
     def prove(self, finding: Finding) -> None:
         missing = self.reading.run.missing_ranks
         self._go_to([*finding.culprits, *finding.suspects, *missing, self.place.rank][0])
+
+    def go_to_step(self, step: int) -> bool:
+        """The next rank that is in that step."""
+        rows = self._table.items
+        return self._table.move_to_next(lambda at: step in (rows[at].step, rows[at].device_step), 0)
 
     def search(self, needle: str, direction: int) -> bool:
         if needle.isdecimal() and len(needle) < 10 and self._go_to(int(needle)):
@@ -122,7 +141,11 @@ class RanksView(View[list[RankRow]]):
             for state, (sign, style) in STATES.items()
             if state in states
         ]
-        return [fit(joined(Text(scope, "bold"), *counts), width)]
+        finding = self.reading.finding
+        blame = Text(
+            f"blame for {title_of(finding)}" if finding and self.reading.roles else "", MUTED
+        )
+        return [fit(joined(Text(scope, "bold"), *counts, blame), width)]
 
     def _draw_details(self, width: int, height: int) -> list[Text]:
         """What a narrow table has to leave out."""
@@ -132,9 +155,12 @@ class RanksView(View[list[RankRow]]):
             Text(f"Rank {row.number}", "bold"), row.host, f"process {pid}" if pid else ""
         )
         lines = [joined(row.collective, row.group and f"group {row.group}")]
+        if row.on_device:
+            on_host = f"Host: step {row.step}, {row.on_host}"
+            lines = [joined(on_host, f"Device: step {row.device_step}, {row.on_device}")]
         if row.frame:
             lines.append(frame_with_source(row.frame, last_seen(run, row.number)))
-        return [rule(title, width), *(fit(line, width) for line in lines if line)]
+        return [rule(title, width), *(cut_line(line, width) for line in lines if line)]
 
     def _columns(self) -> list[Column[RankRow]]:
         rows, roles = self.model, self.reading.roles
@@ -150,45 +176,51 @@ class RanksView(View[list[RankRow]]):
         def line(row: RankRow) -> Text | str:
             return frame_label(row.frame) if row.frame else ""
 
-        def widest(title: str, field: str, most: int) -> int:
-            longest = max(len(getattr(row, field)) for row in rows)
-            return min(max(longest, len(title) + 1), most)
+        def text(title: str, cell: Callable[[RankRow], str], most: int, **options: Any) -> None:
+            if longest := max(len(cell(row)) for row in rows):
+                width = min(max(longest, len(title) + 1), most)
+                columns.append(Column(title, width, cell, **options))
 
-        frames = {row.frame for row in rows if row.frame}
-        place_width = max((len(f"{one.file_name}:{one.line} ") for one in frames), default=0)
-        step_width = max(len(str(max(row.step for row in rows))), 6)
-        columns: list[tuple[object, Column[RankRow]]] = [
-            (True, Column("Rank", 5, rank, lambda row: row.number, smallest_first=True)),
-            (True, Column("State", 10, lambda row: state_label(row.state))),
-            (roles, Column("Blame", 7, role)),
-            (
-                any(row.host for row in rows),
-                Column("Host", widest("Host", "host", 24), lambda row: row.host, optional=2),
-            ),
-            (
-                any(row.step >= 0 for row in rows),
-                Column("Step", step_width, lambda row: _known(row.step, str), lambda row: row.step),
-            ),
-            (
-                any(row.collective for row in rows),
-                Column(
-                    "Last collective",
-                    widest("Last collective", "collective", 26),
-                    lambda row: row.collective,
-                ),
-            ),
-            (
-                any(row.group for row in rows),
-                Column("Group", widest("Group", "group", 40), lambda row: row.group, optional=3),
-            ),
-            (
-                any(row.memory >= 0 for row in rows),
-                Column("Memory", 8, lambda row: _known(row.memory, byte_size), lambda r: r.memory),
-            ),
-            (place_width, Column("Line", min(place_width, 32), line, grows=True, optional=1)),
+        def figure(title: str, field: str, write: Callable[[int], str], optional: int = 0) -> None:
+            value = operator.attrgetter(field)
+            if (highest := max(map(value, rows))) >= 0:
+                width = 8 if write is byte_size else max(len(write(highest)), len(title) + 1)
+                cell = functools.partial(_known, value, write)
+                columns.append(Column(title, width, cell, value, optional=optional))
+
+        state_width = max(len(state_label(row.state)) for row in rows)
+        columns: list[Column[RankRow]] = [
+            Column("Rank", 5, rank, lambda row: row.number, smallest_first=True),
+            Column("State", state_width, lambda row: state_label(row.state)),
         ]
-        return [column for has_data, column in columns if has_data]
+        has_devices = any(row.on_device for row in rows)
+        figure("Still", "still_ns", duration)
+        if roles:
+            columns.append(Column("Blame", 7, role))
+        text("Machine", lambda row: row.host, 24, optional=3, cut=cut_start)
+        if not has_devices:
+            figure("Step", "step", str)
+        text(
+            "Host (step)",
+            lambda row: _in_step(row.on_host, row.step),
+            24,
+            grows=True,
+            cut=cut_start,
+        )
+        text("Device (step)", lambda row: _in_step(row.on_device, row.device_step), 28)
+        text("Last collective", lambda row: row.collective, 26, optional=4 * has_devices)
+        text("Group", lambda row: row.group, 40, optional=5)
+        figure("Memory", "memory", byte_size, optional=2)
+        if places := [len(row.frame.place) for row in rows if row.frame]:
+            width = min(max(places), 24)
+            optional = 3 if has_devices else 1
+            columns.append(Column("Line", width, line, grows=True, optional=optional, cut=cut_line))
+        return columns
 
 
-def _known(value: int, write: Callable[[int], str]) -> str:
-    return write(value) if value >= 0 else ""
+def _in_step(activity: str, step: int) -> str:
+    return f"{activity} ({step})" if activity and step >= 0 else activity
+
+
+def _known(value: Callable[[RankRow], int], write: Callable[[int], str], row: RankRow) -> str:
+    return write(value(row)) if value(row) >= 0 else ""

@@ -11,7 +11,7 @@ from rankscope.core.model.frames import Frame, user_frame
 from rankscope.core.text import name_ranks
 from rankscope_tui import code
 from rankscope_tui.code import Hidden
-from rankscope_tui.looks import MUTED, ROLES, fit, joined, plain, rule, state_label
+from rankscope_tui.looks import MUTED, ROLES, cut_line, joined, plain, rule, state_label
 from rankscope_tui.models.stack_tree import Heading, TreeLine, stack_tree
 from rankscope_tui.reading import Excerpt, Reading
 from rankscope_tui.views.base import NothingToShow, Open, View
@@ -22,6 +22,7 @@ from rankscope_tui.widgets.rows import Rows
 class StacksView(View[list[TreeLine]]):
     DEFAULT_CSS = "StacksView Panel { height: 28%; max-height: 12; }"
     WITHOUT_DATA = ("flame",)
+    HAS_STEPS = False
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "choose", "Source", tooltip="Open the stack and its source"),
         Binding("f", "flame", "Flame", tooltip="Flame view of the stack samples"),
@@ -59,7 +60,7 @@ class StacksView(View[list[TreeLine]]):
 
     def follow_place(self) -> None:
         if not self._was_on or self.place.rank not in self.line.ranks:
-            leaves = [one for one in self.model if self._is_of(one, self.place.rank)]
+            leaves = [line for line in self.model if self._is_of(line, self.place.rank)]
             index = self._find(self.place.rank, user_frame(leaves[-1].stack)) if leaves else None
             self._rows.move_to(self._rows.cursor if index is None else index)
         self._was_on = self.line
@@ -103,10 +104,12 @@ class StacksView(View[list[TreeLine]]):
     def _find(
         self, rank: int, frame: Frame | None, section: str = "main thread", content: object = None
     ) -> int | None:
-        own = [(at, one) for at, one in enumerate(self.model) if self._is_of(one, rank, section)]
-        same = [at for at, line in own if line.content == content]
+        lines = [
+            (at, line) for at, line in enumerate(self.model) if self._is_of(line, rank, section)
+        ]
+        same = [at for at, line in lines if line.content == content]
         place = frame[:2] if frame else None
-        same = same or [at for at, line in own if place in [one[:2] for one in _frames(line)]]
+        same = same or [at for at, line in lines if place in [shown[:2] for shown in _frames(line)]]
         return same[-1] if same else None
 
     def _searched(self, line: TreeLine) -> str:
@@ -124,7 +127,8 @@ class StacksView(View[list[TreeLine]]):
 
     def _draw_line(self, index: int, width: int) -> Text:
         line = self.model[index]
-        return fit(Text.assemble((line.prefix[-width // 2 :], MUTED), self._text(line)), width)
+        prefix = line.prefix[-width // 2 :]
+        return Text.assemble((prefix, MUTED), cut_line(self._text(line), width - len(prefix)))
 
     def _draw_source(self, width: int, height: int) -> list[Text]:
         frame = _frame_of(self.line) or self.line.stack[0]

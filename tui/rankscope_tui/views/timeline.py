@@ -21,6 +21,9 @@ from rankscope_tui.widgets.rows import Rows
 
 _FOLDED_DEPTH = 2
 _MOST_RANKS = 64
+_LIVE_WINDOWS = 3
+
+_Key = tuple[int, str, int]
 
 
 class _Row(NamedTuple):
@@ -30,6 +33,11 @@ class _Row(NamedTuple):
     lane: Lane
     is_first_of_rank: bool
     can_unfold: bool
+    is_first_of_track: bool
+
+    @property
+    def key(self) -> _Key:
+        return self.rank.number, self.track, self.depth
 
 
 class TimelineView(View[list[RankTimeline]]):
@@ -72,11 +80,11 @@ class TimelineView(View[list[RankTimeline]]):
 
     def wanted(self, reading: Reading) -> tuple[int, ...]:
         ranks = self.place.ranks_to_compare(reading)
-        return tuple(sorted(sorted(ranks, key=lambda one: one != self.place.rank)[:_MOST_RANKS]))
+        return tuple(sorted(sorted(ranks, key=lambda rank: rank != self.place.rank)[:_MOST_RANKS]))
 
     def prepare(self, reading: Reading, wanted: tuple[int, ...]) -> list[RankTimeline]:
-        found = [reading.derived(rank_timeline, reading.run.ranks[number]) for number in wanted]
-        if timelines := [one for one in found if one]:
+        prepared = [reading.derived(rank_timeline, reading.run.ranks[number]) for number in wanted]
+        if timelines := [timeline for timeline in prepared if timeline]:
             return timelines
         raise NothingToShow(
             "The input has no timed events.\n\nRecord the job: rankscope run -- COMMAND\n"
@@ -86,52 +94,74 @@ class TimelineView(View[list[RankTimeline]]):
     def present(self) -> None:
         saw_all, is_first = self._window == self._whole, not self._lanes
         self._whole = Window(min(r.first for r in self.model), max(r.last for r in self.model))
-        self._time = self._whole.start if is_first else self._time
+        window = self._whole if saw_all else self._window
+        if is_first or (self.follows and self.reading.is_live):
+            window = self._first_window().within(self._whole)
+            self._time = (
+                window.end - 1 if self.reading.is_live else window.start + window.length // 2
+            )
+        self._window = window.within(self._whole)
         self._lay_out()
-        self._show(self._whole if saw_all else self._window)
+        self._show(window)
         self.follow_place()
         self._select(self._time)
 
+    def _first_window(self) -> Window:
+        """A typical step, or the latest moments of a running job. Not the start-up."""
+        ranks = sorted(self.model, key=lambda rank: rank.number != self.place.rank)
+        typical = next((Window(*rank.typical) for rank in ranks if rank.typical), None)
+        if typical and self.reading.is_live:
+            return Window(self._whole.end - _LIVE_WINDOWS * typical.length, self._whole.end)
+        return typical or self._whole
+
     def follow_place(self) -> None:
         if self.row.rank.number != self.place.rank:
-            own = [at for at, row in enumerate(self._lanes) if row.rank.number == self.place.rank]
-            if own:
-                self._rows.move_to(own[0])
-                self._rows.call_after_refresh(self._rows.reveal_up_to, own[-1])
+            rows = [at for at, row in enumerate(self._lanes) if row.rank.number == self.place.rank]
+            if rows:
+                self._rows.move_to(rows[0])
+                self._rows.call_after_refresh(self._rows.reveal_up_to, rows[-1])
+
+    def go_to_step(self, step: int) -> bool:
+        rank = self.row.rank
+        index = int(rank.steps.rows["step"].searchsorted(step))
+        if step not in rank.steps.rows["step"][index : index + 1]:
+            return False
+        self._go_to_lane(rank.number, "steps", 0)
+        self._select(int(rank.steps.start[index]))
+        self.action_choose()
+        return True
 
     def prove(self, finding: Finding) -> None:
         focus = finding._focus
-        rank = next((one for one in self.model if one.number == focus.rank), None)
+        rank = next((rank for rank in self.model if rank.number == focus.rank), None)
         if rank and focus.time > 0:
             groups = self.reading.run.groups
             track = "steps" if focus.group is None else f"group {groups[focus.group].label}"
-            if (index := self._index_of(rank.number, track, 0)) is not None:
-                self._rows.move_to(index)
+            self._go_to_lane(rank.number, track, 0)
             self._select(int(rank.clock.to_common(focus.time)))
             self.action_choose()
 
     def search(self, needle: str, direction: int) -> bool:
         """The next event of that name in time, on the rank under the cursor."""
-        rank, found = self.row.rank, []
+        rank, matches = self.row.rank, []
         after = int(self.row.lane.start[self._event]) + max(direction, 0)
         for track in rank.tracks:
             for depth, lane in enumerate(track.lanes):
                 if len(starts := lane.starts_of(needle)):
                     at = int(starts.searchsorted(after)) - (direction < 0)
                     wraps, start = not 0 <= at < len(starts), int(starts[at % len(starts)])
-                    found.append((wraps, -start if direction < 0 else start, track.name, depth))
-        if found:
-            _, start, name, depth = min(found)
+                    matches.append((wraps, -start if direction < 0 else start, track.name, depth))
+        if matches:
+            _, start, name, depth = min(matches)
             self._unfolded |= {(rank.number, name)} if depth >= _FOLDED_DEPTH else set()
-            self._lay_out()
-            self._rows.move_to(self._index_of(rank.number, name, depth) or 0)
+            self._go_to_lane(rank.number, name, depth)
             self._select(abs(start))
             self._show(self._window.showing(abs(start)))
-        return bool(found)
+        return bool(matches)
 
     def excerpt(self) -> Excerpt:
         window = None if self._window == self._whole else self._window
-        return Excerpt(tuple(one.number for one in self.model), window=window)
+        return Excerpt(tuple(rank.number for rank in self.model), window=window)
 
     def action_zoom(self, factor: float) -> None:
         """Around the selected event if it is in view, so as not to dive into empty time."""
@@ -190,27 +220,42 @@ class TimelineView(View[list[RankTimeline]]):
         self.place.rank = self.row.rank.number
         self._select(self._time)
 
-    def _lay_out(self) -> None:
-        was = self.row if self._lanes else None
-        self._lanes = [
-            _Row(rank, track.name, depth, lane, not (at or depth), len(track.lanes) > _FOLDED_DEPTH)
-            for rank in self.model
-            for at, track in enumerate(rank.tracks)
-            for depth, lane in enumerate(track.lanes)
-            if depth < _FOLDED_DEPTH or (rank.number, track.name) in self._unfolded
-        ]
-        self._rows.show(len(self._lanes), self._draw_lane, header=True)
-        if was and (index := self._index_of(was.rank.number, was.track, was.depth)) is not None:
+    def _lay_out(self, kept: _Key | None = None) -> None:
+        """Lanes with nothing in view are left out, but for the cursor's and each rank's first."""
+        was = self.row.key if self._lanes else None
+        lanes = []
+        for rank in self.model:
+            for position, track in enumerate(rank.tracks):
+                is_unfolded = (rank.number, track.name) in self._unfolded
+                can_unfold, is_labelled = len(track.lanes) > _FOLDED_DEPTH, False
+                for depth, lane in enumerate(track.lanes[: None if is_unfolded else _FOLDED_DEPTH]):
+                    key, is_first = (rank.number, track.name, depth), not (position or depth)
+                    if is_first or key in (was, kept) or lane.reaches_into(*self._window):
+                        lanes.append(
+                            _Row(
+                                rank, track.name, depth, lane, is_first, can_unfold, not is_labelled
+                            )
+                        )
+                        is_labelled = True
+        self._lanes = lanes
+        self._rows.show(len(lanes), self._draw_lane, header=True)
+        if was and (index := self._index_of(*was)) is not None:
             self._rows.keep_on(index)
 
     def _index_of(self, number: int, track: str, depth: int) -> int | None:
+        """Of that lane, or else of the nearest one above it in its track."""
         rows = enumerate(self._lanes)
-        own = [at for at, row in rows if (row.rank.number, row.track) == (number, track)]
-        return own[min(depth, len(own) - 1)] if own else None
+        above = [at for at, row in rows if row.key[:2] == (number, track) and row.depth <= depth]
+        return above[-1] if above else None
+
+    def _go_to_lane(self, number: int, track: str, depth: int) -> None:
+        self._lay_out((number, track, depth))
+        if (index := self._index_of(number, track, depth)) is not None:
+            self._rows.move_to(index)
 
     def _show(self, window: Window) -> None:
         self._window = window.within(self._whole)
-        self._rows.redraw()
+        self._lay_out()
         self._title.redraw()
 
     def _select(self, time: int, event: int | None = None) -> None:
@@ -240,15 +285,16 @@ class TimelineView(View[list[RankTimeline]]):
         number = Text(f"{row.rank.number:<4} ", style if row.is_first_of_rank else MUTED)
         is_open = (row.rank.number, row.track) in self._unfolded
         sign = ("▾" if is_open else "▸") * row.can_unfold
-        label = Text.assemble(number, plain("" if row.depth else sign + _short(row.track)))
+        name = plain(sign + _short(row.track) if row.is_first_of_track else "")
+        label = Text.assemble(number, name)
         selected = self._event if index == self._rows.cursor else None
         lane = time_axis.lane_line(row.lane, self._window.edges(columns), selected)
         return Text.assemble(fit(label, room - 1), " ", lane)
 
     def _draw_title(self, width: int, height: int) -> list[Text]:
-        shown, total = name_ranks(one.number for one in self.model), len(self.reading.numbers)
+        shown, total = name_ranks(rank.number for rank in self.model), len(self.reading.numbers)
         title = shown.capitalize() + (f" of {total:,} (r chooses)" * (len(self.model) < total))
-        error = max(one.clock.typical_error for one in self.model) if self.model[1:] else 0
+        error = max(rank.clock.typical_error for rank in self.model) if self.model[1:] else 0
         clocks = Text(f"clocks within {duration(error)}" if 0 < error < np.inf else "", MUTED)
         clocks = Text("clocks not aligned", WARNING) if error == np.inf else clocks
         span = f"{duration(self._window.length)} of {duration(self._whole.length)}"

@@ -12,7 +12,7 @@ from textual.binding import Binding, BindingType
 from rankscope.core.model import tables
 from rankscope.core.model.finding import Finding, Focus
 from rankscope.core.text import duration
-from rankscope_flight_recorder.stragglers.step_times import StepTimes, step_times
+from rankscope.core.timing.step_times import StepTimes, step_times
 from rankscope_tui.looks import MUTED, ROLES, concatenated, fit, joined, rule
 from rankscope_tui.reading import Excerpt, Reading
 from rankscope_tui.views.base import NothingToShow, Open, View
@@ -65,13 +65,15 @@ class WaitingView(View[HeatMap]):
                 "Record the job: rankscope run -- COMMAND"
             )
         waited, lasted = (
-            np.pad(np.cumsum(one, 1), ((0, 0), (1, 0)))
-            for one in (times.waiting, times.end - times.start)
+            np.pad(np.cumsum(spent, 1), ((0, 0), (1, 0)))
+            for spent in (times.waiting, times.lengths)
         )
         return HeatMap(times, waited, lasted, {r.number: at for at, r in enumerate(times.ranks)})
 
     def present(self) -> None:
         self._rows.show(len(self.model.row_of), self._draw_row, header=True)
+        if self.follows and self.reading.is_live:
+            self._select(len(self.model.times.steps) - 1)
         self._go_to_step(self._step)
         self.follow_place()
 
@@ -81,14 +83,14 @@ class WaitingView(View[HeatMap]):
     def prove(self, finding: Finding) -> None:
         self._go_to_step(tables.UNKNOWN if finding.step is None else finding.step)
 
+    def go_to_step(self, step: int) -> bool:
+        self._go_to_step(step)
+        return self._step == step
+
     def search(self, needle: str, direction: int) -> bool:
-        """A rank, or `step N`."""
-        number = needle.removeprefix("step").removeprefix("rank").strip()
+        number = needle.removeprefix("rank").strip()
         if not number.isdecimal() or len(number) > 9:
             return False
-        if needle.startswith("step"):
-            self._go_to_step(int(number))
-            return self._step == int(number)
         self._rows.move_to(self.model.row_of.get(int(number), self._rows.cursor))
         return int(number) in self.model.row_of
 

@@ -56,6 +56,9 @@ class Lines(ScrollView, can_focus=True, inherit_bindings=False):
         x: int
         zooms: bool
 
+    class Scrolled(Message):
+        """The wheel turned."""
+
     def __init__(self, id: str | None = None, *, can_focus: bool = True) -> None:
         super().__init__(id=id)
         self.can_focus = can_focus
@@ -112,6 +115,8 @@ class Lines(ScrollView, can_focus=True, inherit_bindings=False):
 
     def render_lines(self, crop: Region) -> list[Strip]:
         """Textual's own way, with borders and a scrollbar widget, doubles the cost of a page."""
+        if not self.is_attached:  # a dialog's backdrop can outlast the screen that it shows
+            return [Strip.blank(crop.width)] * crop.height
         width, base, top, thumb = self.line_width, self.rich_style, self._index_at(0), self._thumb
         filters, background = self.get_line_filters(), self.background_colors[1]
         if len(self._strips) > _MOST_CACHED:
@@ -125,8 +130,8 @@ class Lines(ScrollView, can_focus=True, inherit_bindings=False):
                 style = self.get_component_rich_style("lines--cursor") if is_cursor else base
                 line = self._line_with_margins(*key)
                 self._strips[key] = strip_of(line, GUTTER + width + 1, style)
-                for one in filters:
-                    self._strips[key] = self._strips[key].apply_filter(one, background)
+                for line_filter in filters:
+                    self._strips[key] = self._strips[key].apply_filter(line_filter, background)
             strips.append(self._strips[key].crop(crop.x, crop.right))
         return strips
 
@@ -161,6 +166,7 @@ class Lines(ScrollView, can_focus=True, inherit_bindings=False):
         self._wheel(event, -1)
 
     def _wheel(self, event: events.MouseEvent, direction: int) -> None:
+        self.post_message(self.Scrolled())
         if event.ctrl or event.shift:
             event.stop().prevent_default()
             self.post_message(self.Wheeled(direction, event.x - GUTTER, zooms=event.ctrl))

@@ -2,7 +2,7 @@
 
 from rich.text import Text
 
-from rankscope_tui.looks import ACCENT, MUTED, fit, plain
+from rankscope_tui.looks import ACCENT, MUTED, cut_start, fit, plain
 from rankscope_tui.widgets.panel import Panel
 
 _REDRAW_S = 0.3
@@ -16,6 +16,11 @@ class Loading(Panel):
         super().__init__(self._draw_progress)
         self._source = source
         self._progress = self._shown = ("", 0.0)
+        self._obstacle = ""
+
+    def wait(self, obstacle: str) -> None:
+        self._obstacle = obstacle
+        self.redraw()
 
     def report(self, what: str, done: int, total: int) -> None:
         """Any thread may call it."""
@@ -34,12 +39,12 @@ class Loading(Panel):
         what, share = self._progress
         room = min(width, _WIDEST)
         filled = round(share * (room - 5))
-        lines = [
-            plain(f"Reading {self._source}", "bold"),
-            Text.assemble(
-                ("━" * filled, ACCENT), ("┄" * (room - 5 - filled), MUTED), f"{share:5.0%}"
-            ),
-            plain(what[-room:], MUTED),
-        ]
+        bar = Text.assemble(("━" * filled, ACCENT), ("┄" * (room - 5 - filled), MUTED))
+        title, below = "Reading ", [bar.append(f"{share:5.0%}"), plain(what, MUTED)]
+        if self._obstacle:
+            title = "Waiting for the first dump in "
+            below = [plain(self._obstacle, MUTED), Text("q quits.", MUTED)]
+        name = cut_start(plain(self._source), room - len(title))
+        lines = [Text.assemble(title, name, style="bold"), *below]
         margin = " " * ((width - room) // 2)
-        return [Text.assemble(margin, fit(one, room)) for one in lines]
+        return [Text.assemble(margin, fit(cut_start(line, room), room)) for line in lines]

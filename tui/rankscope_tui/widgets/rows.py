@@ -64,9 +64,9 @@ class Rows(Lines, inherit_bindings=True):
         """As `move_to_match`, but it looks no further than the nearest."""
         first, step = self.cursor + direction, direction or 1
         rows = ((first + at * step) % self.count for at in range(self.count))
-        if (found := next(filter(is_match, rows), None)) is not None:
-            self.move_to(found)
-        return found is not None
+        if (match := next(filter(is_match, rows), None)) is not None:
+            self.move_to(match)
+        return match is not None
 
     def action_move(self, lines: int) -> None:
         self.move_to(self.cursor + lines, centre=False)
@@ -76,4 +76,5 @@ class Rows(Lines, inherit_bindings=True):
             self.move_to(index)
 
     def on_resize(self) -> None:
-        self.reveal(self.cursor, centre=True)
+        if self.size.height:
+            self.reveal(self.cursor, centre=True)

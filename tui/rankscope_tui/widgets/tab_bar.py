@@ -6,9 +6,13 @@ from rich.text import Text
 from textual import events
 from textual.message import Message
 
+from rankscope_tui.looks import cut_start
 from rankscope_tui.widgets.panel import Panel
 
-TABS = ("verdict", "ranks", "collectives", "stacks", "timeline", "profile", "memory")
+TABS = ("verdict", "ranks", "collectives", "stacks", "timeline", "profile", "memory", "steps")
+_SPACED_FROM = 88
+_PADDED_FROM = 116
+_SHORTEST_SOURCE = 12
 
 
 class TabBar(Panel):
@@ -35,13 +39,14 @@ class TabBar(Panel):
                 return
 
     def _draw_tabs(self, width: int, height: int) -> list[Text]:
-        line, self._ends, pad = Text(), [], " " * (width >= 90)
+        line, self._ends = Text(), []
+        gap, pad = " " * (width >= _SPACED_FROM), " " * (width >= _PADDED_FROM)
         for number, tab in enumerate(TABS, 1):
-            label = Text.assemble((f"{pad}{number} ", "yellow"), f"{tab.capitalize()}{pad}")
+            label = Text.assemble((f"{pad}{number}{gap}", "yellow"), f"{tab.capitalize()}{pad}")
             line.append("" if pad else " ")
             line.append_text(Text(label.plain, "bold reverse") if tab == self._current else label)
             self._ends.append(line.cell_len)
-        right = Text.assemble(self._source, "  ", self._status, " ")
-        if line.cell_len + right.cell_len + 4 > width:
-            right = self._status
+        right, room = self._status, width - line.cell_len - self._status.cell_len - 6
+        if room >= min(self._source.cell_len, _SHORTEST_SOURCE):
+            right = Text.assemble(cut_start(self._source, room), "  ", self._status, " ")
         return [Text.assemble(line, " " * max(width - line.cell_len - right.cell_len, 1), right)]

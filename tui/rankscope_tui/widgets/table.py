@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from rich.text import Text
 from textual.binding import Binding, BindingType
 
-from rankscope_tui.looks import HEADING, concatenated, fitted_parts
+from rankscope_tui.looks import HEADING, concatenated, fitted_parts, plain
 from rankscope_tui.widgets.lines import HEADER, Lines
 from rankscope_tui.widgets.rows import Rows
 
@@ -29,6 +29,8 @@ class Column(Generic[T]):
     optional: int = 0
     """On a narrow screen, columns with a lower number get room first. 0 always stays."""
     smallest_first: bool = False
+    cut: Callable[[Text, int], Text] | None = None
+    """Shortens a cell whose end matters."""
 
 
 class Table(Rows, Generic[T]):
@@ -57,11 +59,12 @@ class Table(Rows, Generic[T]):
         was_on = self._identity(self.items[self.cursor]) if self.items else None
         self._columns, self._identity, self._layouts = columns, identity, {}
         self.items = self._in_order(items)
-        self.show(len(items), self._line, header=True)
+        self.show(len(self.items), self._line, header=True)
         self.keep_on(self.index_of(was_on) or 0)
 
     def index_of(self, key: Hashable) -> int | None:
-        return next((at for at, one in enumerate(self.items) if self._identity(one) == key), None)
+        matches = (at for at, item in enumerate(self.items) if self._identity(item) == key)
+        return next(matches, None)
 
     def search(self, needle: str, direction: int) -> bool:
         def is_match(index: int) -> bool:
@@ -104,7 +107,7 @@ class Table(Rows, Generic[T]):
     @property
     def _sorted_column(self) -> Column[T] | None:
         """The user may have chosen it before the table was filled with other columns."""
-        return next((one for one in self._columns if one.title == self._sorted_by), None)
+        return next((column for column in self._columns if column.title == self._sorted_by), None)
 
     def _in_order(self, items: Sequence[T]) -> list[T]:
         column = self._sorted_column
@@ -119,13 +122,16 @@ class Table(Rows, Generic[T]):
 
     def _layout(self, width: int) -> list[tuple[Column[T], int]]:
         spare, fitting = width + _GAP, set()
-        for column in sorted(self._columns, key=lambda one: one.optional):
+        for column in sorted(self._columns, key=lambda column: column.optional):
             if not column.optional or column.width + _GAP <= spare:
                 spare -= column.width + _GAP
                 fitting.add(column.title)
         columns = [column for column in self._columns if column.title in fitting]
         extra = spare // max(sum(column.grows for column in columns), 1)
-        return [(one, max(one.width + extra * one.grows, min(one.width, 8))) for one in columns]
+        return [
+            (column, max(column.width + extra * column.grows, min(column.width, 8)))
+            for column in columns
+        ]
 
     def _line(self, index: int, width: int) -> Text:
         if width not in self._layouts:
@@ -133,6 +139,8 @@ class Table(Rows, Generic[T]):
         parts: list[Text | str] = []
         for column, room in self._layouts[width]:
             cell = self._title(column) if index == HEADER else column.cell(self.items[index])
+            if column.cut and len(cell) > room:
+                cell = column.cut(plain(cell) if isinstance(cell, str) else cell, room)
             parts += (*fitted_parts(cell, room, right=column.number is not None), " " * _GAP)
         return concatenated(parts[:-1])
 
