@@ -186,3 +186,8 @@ def test_what_an_abort_ends_is_not_taken_for_finished(counters):
     counters("abort", GROUP)
     report(counters, 2, -1, 2)  # the watchdog counts a failed call as completed
     assert states(counters) == [DONE, State.RETIRED]
+
+
+def test_a_captured_call_ends_the_use_of_the_counters(counters):
+    assert counters("follow", begin(counters), 1) == 1
+    assert counters("follow", begin(counters, flags=CollectiveFlag.CAPTURED.value), 2) == 0

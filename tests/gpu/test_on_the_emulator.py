@@ -113,6 +113,7 @@ def test_collectives_of_the_backward_thread_have_the_users_line(job, run, marker
 def test_each_replay_has_the_collectives_of_its_graph(job, run):
     captured, *replayed = rows_from(run, job.line("# captured"))
     assert captured["flags"] & CollectiveFlag.CAPTURED
+    assert not captured["flags"] & CollectiveFlag.MARKED  # an event would be captured with it
     assert [row["state"] for row in replayed] == [State.DONE] * 5
     assert np.diff([row["seq"] for row in replayed]).tolist() == [1] * 4
     assert {row["end"] for row in replayed} == {UNKNOWN}

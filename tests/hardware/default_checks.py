@@ -48,6 +48,7 @@ def messages(outcome):
     healthy(outcome)
     for rank in outcome.run:
         rows = rank.collectives
+        assert not rows["tag"].any(), "messages would be paired by their tags"
         single = rows[rows["flags"] & CollectiveFlag.COALESCED == 0]
         assert len(single) >= 20 and (single["state"] == State.DONE).all(), rows["state"].tolist()
 

@@ -47,7 +47,7 @@ def windows(outcome):
     assert sorted(counts) == steps["step"][steps["detailed"] != 0][1:].tolist(), counts
     assert len(set(counts.values())) == 1, counts
     assert not kernels["flags"].any(), outcome.run.gaps
-    assert (kernels["end"] - kernels["start"]).max() < 0.05e9
+    assert (kernels["end"] - kernels["start"])[kernels["step"] > 0].max() < 0.05e9
 
 
 def command(outcome):

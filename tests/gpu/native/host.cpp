@@ -181,7 +181,7 @@ const std::map<std::string, std::function<long()>> kCommands = {
     {"follow",
      [] {
        const long id = next();
-       return nccl::follow_collective(id, 0, next()), 0L;
+       return (long)nccl::follow_collective(id, 0, next());
      }},
     {"abandon", ACTION(nccl::abandon_group(next()))},
     {"abort", ACTION(nccl::abort_group(next()))},

@@ -7,6 +7,7 @@ import os
 import runpy
 import sys
 
+import torch.distributed
 import torch.multiprocessing
 
 
@@ -20,10 +21,22 @@ def run_rank(rank, world_size, script, name):
     run_job(script, name)
 
 
+def run_ranks(world_size, script, name):
+    """The store lives here, as in torchrun's agent, so that it outlives a rank that is done."""
+    os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", TORCHELASTIC_RESTART_COUNT="0")
+    ranks = torch.multiprocessing.start_processes(
+        run_rank, (world_size, script, name), world_size, join=False, start_method="fork"
+    )
+    address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    store = torch.distributed.TCPStore(*address, is_master=True, wait_for_workers=False)
+    while not ranks.join():
+        pass
+    del store
+
+
 if __name__ == "__main__":
     ranks, script, name = int(sys.argv[1]), *sys.argv[2:]
     if "RANK" in os.environ or ranks == 1:
         run_job(script, name)
     else:
-        arguments = ranks, script, name
-        torch.multiprocessing.start_processes(run_rank, arguments, ranks, start_method="fork")
+        run_ranks(ranks, script, name)
