@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 import psutil
 
 from rankscope.core.model.process import Fate
-from rankscope.core.model.run import Run
+from rankscope.core.model.run import Rank, Run
 from rankscope.watch.local_ranks import LocalRank
+from rankscope_flight_recorder.notes import StacksRefused
 from rankscope_flight_recorder.verdict import last_rank
 from rankscope_flight_recorder.verdict.failures import roots_of
 from rankscope_flight_recorder.verdict.job_state import job_state
@@ -60,8 +61,11 @@ class Hopes:
     def tell_of_last_ranks(self, run: Run) -> None:
         """Nobody waits for a rank that hangs after its peers have finished, so no verdict comes."""
         for finding in last_rank.analyze(run):
-            for line in (finding.summary, *finding.evidence, finding.advice):
-                self._say_once((finding.locations, line.partition(" for ")[0]), line)
+            (number,) = finding.locations[0].ranks
+            if _has_been_spied_on(run.ranks[number]):
+                lines = (finding.summary, *finding.evidence, finding.advice)
+                for at, line in enumerate(lines):
+                    self._say_once((number, finding.locations, at), line)
 
     def _compiles(self, run: Run, number: int, local: Sequence[LocalRank]) -> bool:
         """A rank may wait for a neighbour's build, or at a lock that a killed job left."""
@@ -86,6 +90,11 @@ class Hopes:
             self._cpu_times[pid] = now, used
             return True
         return now - since < _QUIET_COMPILER_S
+
+
+def _has_been_spied_on(rank: Rank) -> bool:
+    is_unwound = any(frame.native for frame in main_stack(rank))
+    return is_unwound or bool(rank.notes_of(StacksRefused))
 
 
 def _cpu_seconds_of_tree(pid: int) -> float:

@@ -1,10 +1,12 @@
 // Compiles only if native/torch/abi.h matches the installed torch's own headers.
 #include <ATen/record_function.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/util/ThreadLocalDebugInfo.h>
 
 #include <torch/csrc/distributed/c10d/Types.hpp>
 #include <type_traits>
 
+#include "device/guard.h"
 #include "torch/abi.h"
 #include "torch/boxed_reduce_op.h"
 #include "torch/boxed_tensors.h"
@@ -50,6 +52,22 @@ static_assert(sizeof(at::RecordFunction::inputs_) == sizeof(ours::Arguments));
 static_assert(offsetof(at::RecordFunction, inputs_) ==
               offsetof(at::RecordFunction, sequence_nr_) + 8);
 static_assert(int(c10::ScalarType::BFloat16) == 15 && int(c10::ScalarType::UInt64) == 29);
+
+using Guard = c10::impl::DeviceGuardImplInterface;
+static_assert(sizeof(c10::Device) == sizeof(ours::Device));
+static_assert(offsetof(c10::Device, index_) == offsetof(ours::Device, index));
+static_assert(sizeof(c10::Stream) == sizeof(ours::Stream));
+static_assert(offsetof(c10::Stream, id_) == offsetof(ours::Stream, id));
+static_assert(std::is_trivially_copyable_v<c10::Stream>);
+static_assert(int(c10::EventFlag::BACKEND_DEFAULT) == ours::kEventWithTiming);
+static_assert(
+    std::is_same_v<decltype(&Guard::record),
+                   void (Guard::*)(void**, const c10::Stream&, int8_t, c10::EventFlag) const>);
+static_assert(std::is_same_v<decltype(&Guard::queryEvent), bool (Guard::*)(void*) const>);
+static_assert(
+    std::is_same_v<decltype(&Guard::queryStream), bool (Guard::*)(const c10::Stream&) const>);
+static_assert(
+    std::is_same_v<decltype(&Guard::elapsedTime), double (Guard::*)(void*, void*, int8_t) const>);
 
 // A mangled name leaves out the return type.
 static_assert(std::is_same_v<decltype(&at::addGlobalCallback), ours::CallbackHandle (*)(Theirs)>);

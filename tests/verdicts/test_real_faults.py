@@ -2,15 +2,15 @@
 
 import json
 import os
-import re
 
 import psutil
 import pytest
 from support.jobs import record_ranks
+from support.real_faults import HANG, check
+from support.samples import skip_outside_ci
 
 from rankscope.core.model.process import Fate
 
-HANG = ("--hang-after", "3", "--abort-on-hang")
 TRAINING = """
 import ctypes, gc, os, signal, sys, threading, time
 import torch, torch.distributed as dist
@@ -28,16 +28,6 @@ def train(each_step, steps=10):
 
 def record(folder, source, *options, ranks=2, env=None):
     return record_ranks(folder, TRAINING + source, *options, ranks=ranks, env=env)
-
-
-def check(job, kind, culprits, step=None, line="# culprit"):
-    (finding,) = job.findings()
-    assert (finding.kind, finding.culprits) == (kind, culprits), job.stderr
-    assert step is None or finding.step == step
-    assert line is None or finding.locations[0].frame[:2] == (str(job.script), job.line(line))
-    # A mismatch is printed once it is certain, which can be before the last peer has made its call.
-    assert re.split(", while| where ", finding.summary[1:])[0] in job.stderr
-    return finding
 
 
 def test_a_stall_under_the_gil_is_named_hooked_and_aborted(tmp_path):
@@ -145,7 +135,7 @@ def main(rank, world):
     train(each_step, 20)
 """
     job = record(tmp_path, source)
-    assert abs(check(job, "straggler", (1,)).step - 8) <= 2
+    assert abs(check(job, "straggler", (1,), severity="warning").step - 8) <= 2
 
 
 def test_a_wait_that_ends_is_a_pause_and_nothing_is_killed(tmp_path):
@@ -196,5 +186,6 @@ def main(rank, world):
     job = record(tmp_path, source, "--hang-after", "6", "--abort-on-hang")
     finding = check(job, "stall", (1,))
     assert len(os.listdir(job.dumps)) - len(list(job.dumps.glob("verdict-*"))) == 2
-    if not any("refused ptrace" in line for line in finding.evidence):
-        assert finding.locations[1].line == job.line("# in the worker")
+    if any("refused ptrace" in line for line in finding.evidence):
+        skip_outside_ci("py-spy was refused ptrace")
+    assert finding.locations[1].line == job.line("# in the worker")

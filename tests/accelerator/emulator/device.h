@@ -44,7 +44,10 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::Stream exchangeStream(c10::Stream stream) const override {
     return stream_of(std::exchange(current_stream, stream.id()));
   }
-  bool queryStream(const c10::Stream& stream) const override { return streams[stream.id()].idle(); }
+  bool queryStream(const c10::Stream& stream) const override {
+    ++event_calls;
+    return streams[stream.id()].idle();
+  }
   void synchronizeStream(const c10::Stream& stream) const override {
     cudaStreamSynchronize(stream.id());
   }
@@ -54,6 +57,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
   void record(void** handle, const c10::Stream& stream, Index, c10::EventFlag) const override {
     raise_if_faulted();
+    ++event_calls;
     if (!*handle) *handle = new Event;
     event(*handle) = streams[stream.id()].mark();
   }
@@ -62,6 +66,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
   bool queryEvent(void* handle) const override {
     raise_if_faulted();
+    ++event_calls;
+    while (queries_block) nap();
     return !handle || event(handle)->reached;
   }
   void synchronizeEvent(void* handle) const override {

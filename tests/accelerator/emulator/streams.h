@@ -21,6 +21,10 @@ constexpr int kStreams = 64;
 
 inline std::atomic<bool> faulted{false};
 
+// For tests of what a recorder may do: how often events were used, and a driver that is wedged.
+inline std::atomic<int> event_calls{0};
+inline std::atomic<bool> queries_block{false};
+
 inline void raise_if_faulted() {
   TORCH_CHECK(!faulted, "CUDA error: an illegal memory access was encountered");
 }

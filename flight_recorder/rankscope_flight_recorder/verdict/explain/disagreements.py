@@ -39,9 +39,7 @@ def explain_creation(state: JobState, mismatch: CreationMismatch) -> Finding:
     ]
     return Finding(
         Kind.MISMATCH,
-        capitalized(
-            f"in the {wording.ordinal(place)} call of new_group, {deeds[0]}, but {deeds[1]}"
-        ),
+        capitalized(f"{deeds[0]} where {deeds[1]}, in their {wording.ordinal(place)} new_group"),
         known_step(min(steps)),
         blame.culprits,
         blame.suspects,

@@ -71,8 +71,10 @@ def explain(state: JobState, stall: Stall) -> Finding:
         *wording.fold({number: _bystander(state.positions[number]) for number in bystanders}),
         *tables.wait_rows(state, victims, numbers),
     ]
-    waiting = f", while {tables.waited(state, victims)} in {tables.what(run, wait)}" if wait else ""
-    step = account.step if account.step >= 0 or wait is None else wait.step
+    waiting = f", while {tables.waited(state, victims)}" if wait else ""
+    if wait and wait.kind is not WaitKind.CONNECTION:
+        waiting += f" in {tables.what(run, wait)}"
+    step = account.step if account.step > 0 or wait is None else max(account.step, wait.step)
     return Finding(
         Kind.STALL,
         capitalized(account.headline + waiting),
@@ -119,16 +121,16 @@ def _of_device(state: JobState, numbers: list[int], status: Status) -> _Account:
         headline = f"{subject} never got to the call that its host issued"
         return _Account(headline, "issued it; its host is at", _CHECK_THE_DEVICE, host, -1)
     after, before = user_frame(device.queued_after), user_frame(device.queued_before)
-    stretch = f"between {after.place} and" if after else "before"
-    where = f" in work that was queued {stretch} {before.place}" if before else ""
+    stretch = f"after {after.place} and before" if after else "before"
+    where = f" in work queued {stretch} {before.place}" if before else ""
     still_for = duration(end_of(position.rank) - device.moved_at)
     account = _Account(
         f"{subject} is stuck{where}",
-        f"its device, stuck for {still_for}, never got to",
+        f"device stuck for {still_for}, before",
         _CHECK_THE_DEVICE + " CUDA_LAUNCH_BLOCKING=1 gives the exact line.",
         device.queued_before,
         device.step,
-        [("last point that it passed", device.queued_after)] if after else [],
+        [("the last point passed", device.queued_after)] if after else [],
     )
     if position.rank.process.step > device.step:
         account.details.append(f"Its host went on, to step {position.rank.process.step}.")
@@ -149,7 +151,9 @@ def _of_host(state: JobState, numbers: list[int], wait: Wait | None) -> _Account
     rank, stack = position.rank, main_stack(position.rank)
     frame, subject = user_frame(stack), wording.verb(numbers, "is", "are")
     advice = f"Find out what keeps rank {rank.number} there. If it is slow, raise --hang-after."
-    account = _Account("", "never called it", advice, stack, rank.process.step)
+    account = _Account(
+        "", "is at" if stack else "never called it", advice, stack, rank.process.step
+    )
     still_for = (
         end_of(rank) - rank.main_thread.since
         if rank.main_thread and rank.main_thread.since > 0
@@ -235,7 +239,7 @@ def _details(state: JobState, rank: Rank, wait: Wait | None) -> Iterator[str]:
         progress = rank.progress.get(int(row["group"]))
         if progress and progress.issued < row["seq"]:
             yield f"Rank {rank.number}'s last collective in that group is number {progress.issued}."
-    if wait and 0 <= rank.process.step < wait.step:
+    if wait and 0 < rank.process.step < wait.step:
         yield (
             capitalized(wording.ran_fewer_steps([rank.number], rank.process.step, wait.step)) + "."
         )
