@@ -32,13 +32,13 @@ test-install: install
 
 test-frameworks: install
 	python -m pip install --quiet -r tests/adoption/requirements.txt
-	pytest tests/adoption
+	pytest tests/adoption tests/summary/test_planted_slowdowns.py
 
 test-matrix:
 	tests/matrix/run
 
 test-gpu:
-	PYTHON=$(PYTHON) tests/hardware/run
+	PYTHON=$(PYTHON) tests/hardware/run $(ARGS)
 
 soak: install
 	python tests/harm/soak.py --minutes 30

@@ -1,9 +1,9 @@
 """Asks the kernel what a rank's threads are blocked on. It pauses nothing."""
 
-import contextlib
 import os
 import platform
 import re
+import stat
 import struct
 from pathlib import Path
 
@@ -64,8 +64,8 @@ class BlockedThread:
             self._last = key, self._with_other_end(blocker, descriptors)
         return self._last[1]
 
-    def _descriptors(self, call: str, arguments: list[int]) -> dict[int, str]:
-        """Those that it waits for, with what the kernel calls them."""
+    def _descriptors(self, call: str, arguments: list[int]) -> dict[int, int]:
+        """Those that it waits for, each with its type of file."""
         if call in ("poll", "ppoll"):
             entries = self._read_memory(arguments[0], 8 * min(arguments[1], _MOST_DESCRIPTORS))
             numbers = [number for (number,) in struct.iter_unpack("=i4x", entries)]
@@ -81,21 +81,23 @@ class BlockedThread:
         else:
             numbers = []
         numbers = [number for number in numbers if number >= 0][:_MOST_DESCRIPTORS]
-        return {number: os.readlink(f"/proc/{self._pid}/fd/{number}") for number in numbers}
+        return {
+            number: stat.S_IFMT(os.stat(f"/proc/{self._pid}/fd/{number}").st_mode)
+            for number in numbers
+        }
 
     def _read_memory(self, address: int, size: int) -> bytes:
         with open(f"/proc/{self._pid}/mem", "rb", buffering=0) as memory:
             return os.pread(memory.fileno(), size, address) if size else b""
 
-    def _with_other_end(self, blocker: Blocker, descriptors: dict[int, str]) -> KernelWait:
+    def _with_other_end(self, blocker: Blocker, descriptors: dict[int, int]) -> KernelWait:
         peers: set[int | None] = set()
         if blocker is Blocker.FILE_LOCK:
             peers.add(holder_of_file_lock(self._pid))
-        for number, name in descriptors.items():
-            if name.startswith("socket:") and remote_port(self._pid, number) in self._store_ports:
+        for number, kind in descriptors.items():
+            if kind == stat.S_IFSOCK and remote_port(self._pid, number) in self._store_ports:
                 return KernelWait(self._thread, self.stack, Blocker.STORE, [])
-            with contextlib.suppress(ValueError):  # it is neither a socket nor a pipe
-                peers.add(other_end_of(self._pid, number))
+            peers.add(other_end_of(self._pid, number))
         # An event loop also watches a socket of its own, through which it is woken.
         peers = peers - {None, self._pid} if len(descriptors) > 1 else peers
         peer = peers.pop() if len(peers) == 1 else None
@@ -103,7 +105,7 @@ class BlockedThread:
 
 
 def _blocker(
-    call: str, arguments: list[int], descriptors: dict[int, str], has_woken: bool
+    call: str, arguments: list[int], descriptors: dict[int, int], has_woken: bool
 ) -> Blocker:
     if call == "running":
         return Blocker.NOTHING
@@ -111,9 +113,9 @@ def _blocker(
         return Blocker.LOCK if arguments[1] & _FUTEX_IS_PRIVATE else Blocker.SHARED_LOCK
     if call in ("flock", "fcntl"):
         return Blocker.FILE_LOCK
-    if any(name.startswith("socket:") for name in descriptors.values()):
+    if stat.S_IFSOCK in descriptors.values():
         return Blocker.SOCKET
-    if any(name.startswith("pipe:") for name in descriptors.values()):
+    if stat.S_IFIFO in descriptors.values():
         return Blocker.PIPE
     if descriptors or call == "other":
         return Blocker.OTHER

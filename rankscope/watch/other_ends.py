@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import stat
 import struct
 from pathlib import Path
 
@@ -33,9 +34,12 @@ def remote_port(pid: int, descriptor: int) -> int | None:
 
 def other_end_of(pid: int, descriptor: int) -> int | None:
     name = os.readlink(f"/proc/{pid}/fd/{descriptor}")
-    if name.startswith("pipe:"):
+    status = os.stat(f"/proc/{pid}/fd/{descriptor}")
+    if stat.S_ISFIFO(status.st_mode):
         return _one_of(pid, _holders(name, unlike=_is_writable(pid, descriptor)))
-    if peer_inode := _unix_peer(int(name.removeprefix("socket:[").removesuffix("]"))):
+    if not stat.S_ISSOCK(status.st_mode):
+        return None
+    if peer_inode := _unix_peer(status.st_ino):
         return _one_of(pid, _holders(f"socket:[{peer_inode}]"))
     return _tcp_peer(pid, descriptor)
 
