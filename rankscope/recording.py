@@ -161,9 +161,19 @@ def _link_into(folder: Path, session: "Session") -> None:
 
 def _update_mirror(session: "Session") -> None:
     """The caller may read the folder in its very next line, before the watcher's next copy."""
-    from rankscope.core.dump.snapshots import write_snapshot
-
+    if sys.is_finalizing():  # no thread would run
+        return
     output = session.place.real_output
-    target = output / session.path.name
+    source, target = session.path, output / session.path.name
+    heads = session.kept(_mirrored_heads)
     with contained():  # if the folder is full or gone, the watcher tries again and says so
-        unless_stalled(output, lambda: write_snapshot(session.path, target, is_live=True))
+        from rankscope.core.dump.snapshots import update_copy, write_snapshot
+
+        if session.active:  # an outer recording goes on
+            unless_stalled(output, lambda: write_snapshot(source, target, is_live=True))
+        else:
+            heads |= unless_stalled(output, lambda: update_copy(source, target, dict(heads)))
+
+
+def _mirrored_heads(_: "Session") -> dict[str, int]:
+    return {}

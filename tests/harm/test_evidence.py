@@ -50,16 +50,21 @@ def dumps(crashed, tmp_path):
     return shutil.copytree(crashed, tmp_path / "dumps")
 
 
-def test_a_mirrored_dump_is_whole_when_profile_ends(tmp_path, own_host):
+def test_a_mirrored_dump_is_whole_each_time_that_profile_ends(tmp_path, own_host):
     source = """
     import rankscope
-    for _ in range(2):
+    for steps in (30, 400, 200, 0, 700):  # the ring holds 512
         with rankscope.profile("dumps") as recording:
-            for _ in range(30):
+            for _ in range(steps):
                 recording.step()
+        run = rankscope.load("dumps")
+        numbers = run.ranks[0].steps["step"].tolist()
+        assert numbers == list(range(numbers[0], numbers[-1] + 1)) and not run.gaps
+        print(len(numbers), numbers[-1])
     """
-    job = run_script(tmp_path, source, env={**own_host, "RANKSCOPE_DISABLE": "watcher"})
-    assert len(job.load().ranks[0].steps) == 60
+    env = {**own_host, "RANKSCOPE_DISABLE": "watcher", "RANKSCOPE_DUMP_MIB": "2"}
+    job = run_script(tmp_path, source, env=env)
+    assert job.stdout.splitlines() == ["30 29", "430 429", "512 629", "512 629", "512 1329"], job
 
 
 def test_the_next_run_brings_home_what_a_killed_container_left(tmp_path, own_host):

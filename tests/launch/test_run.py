@@ -24,13 +24,16 @@ def main(rank=None):
         dist.init_process_group("gloo")
     else:
         dist.init_process_group("gloo", f"file://{__file__}.store", rank=rank, world_size=2)
-    context = "fork" if dist.get_rank() else "spawn"
+    context = "fork" if dist.get_rank() or sys.argv[1:] == ["fork"] else "spawn"
     for _ in torch.utils.data.DataLoader(range(3), num_workers=1, multiprocessing_context=context):
         dist.barrier()
     dist.destroy_process_group()
 
 if __name__ == "__main__":
-    torch.multiprocessing.spawn(main, nprocs=2) if sys.argv[1:] else main()
+    if sys.argv[1:]:
+        torch.multiprocessing.start_processes(main, nprocs=2, start_method=sys.argv[1])
+    else:
+        main()
 """
 
 STEPPING = """
@@ -46,14 +49,14 @@ def free_port():
         return probe.getsockname()[1]
 
 
-@pytest.mark.parametrize("launcher", scaled(["spawn"], ["torchrun", "spawn"]))
+@pytest.mark.parametrize("launcher", scaled(["fork"], ["fork", "forkserver", "spawn", "torchrun"]))
 def test_only_the_ranks_are_recorded(tmp_path, launcher):
     script = write_script(tmp_path, WITH_WORKERS)
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
     words = (
         [*torchrun, "--master-addr=127.0.0.1", script]
         if launcher == "torchrun"
-        else [script, "spawn"]
+        else [script, launcher]
     )
     job = finish(under_run([sys.executable, *words]), script)
     assert job.status == 0 and "No problem found in 2 ranks" in job.stderr, job.stderr
@@ -175,7 +178,7 @@ def test_doctor_starts_each_source_and_says_which_are_off(tmp_path):
     done = subprocess.run(
         command, capture_output=True, text=True, env=job_environment(RANKSCOPE_DISABLE="gc")
     )
-    states = {line.split()[1]: line.split()[0] for line in done.stdout.splitlines()[2:]}
+    states = {line.split()[1]: line.split()[0] for line in done.stdout.splitlines() if " " in line}
     assert [states[name] for name in ("collectives", "scopes", "gc", "output")] == [
         "ok",
         "ok",

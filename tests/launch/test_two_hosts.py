@@ -156,6 +156,7 @@ def test_a_stall_on_one_host_is_named_and_aborted_on_both(tmp_path, namespaces):
     assert "rank 3 is stuck at job.py:8" in (tmp_path / "node0.log").read_text()
 
 
+@pytest.mark.full
 def test_a_host_that_is_killed_whole_is_the_crash(tmp_path, namespaces):
     with two_nodes(tmp_path, namespaces, mirror="0") as nodes:
         kill_whole(nodes[1])

@@ -57,5 +57,5 @@ def test_stacks_groups_the_ranks_and_points_at_the_odd_one(hanging):
     reply = rankscope_cli("stacks", hanging[0].pid)
     if "refused ptrace" in reply.stderr:
         pytest.skip("this machine does not allow ptrace")
-    assert reply.status == 1 and f"rank 1 is at {CULPRIT}" in reply.stdout
+    assert reply.status == 1 and f"rank 1 is stuck at {CULPRIT}" in reply.stdout
     assert reply.stdout.count("<- the odd one") == 1 and "ranks 0,2 (process" in reply.stdout

@@ -49,9 +49,31 @@ def write_snapshot(source: Path, target: Path, *, is_live: bool) -> None:
             write_observation(copy, Copied.KIND, {})
 
 
+def update_copy(source: Path, target: Path, earlier_heads: dict[str, int]) -> dict[str, int]:
+    """For a dump that is at rest, as it was when it had the `earlier_heads`. Returns its heads.
+
+    A job may leave `profile` in every step, so of a wrapping ring only the new slots are copied.
+    """
+    if not earlier_heads or not target.exists():
+        write_snapshot(source, target, is_live=True)
+    with _source_and_copy(source, target) as (original, copy):
+        (_, sections), (_, copied) = layout_of(original), layout_of(copy)
+        for name, section in sections.items():
+            if name == "observations" or not earlier_heads:  # the copy has some of its own
+                continue
+            if name in copied and section.kind == SectionKind.WRAPPING:
+                first = min(earlier_heads.get(name, 0), copied[name].head)
+                _copy_slots(original, copy, section, first)
+            else:
+                _copy_bytes(original, copy, section.offset, section.used_bytes)
+            _copy_bytes(original, copy, section.described_at, layout.SECTION_BYTES)
+        _copy_bytes(original, copy, 0, layout.SECTION_BYTES)
+    return {name: section.head for name, section in sections.items()}
+
+
 def refresh_status(source: Path, target: Path) -> None:
     """Updates a copy's heartbeat, threads and notes, which suffices while the rank is idle."""
-    with source.open("rb", buffering=0) as original, target.open("r+b") as copy:
+    with _source_and_copy(source, target) as (original, copy):
         header = original.read(layout.SECTION_BYTES)
         (_, sections), (_, copied) = layout_of(original), layout_of(copy)
         for name in sections.keys() & copied.keys() & {"threads", "notes"}:
@@ -63,6 +85,16 @@ def refresh_status(source: Path, target: Path) -> None:
             _copy_section(original, copy, sections[name], skip=known)
         copy.seek(0)
         copy.write(header)
+
+
+@contextlib.contextmanager
+def _source_and_copy(source: Path, target: Path) -> Iterator[tuple[BinaryIO, BinaryIO]]:
+    with (
+        _taking_turns(source),
+        source.open("rb", buffering=0) as original,
+        target.open("r+b") as copy,
+    ):
+        yield original, copy
 
 
 @contextlib.contextmanager
@@ -102,15 +134,28 @@ def _copy_compactly(original: BinaryIO, copy: BinaryIO, sections: list[Section])
     copy.truncate(offset)
 
 
+def _copy_slots(original: BinaryIO, copy: BinaryIO, ring: Section, first: int) -> None:
+    count = min(ring.head - first, ring.capacity)
+    start = (ring.head - count) % ring.capacity
+    before_wrap = min(count, ring.capacity - start)
+    for slot, slots in ((start, before_wrap), (0, count - before_wrap)):
+        _copy_bytes(original, copy, ring.offset + slot * ring.slot_bytes, slots * ring.slot_bytes)
+
+
+def _copy_bytes(original: BinaryIO, copy: BinaryIO, offset: int, size: int) -> None:
+    original.seek(offset)
+    copy.seek(offset)
+    copy.write(original.read(max(0, size)))
+
+
 def _copy_section(original: BinaryIO, copy: BinaryIO, section: Section, skip: int = 0) -> None:
     def head() -> int:
         original.seek(section.described_at + layout.SECTION_HEAD_AT)
         return int.from_bytes(original.read(8), "little")
 
     before = head()
-    original.seek(section.offset + skip)
-    copy.seek(section.offset + skip)
-    copy.write(original.read(max(0, section._replace(head=before).used_bytes - skip)))
+    used_bytes = section._replace(head=before).used_bytes
+    _copy_bytes(original, copy, section.offset + skip, used_bytes - skip)
     # With the later head, the reader distrusts the slots that were overwritten as we copied.
     copied_head = head() if section.kind == SectionKind.WRAPPING else before
     copy.seek(section.described_at + layout.SECTION_HEAD_AT)
