@@ -63,6 +63,8 @@ def try_command(dumps, tmp_path_factory, monkeypatch):
         inputs = [*arguments.get("paths", ()), arguments.get("before"), arguments.get("after")]
         if words[0] in NEED_A_TERMINAL_OR_A_JOB or "-" in inputs or arguments.get("attempt"):
             return
+        if arguments.get("values"):  # these dumps hold none; tests/sanitizer runs that command
+            return
         monkeypatch.chdir(tmp_path_factory.mktemp("command"))
         compares_attempts = words[0] == "diff" and not arguments["after"]
         source = SEVERAL_ATTEMPTS if compares_attempts else dumps
