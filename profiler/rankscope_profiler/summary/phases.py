@@ -47,8 +47,8 @@ def host_phases(activity: "Activity") -> Phases:
     is_backward = operators["kind"] == SpanKind.BACKWARD
     is_backward |= named(run, operators["name"], lambda name: "copy_bucket_to_grad" in name)
     nodes = Intervals.of(operators, is_backward)
-    is_own = of_kind(operators, SpanKind.OPERATOR, SpanKind.MODULE, SpanKind.RUNTIME)
-    calls = Intervals.of(operators, is_own & (operators["thread"] == activity.main_thread)) - nodes
+    is_call = of_kind(operators, SpanKind.OPERATOR, SpanKind.MODULE, SpanKind.RUNTIME)
+    calls = Intervals.of(operators, is_call & (operators["thread"] == activity.main_thread)) - nodes
     backward = _bridged(nodes, calls | data | optimizer | boundaries) | marked["backward"]
     # The closure of an optimizer such as LBFGS runs whole passes inside its step.
     calls -= backward | data | (optimizer - _closures(updates, backward))

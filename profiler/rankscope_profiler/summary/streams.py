@@ -42,13 +42,14 @@ def stream_figures(activity: Activity) -> list[Stream]:
     work, queued = activity.work, activity.queued
     ends = np.sort(work["end"], kind="stable")
     streams = [
-        _stream(activity, own, queued[own], ends) for own in grouped(work["device"], work["stream"])
+        _stream(activity, indexes, queued[indexes], ends)
+        for indexes in grouped(work["device"], work["stream"])
     ]
     return sorted(streams, key=lambda stream: -stream.busy_ns)
 
 
-def _stream(activity: Activity, own: Rows, queued: Rows, all_ends: Rows) -> Stream:
-    rows = activity.work.take(own)
+def _stream(activity: Activity, indexes: Rows, queued: Rows, all_ends: Rows) -> Stream:
+    rows = activity.work.take(indexes)
     # A graph is one launch, however many kernels it holds.
     leads = np.ones(len(rows), bool)
     leads[1:] = (rows["correlation"][1:] != rows["correlation"][:-1]) | (rows["graph"][1:] == 0)
