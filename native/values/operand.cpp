@@ -4,29 +4,12 @@
 
 #include "python/memory.h"
 #include "recorder/id_cache.h"
+#include "torch/boxed_tensors.h"
 
 namespace rankscope::values {
 namespace {
 
-// The part of c10::TensorImpl from `sizes_and_strides_` on.
-struct TensorBody {
-  static constexpr size_t kInline = 5;
-
-  size_t dimensions;
-  union {
-    const int64_t* spilled;
-    int64_t held[2 * kInline];
-  };
-  int64_t storage_offset;
-  int64_t elements;
-  uint16_t type;
-  int8_t device_type;
-  int8_t device_index;
-  bool has_device;
-
-  const int64_t* sizes() const { return dimensions <= kInline ? held : spilled; }
-  const int64_t* strides() const { return sizes() + std::max(dimensions, kInline); }
-};
+using torch_abi::TensorBody;
 
 template <class T>
 T read(uintptr_t object, size_t offset) {
