@@ -5,6 +5,7 @@ from support.value_cases import Cases
 
 import rankscope
 from rankscope.core.model.values import step_values
+from rankscope_sanitizer.training.analysis.history import histories
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +77,8 @@ def test_a_reduced_gradient_convicts_nobody_without_the_other_dumps(cases):
         "scaler_and_accumulation",
         "frozen_parts_and_a_spare",
         "careful_evaluation",
+        "cache_filled_now_and_then",
+        "compiled",
         "closures_and_checkpoints",
         "epochs_and_zero",
         pytest.param("tensor_parallel_and_sharded", marks=needs_fsdp2),
@@ -86,6 +89,11 @@ def test_a_reduced_gradient_convicts_nobody_without_the_other_dumps(cases):
 )
 def test_an_innocent_look_alike_raises_nothing(cases, case):
     cases.assert_healthy(case)
+
+
+def test_the_batches_of_a_compiled_model_are_seen(cases):
+    steps = histories(cases.run("compiled"))[0].steps
+    assert steps["batch_size"].tolist() == [32 * 8] * 5 + [33 * 8] * 3
 
 
 def test_a_layer_that_never_runs_is_only_a_hint(cases):

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import rankscope.sessions
 from rankscope_sanitizer.drift.capture.checksums import Checksums
+from rankscope_sanitizer.tap.tensors import Arrivals
 
 SHARE_PROCESSES = True
 
@@ -347,9 +348,9 @@ def sums_on_a_device(rank):
     def checksum(tensor):
         sums = Checksums(1)
         sums.add_on_device(0, tensor, False)
-        sums.send_home()
-        assert sums.collect(at_exit=False)
-        return sums.numbers[0]
+        numbers = []
+        sums.send_home(Arrivals(), numbers.extend)
+        return numbers[0]
 
     outcomes = []
     for dtype in (torch.float32, torch.bfloat16, torch.float64, torch.complex64, torch.int8):

@@ -366,6 +366,26 @@ def careful_evaluation(rank):
 
 
 @ranks(1)
+def cache_filled_now_and_then(rank):
+    model, calls = network(nn.Dropout()), iter(range(12))
+
+    @torch.no_grad()
+    def fill_cache(*_):
+        if next(calls) % 5 == 4:
+            torch.ones(3)
+
+    model.register_forward_pre_hook(fill_cache)
+    train(model)
+
+
+@ranks(1)
+def compiled(rank):
+    """It is compiled again for a larger batch. Only whole graphs are allowed."""
+    model = torch.compile(network(nn.Dropout(0.1)), backend="eager", fullgraph=True)
+    train(model, steps=8, data=lambda step: batch(step, size=32 + (step > 4)))
+
+
+@ranks(1)
 def closures_and_checkpoints(rank):
     model = network(nn.Dropout(0.1))
     optimizer = torch.optim.LBFGS(model.parameters(), lr=0.01, max_iter=2)

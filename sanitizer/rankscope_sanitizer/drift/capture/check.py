@@ -21,7 +21,6 @@ from rankscope.core.capture.events import CollectiveCall
 from rankscope.core.capture.source import Source
 from rankscope.core.model.collectives import POINT_TO_POINT, Op
 from rankscope_sanitizer.drift.capture.catalog import Catalog
-from rankscope_sanitizer.drift.capture.checksums import Arrivals
 from rankscope_sanitizer.drift.capture.reductions import Reductions
 from rankscope_sanitizer.drift.capture.series import Series
 from rankscope_sanitizer.drift.capture.writers import (
@@ -45,7 +44,7 @@ class DriftCheck:
         self._source = source
         self._session = source.session
         self._catalog = Catalog(source.session)
-        self._arrivals = Arrivals()
+        self._arrivals = tensors.Arrivals()
         self._positions: collections.Counter[str] = collections.Counter()
         self._own_sites: collections.Counter[Site] = collections.Counter()
         self._reductions = Reductions()

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from rankscope._native import values
-from rankscope_sanitizer.tap.tensors import Download, address_of, extent_of, is_capturing
+from rankscope_sanitizer.tap.device_hash import folded
+from rankscope_sanitizer.tap.tensors import Arrivals, Download, address_of, extent_of, is_capturing
 
 _WORDS = {1: torch.uint8, 2: torch.int16}
 _GRADIENT_SAMPLE = 1024
@@ -19,7 +20,6 @@ class Checksums:
     def __init__(self, count: int) -> None:
         self.numbers = [0] * count
         self._on_device: dict[Any, list[tuple[int, bool, Any]]] = collections.defaultdict(list)
-        self._downloads: list[tuple[Download, list[tuple[int, bool]]]] = []
 
     def add(self, slot: int, tensor: Any, *, is_gradient: bool = False) -> None:
         """A gradient is only sampled, and says nothing if the sample is all zeros."""
@@ -41,38 +41,21 @@ class Checksums:
         weights = torch.arange(1, 2 * len(lanes), 2, device=lanes.device) * 0x9E3779B1
         self._on_device[tensor.device].append((slot, is_gradient, (lanes * weights).sum()))
 
-    def send_home(self) -> None:
+    def send_home(self, arrivals: Arrivals, write: Callable[[list[int]], object]) -> None:
+        """`write` gets the numbers once they are complete."""
+        slots, downloads = [], []
         for sums in self._on_device.values():
-            slots = [(slot, is_gradient) for slot, is_gradient, _ in sums]
-            self._downloads.append((Download([total for *_, total in sums]), slots))
+            slots += [(slot, is_gradient) for slot, is_gradient, _ in sums]
+            downloads.append(Download([total for *_, total in sums]))
         self._on_device.clear()
 
-    def collect(self, *, at_exit: bool) -> bool:
-        """Whether `numbers` is complete."""
-        if not all(download.has_arrived(at_exit=at_exit) for download, _ in self._downloads):
-            return False
-        for download, slots in self._downloads:
-            for (slot, is_gradient), total in zip(slots, download.numbers(), strict=True):
-                self._set(slot, (total ^ total >> 32) & 0xFFFFFFFF, is_gradient)
-        return True
+        def complete() -> None:
+            totals = [total for download in downloads for total in download.numbers()]
+            for (slot, is_gradient), total in zip(slots, totals, strict=True):
+                self._set(slot, folded(total), is_gradient)
+            write(self.numbers)
+
+        arrivals.add(downloads, complete)
 
     def _set(self, slot: int, number: int, is_gradient: bool) -> None:
         self.numbers[slot] = number if is_gradient else number or 1
-
-
-class Arrivals:
-    """Hands on complete checks, in order."""
-
-    def __init__(self) -> None:
-        self._waiting: collections.deque[tuple[Checksums, Callable[[list[int]], object]]]
-        self._waiting = collections.deque()
-
-    def add(self, sums: Checksums, write: Callable[[list[int]], object]) -> None:
-        sums.send_home()
-        self._waiting.append((sums, write))
-        self.advance()
-
-    def advance(self, *, at_exit: bool = False) -> None:
-        while self._waiting and self._waiting[0][0].collect(at_exit=at_exit):
-            sums, write = self._waiting.popleft()
-            write(sums.numbers)

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rankscope_sanitizer.drift.capture.checksums import Arrivals, Checksums
+from rankscope_sanitizer.drift.capture.checksums import Checksums
 from rankscope_sanitizer.drift.capture.drift_log import DriftLog
 from rankscope_sanitizer.drift.capture.writers import Targets, Writers
 from rankscope_sanitizer.drift.records import Kind, Target
 from rankscope_sanitizer.tap import models
-from rankscope_sanitizer.tap.tensors import local_part
+from rankscope_sanitizer.tap.tensors import Arrivals, local_part
 
 if TYPE_CHECKING:
     from rankscope.core.capture.session import Session
@@ -108,7 +108,7 @@ class Series:
                 if kind is Kind.PARAMETER and tensor.is_leaf and tensor.grad is not None:
                     sums.add(slot + 1, local_part(tensor.grad), is_gradient=True)
         write = functools.partial(self._log.write_check, self._number, self._checks, step)
-        arrivals.add(sums, write)
+        sums.send_home(arrivals, write)
         self.writers.write(self._checks, step)
         self._checks += 1
 

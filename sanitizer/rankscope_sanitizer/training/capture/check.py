@@ -1,5 +1,6 @@
 """Decides what is measured at each point of a step. Every hook here runs `unseen`."""
 
+import sys
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -19,17 +20,17 @@ from rankscope_sanitizer.tap.operators import open_tap
 from rankscope_sanitizer.tap.tensors import Arrivals, local_part, unseen, unseen_hook
 from rankscope_sanitizer.tap.trained_tensors import TrainedTensors
 from rankscope_sanitizer.training.capture.epochs import Epochs
+from rankscope_sanitizer.training.capture.evaluations import Evaluations
 from rankscope_sanitizer.training.capture.forward import (
     Batch,
     Layers,
     frames_of_model_caller,
-    is_updating_statistics,
 )
 from rankscope_sanitizer.training.capture.measures import Norms, Scalar, combined_hash
 from rankscope_sanitizer.training.capture.parameters import Parameters
 from rankscope_sanitizer.training.capture.step_values import Passes, StepValues
 from rankscope_sanitizer.training.capture.training_log import TrainingLog
-from rankscope_sanitizer.training.records import EvaluationFlag, StepFlag
+from rankscope_sanitizer.training.records import StepFlag
 
 _MOST_PASSES = 1024
 """A job that counts no steps must not collect measurements for ever."""
@@ -46,6 +47,7 @@ class TrainingCheck:
         self._trained = session.kept(TrainedTensors)
         self._parameters = Parameters(session)
         self._arrivals = Arrivals()
+        self._evaluations = Evaluations(self._log.evaluations, self._arrivals)
         self._step, self._number = StepValues(), session.recorder.step
         self._layers: dict[int, tuple[weakref.ref[Any], Layers]] = {}
         self._running: Layers | None = None
@@ -80,19 +82,22 @@ class TrainingCheck:
 
     def finish(self) -> None:
         values.watch_forward(False)
+        unseen(self._evaluations.settle)
         unseen(lambda: self._arrivals.advance(at_exit=True))
 
     def _model_called(
         self, module: Any, args: Any, kwargs: Any, has_gradients: bool, drops_out: bool
     ) -> None:
-        if torch._C._get_tracing_state() or torch._C._current_graph_task_id() >= 0:
+        if torch._C._get_tracing_state() or _is_inside_backward():
             return
         layers = self._layers_of(module)
         if not layers.is_trainable:
             return
         self._trained.meet_module(module)
         if not has_gradients:
-            self._evaluates(layers, Batch(args, kwargs), drops_out)
+            place = self._number, self._call_site(), self._session.intern(layers.name)
+            if not _is_compiling():  # the compiler tries operators out without gradients
+                self._evaluations.add(place, layers, Batch(args, kwargs), drops_out)
             return
         values.watch_forward(False)
         passes = self._step.passes
@@ -101,6 +106,7 @@ class TrainingCheck:
         if len(passes.batches) < _MOST_PASSES:
             passes.batches.append(batch := Batch(args, kwargs))
             passes.flags |= StepFlag.BATCH_IS_ACTIVATION if batch.is_activation else 0
+            self._evaluations.settle(batch)
         if not passes.forward_stack:
             passes.loader_stack, passes.eval_stack = self._epochs.last_stack, self._eval_stack
             passes.forward_stack, passes.generators = self._call_site(), self._generators
@@ -119,22 +125,6 @@ class TrainingCheck:
                 self._layers.clear()
             known = self._layers[id(module)] = weakref.ref(module), Layers(module)
         return known[1]
-
-    def _evaluates(self, layers: Layers, batch: Batch, drops_out: bool) -> None:
-        if is_updating_statistics():
-            return
-        flags = EvaluationFlag(0)
-        for flag, is_set in (
-            (EvaluationFlag.TRAINING_MODE, layers.is_training),
-            (EvaluationFlag.DROPOUT_LAYERS, layers.dropout_in_mode(True)),
-            (EvaluationFlag.BATCH_STATISTICS, layers.statistics_in_mode(True)),
-            (EvaluationFlag.DROPPED_OUT, drops_out),
-        ):
-            flags |= flag if is_set else 0
-        place = self._number, self._call_site(), self._session.intern(layers.name)
-        self._arrivals.add(
-            batch.norms.downloads, lambda: self._log.evaluations.push(*place, batch.hash(), flags)
-        )
 
     def _backward_begins(self, outputs: Sequence[Any]) -> None:
         values.watch_forward(False)
@@ -209,6 +199,7 @@ class TrainingCheck:
         values.watch_forward(True)
 
     def _step_ends(self, finished: int) -> None:
+        self._evaluations.settle()
         step, self._step, self._number = self._step, StepValues(), finished
         if finished % _STEPS_BETWEEN_LOOKS == 0:
             self._layers.clear()  # the job may have frozen or unfrozen some
@@ -241,3 +232,8 @@ class TrainingCheck:
 
 def _is_inside_backward() -> bool:
     return bool(torch._C._current_graph_task_id() >= 0)
+
+
+def _is_compiling() -> bool:
+    guards = sys.modules.get("torch._guards")
+    return bool(guards and guards.CompileContext.try_get())
