@@ -16,7 +16,7 @@ from rankscope.core.errors import InputError
 EVENT = {"ph": "X", "cat": "cpu_op", "name": "aten::mm", "pid": 1, "tid": 1, "ts": 5, "dur": 3}
 TRACE = {"distributedInfo": {"rank": 999_999, "world_size": 1_000_000}, "traceEvents": [EVENT]}
 LARGE_NUMBERS = {
-    "timeouts.log": (timeout(999_999, 5) + timeout(3, 5)).encode(),
+    "timeouts.log": (timeout(4_000_000, 5) + timeout(3, 5)).encode(),
     "world.log": (timeout(1, 5) + "world size 999999\n").encode(),
     "victim.log": traceback(LOST_PEER, 999_999).encode(),
     "rank_1000000": pickle.dumps(dump([entry("all_reduce", 1, state="scheduled")])),

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 
+from rankscope.core.errors import InputError
 from rankscope.core.inputs.content import decoded
 from rankscope.core.inputs.reading import HEAD_BYTES, InputFile, Reader, ReadOptions
 from rankscope.core.model.run import Run
@@ -35,6 +36,7 @@ _WEAK_SIGNS = (
     r"|(?i:^[^<\n]{0,80}\b(?:step|epoch|iter\w{0,5})[ :=\[]{1,8}\d+\b[^\n]{0,200}[ :=]\d+\.\d)"
     r"|(?i:loss[ :=']{1,4}(?:\d+\.\d|nan))"
 )
+_JSON = re.compile(r'(?P<fence>(?:```|//).*\n)?\s*(?:\{\s*"|\[\s*\{\s*")')
 _MARKUP = re.compile(r"\s*<(?:!doctype|html|\?xml|svg)", re.IGNORECASE)
 
 
@@ -48,7 +50,12 @@ def _recognizes(file: InputFile, head: bytes) -> bool:
         # Metrics and data sets are kept in this form too, so only a sign of a job will do.
         tail = "" if file.gzipped else _tail(file, head)
         return _has_a_sign(json_lines.unwrapped(f"{text}\n{_whole_lines(tail)}"))
-    if _is_json(text):
+    if json_start := _JSON.match(text):
+        if json_start["fence"] and file.named_by_user:
+            cause = (
+                "no known format has a code fence or a comment before its JSON; remove that line"
+            )
+            raise InputError(file.name, cause)
         return False
     if _MARKUP.match(text):
         return file.named_by_user and _holds_a_failure(file)
@@ -87,11 +94,6 @@ def _holds_a_failure(file: InputFile) -> bool:
 
     log = scan(file)
     return bool(log.failures or log.works)
-
-
-def _is_json(text: str) -> bool:
-    """Also behind a code fence or a comment: as a log, it would pass for a healthy job's."""
-    return re.match(r'(?:(?:```|//).*\n)?\s*(?:\{\s*"|\[\s*\{\s*")', text) is not None
 
 
 def _tail(file: InputFile, head: bytes) -> str:

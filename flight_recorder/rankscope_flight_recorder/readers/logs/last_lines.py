@@ -34,7 +34,7 @@ _ERROR = re.compile(
     r"|(?:^|[\s\]])(?:[Ff]atal )?[\w.]*(?:[Ee]rror|Exception): (?![-\d.]+\b%?(?:$|[ ,]+\w+[:=]))\S"
     r"|: (?:command not found|No such file or directory|Permission denied)"
     r"|: (?:syntax error|unbound variable)"
-    r'|^ *File "[^"]+", line \d+, in |^Traceback \(most recent'
+    r'|^ *File "[^"]+", line \d+, in |^Traceback \(most recent|Watchdog caught'
     r"|: not found$|: can't open file |: No module named |error while loading shared libraries"
     r"|(?i:\b(?:job|training|run|script|command) (?:has )?failed\b|\b(?:aborting|giving up)\W*$)"
 )

@@ -3,6 +3,7 @@
 import itertools
 import re
 import sys
+import unicodedata
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -66,6 +67,7 @@ class Line(NamedTuple):
 
 def _plain(text: str) -> str:
     """Without colour, and without the no-break spaces that a copy from a web page has."""
+    text = unicodedata.normalize("NFC", text)  # macOS stores accents as characters of their own
     if text.isprintable() and not _LOST_COLOUR.search(text):
         return text
     return _COLOUR.sub("", text).replace("\xa0", " ")

@@ -237,7 +237,8 @@ class TracebackScanner:
     def _expect_a_task(self, line: Line, failure: Failure, message: str) -> None:
         """Ray names the task that failed, and its frames follow with no title."""
         if task := _RAY_TASK.search(message):
-            failure.line = written_by(failure.line, pid=int(task[1]))
+            if failure.line.origin.rank is None:
+                failure.line = written_by(failure.line, pid=int(task[1]))
             self._open[line.origin] = _Open(line, follows=failure, wraps=True)
 
     def _relayed(self, failure: Failure, outer: Failure | None, rank: int) -> None:

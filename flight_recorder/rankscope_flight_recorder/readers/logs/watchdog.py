@@ -19,7 +19,7 @@ from rankscope_flight_recorder.readers.logs.lines import CPP_HEADER, Line
 from rankscope_flight_recorder.readers.logs.prefixes import Origin
 
 _N = r"-?\d{1,18}"
-_RANK = r"\d{1,6}"
+_RANK = r"\d{1,7}"
 # These match a message without its spaces, so that it does not matter where a terminal wrapped it.
 _LABEL = re.compile(
     rf"\[(?:PG(?:ID\d+PGGUID)?(?P<name>[^\[\]()]{{0,80}}?)(?:\((?P<about>[^\[\]]{{0,80}})\))?)?"

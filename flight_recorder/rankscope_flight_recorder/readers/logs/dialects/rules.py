@@ -4,7 +4,7 @@ import enum
 from typing import NamedTuple
 
 N = r"\d{1,9}"
-RANK = r"\d{1,6}"
+RANK = r"\d{1,7}"
 DATE = r"\d{4}[-/]\d\d[-/]\d\d[T _]"
 TIME = r"\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?"
 

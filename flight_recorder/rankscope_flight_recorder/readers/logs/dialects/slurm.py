@@ -1,7 +1,6 @@
 """Slurm's srun and slurmstepd."""
 
 from rankscope_flight_recorder.readers.logs.dialects.rules import (
-    RANK,
     Dialect,
     N,
     Rule,
@@ -63,5 +62,5 @@ DIALECT = Dialect(
         ),
         Rule("srun: ", r"^srun: (?:got SIG|forcing job|job \d+ (?:queued|has been))", Says.NOTHING),
     ),
-    prefixes=(rf" *(?P<task>{RANK}):(?: |$)",),  # srun -l
+    prefixes=(r" *(?P<task>\d{1,6}):(?: |$)",),  # srun -l
 )
