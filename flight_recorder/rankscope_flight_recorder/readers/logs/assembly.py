@@ -65,7 +65,8 @@ def _choose(attempts: list[list[LoggedPart]], wanted: str | None, run: Run) -> l
         run.gaps.append(Gap(f"left out {counted(unnamed, 'older run')}; --attempt selects one"))
     for number, attempt in list(others.items())[unnamed:]:
         advice = "" if run.formats else f"Read it with --attempt {number}."
-        run.gaps.append(Gap(f"left out another run: {_extent(attempt)}", advice=advice))
+        text, has_crashed = _extent(attempt), any(part.error for part in attempt)
+        run.gaps.append(Gap(f"left out another run: {text}", None, advice, number, has_crashed))
     if wanted is None and any(part.error for attempt in others.values() for part in attempt):
         run.facts.add(EarlierFailure())
     return chosen

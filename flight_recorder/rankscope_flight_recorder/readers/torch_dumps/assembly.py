@@ -48,7 +48,7 @@ def _choose(attempts: list[Attempt], wanted: str | None, run: Run) -> Attempt:
     for number, attempt in others.items():
         text = f"left out the dumps of another run: {attempt.newest.series}"
         advice = f"Read them with --attempt {number}."
-        run.gaps.append(Gap(f"{text} ({name_ranks(attempt.dumps)})", advice=advice))
+        run.gaps.append(Gap(f"{text} ({name_ranks(attempt.dumps)})", advice=advice, attempt=number))
     return chosen
 
 
