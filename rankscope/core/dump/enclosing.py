@@ -13,14 +13,16 @@ def innermost_around(outer: Rows, inner: Rows) -> Rows:
     It goes by the middle of each, because the two may come from clocks that differ a little.
     """
     middles = inner["start"] + np.maximum(inner["end"] - inner["start"], 0) // 2
-    found = np.full(len(inner), UNKNOWN, np.int64)
+    around = np.full(len(inner), UNKNOWN, np.int64)
     for thread in np.intersect1d(inner["thread"], outer["thread"]).tolist():
         rows = np.flatnonzero(outer["thread"] == thread)
         rows = rows[np.argsort(outer["start"][rows], kind="stable")]
         ends = np.where(outer["end"][rows] == UNKNOWN, _NEVER, outer["end"][rows])
-        own = inner["thread"] == thread
-        found[own] = np.append(rows, UNKNOWN)[_at(outer["start"][rows], ends, middles[own])]
-    return found
+        on_thread = inner["thread"] == thread
+        around[on_thread] = np.append(rows, UNKNOWN)[
+            _at(outer["start"][rows], ends, middles[on_thread])
+        ]
+    return around
 
 
 def _at(starts: Rows, ends: Rows, times: Rows) -> Rows:

@@ -61,10 +61,10 @@ class DeviceClock:
         return best, least_misfit
 
     def _within(self, first: int, stop: int, times: Times) -> Times:
-        found = np.searchsorted(self._device[first:stop], times, side="right") - 1
-        anchor = first + np.maximum(found, 0)
+        preceding = np.searchsorted(self._device[first:stop], times, side="right") - 1
+        anchor = first + np.maximum(preceding, 0)
         rate = self._rates[np.minimum(anchor, stop - 2)] if stop - first > 1 else np.ones(1)
-        outside = (found < 0) | (anchor == stop - 1)
+        outside = (preceding < 0) | (anchor == stop - 1)
         # Beyond the anchors, a rate that is nearly 1 is more likely noise than drift.
         rate = np.where(outside & (abs(rate - 1) < _MOST_DRIFT), 1.0, rate)
         # Only the distance from the anchor becomes a float: a whole time would lose 256 ns.

@@ -8,6 +8,7 @@ from rankscope.core.capture.events import Signal
 from rankscope.core.capture.rings import RecordRing
 from rankscope.core.capture.source import shield
 from rankscope_sanitizer.memory.capture.tracks import Tracks
+from rankscope_sanitizer.memory.notes import DeviceCapacity
 
 if TYPE_CHECKING:
     from rankscope.core.capture.session import Session
@@ -53,7 +54,7 @@ class DeviceMemory:
             if device not in self._in_use and self._read(device)[1]:
                 self._in_use.append(device)
                 total = self._torch.cuda.get_device_properties(device).total_memory
-                self._session.note("device_memory", keep=True, device=device, total=total)
+                self._session.record(DeviceCapacity(device=device, total=total))
 
     def log_levels(self) -> dict[int, int]:
         """The allocated bytes of each device in use."""

@@ -70,7 +70,7 @@ def trails(run: Run) -> list[Trail]:
     if not harms:
         return []
     senders = _Senders(run)
-    found = [trail for harm in harms for trail in senders.trace(harm)]
+    traced = [trail for harm in harms for trail in senders.trace(harm)]
     clocks = alignment(run)
 
     def precedence(trail: Trail) -> tuple[int, bool, int]:
@@ -78,8 +78,8 @@ def trails(run: Run) -> list[Trail]:
         time = int(clocks[origin.rank].to_common(origin["time"]))
         return origin["step"], origin["cause"] != Cause.MADE, time
 
-    found.sort(key=precedence)
-    first = found[0] if found else None
+    traced.sort(key=precedence)
+    first = traced[0] if traced else None
     if (
         first
         and first.origin["cause"] in (Cause.FOUND, Cause.CONSTANT)
@@ -88,17 +88,17 @@ def trails(run: Run) -> list[Trail]:
         # It came from outside torch, but a line made its first NaN earlier in that very step.
         made = [Trail(record, first.harm) for record in records(run, Event.AROSE)]
         step, _, time = precedence(first)
-        found[:0] = [
-            one for one in made if (step, False, 0) <= precedence(one) < (step, False, time)
+        traced[:0] = [
+            trail for trail in made if (step, False, 0) <= precedence(trail) < (step, False, time)
         ]
-    return _mark_echoes(found, senders)
+    return _mark_echoes(traced, senders)
 
 
-def _mark_echoes(found: list[Trail], senders: "_Senders") -> list[Trail]:
+def _mark_echoes(traced: list[Trail], senders: "_Senders") -> list[Trail]:
     """Two ranks whose values first left them in the same collective each had their own."""
-    local = [trail.origin for trail in found if trail.origin["cause"] != Cause.RECEIVED]
+    local = [trail.origin for trail in traced if trail.origin["cause"] != Cause.RECEIVED]
     if not local:
-        return found
+        return traced
     exchange = senders.first_exchange(local[0])
     convicted = {local[0].rank} | {
         origin.rank
@@ -111,7 +111,7 @@ def _mark_echoes(found: list[Trail], senders: "_Senders") -> list[Trail]:
         trail._replace(doubted=trail.origin.rank)
         if trail.origin.rank in unclear and trail.origin["cause"] != Cause.RECEIVED
         else trail
-        for trail in found
+        for trail in traced
     ]
 
 
@@ -142,11 +142,11 @@ class _Senders:
 
     def _makers_behind(self, exchange: tuple[int, int], hops: int) -> list[Record]:
         if exchange not in self._makers:
-            found = self._makers[exchange] = []
+            makers = self._makers[exchange] = []
             for send in self._sends.get(exchange, ()):
                 if send["cause"] != Cause.RECEIVED:
-                    found.append(send)
+                    makers.append(send)
                 elif hops:
-                    found += self._makers_behind((send["lane"], send["ordinal"]), hops - 1)
-            found[:] = dict.fromkeys(found)
+                    makers += self._makers_behind((send["lane"], send["ordinal"]), hops - 1)
+            makers[:] = dict.fromkeys(makers)
         return self._makers[exchange]

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from rankscope.core.model.finding import Finding, Focus, Kind, known_step, locate, ranks_of
 from rankscope.core.model.frames import Stack, user_frame
 from rankscope.core.model.run import Run
+from rankscope.core.quoting import quote_stack
 from rankscope.core.text import capitalized, columns, name_ranks
 from rankscope_sanitizer.nan.analysis.trail import Record, Trail, records, trails
 from rankscope_sanitizer.nan.records import Cause, Event, Value
-from rankscope_sanitizer.tap.reading import Line, line_of, place_cells
+from rankscope_sanitizer.tap.reading import Line, line_of
 
 _MOST_HINTS = 3
 _GENERATED_MODULES = ("<lambda>", "GraphModule")
@@ -29,15 +30,17 @@ _BACKWARD_ADVICE = (
 
 def faults(run: Run) -> list[list[Trail]]:
     """The trails of each cause, the earliest first."""
-    found = trails(run)
+    all_trails = trails(run)
     # Once the weights are spoiled, whatever else goes wrong follows from that.
-    lost = [one.harm["event_step"] for one in found if one.harm["event"] == Event.WEIGHTS]
+    lost = [
+        trail.harm["event_step"] for trail in all_trails if trail.harm["event"] == Event.WEIGHTS
+    ]
     by_line: dict[Line, list[Trail]] = {}
     # One fault has many echoes in its step: in its derivative, and where it is recomputed.
     firsts: dict[tuple[int, int], Record] = {}
     strays = []
-    for trail in found:
-        is_later = lost and trail.origin["step"] > max(min(lost), found[0].origin["step"])
+    for trail in all_trails:
+        is_later = lost and trail.origin["step"] > max(min(lost), all_trails[0].origin["step"])
         if is_later or trail.doubted is not None or trail.origin["cause"] == Cause.RECEIVED:
             strays.append(trail._replace(doubted=None) if is_later else trail)
         else:
@@ -45,7 +48,7 @@ def faults(run: Run) -> list[list[Trail]]:
             by_line.setdefault(origin.line(run), []).append(trail._replace(origin=origin))
     causes = list(by_line.values()) or [[]]
     if causes[0]:
-        strays = [one._replace(origin=causes[0][0].origin, first_send=None) for one in strays]
+        strays = [trail._replace(origin=causes[0][0].origin, first_send=None) for trail in strays]
     causes[0] += strays
     return [cause for cause in causes if cause]
 
@@ -56,7 +59,7 @@ def finding_of(run: Run, cause: Sequence[Trail]) -> Finding:
     is_known = origin["cause"] != Cause.RECEIVED
     culprits = ranks_of(makers) if is_known else ()
     harmed = {trail.harm.rank for trail in cause}
-    suspects = ranks_of(one.doubted for one in cause if one.doubted is not None)
+    suspects = ranks_of(trail.doubted for trail in cause if trail.doubted is not None)
     evidence = _evidence(run, cause, name_ranks(makers))
     if suspects:
         others = name_ranks(suspects)
@@ -78,7 +81,7 @@ def finding_of(run: Run, cause: Sequence[Trail]) -> Finding:
 
 def hints(run: Run) -> Iterator[Finding]:
     by_line: dict[Line, dict[int, Record]] = {}
-    for record in sorted(records(run, Event.AROSE), key=lambda one: one["step"]):
+    for record in sorted(records(run, Event.AROSE), key=lambda record: record["step"]):
         frame = user_frame(record.stack(run))
         if frame and frame.is_user_code:
             by_line.setdefault(record.line(run), {}).setdefault(record.rank, record)
@@ -90,7 +93,7 @@ def hints(run: Run) -> Iterator[Finding]:
             + ", which reached neither the loss nor the weights",
             known_step(first["step"]),
             locations=locate({rank: one.stack(run) for rank, one in makers.items()}),
-            evidence=("  ".join(place_cells(first.stack(run), run.ranks[first.rank])),),
+            evidence=("  ".join(quote_stack(first.stack(run), run.ranks[first.rank])),),
             _focus=Focus(first["time"], first.rank),
         )
 
@@ -128,7 +131,7 @@ def _evidence(run: Run, cause: Sequence[Trail], who: str) -> tuple[str, ...]:
 
     def add(ranks: str, what: str, stack: int, record: Record = origin) -> None:
         if stack:
-            rows.append((ranks, what, *place_cells(run.stacks[stack], run.ranks[record.rank])))
+            rows.append((ranks, what, *quote_stack(run.stacks[stack], run.ranks[record.rank])))
 
     is_compiled = origin["cause"] == Cause.COMPILED
     add(who, "compiled code" if is_compiled else "the infinity", origin["before"])
@@ -136,14 +139,17 @@ def _evidence(run: Run, cause: Sequence[Trail], who: str) -> tuple[str, ...]:
     add(who, f"{_value(origin['value'])} in {run.strings[origin['operator']]}", origin["stack"])
     if line_of(run.stacks[origin["turned"]]) != origin.line(run):
         add(who, f"NaN in {run.strings[origin['turned_by']]}", origin["turned"])
-    if send := min((one.first_send for one in cause if one.first_send), key=_when, default=None):
+    if send := min(
+        (trail.first_send for trail in cause if trail.first_send), key=_when, default=None
+    ):
         what = f"spread by {run.strings[send['event_name']]}"
         add(name_ranks([send.rank]), what, send["event_stack"], send)
-    harms = sorted((one.harm for one in cause), key=lambda one: (one["event_step"], -one["event"]))
+    harms = [trail.harm for trail in cause]
+    harms.sort(key=lambda harm: (harm["event_step"], -harm["event"]))
     for event in dict.fromkeys(Event(harm["event"]) for harm in harms):
         first, *more = (harm for harm in harms if harm["event"] == event)
         step = first["event_step"]
-        ranks = name_ranks(one.rank for one in (first, *more) if one["event_step"] == step)
+        ranks = name_ranks(harm.rank for harm in (first, *more) if harm["event_step"] == step)
         add(ranks, f"in {_REACHED[event]} at step {step}", first["event_stack"], first)
     return tuple(columns(rows))
 

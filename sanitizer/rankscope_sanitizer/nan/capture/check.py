@@ -94,11 +94,11 @@ class NanCheck:
         )
 
     def _read(self, told: Told) -> list[Reading]:
-        return [self._backlog.read(*one) for one in told]
+        return [self._backlog.read(*tensor) for tensor in told]
 
-    def _read_tensors(self, found: Iterable[Any]) -> list[Reading]:
-        told = [values.told_tensor(tensors.address_of(tensors.local_part(one))) for one in found]
-        return self._read([one for one in told if one])
+    def _read_tensors(self, checked: Iterable[Any]) -> list[Reading]:
+        addresses = [tensors.address_of(tensors.local_part(tensor)) for tensor in checked]
+        return self._read(list(filter(None, map(values.told_tensor, addresses))))
 
     def _measure(self, inputs: Told) -> None:
         self._thread.measured = self._read(inputs)
@@ -161,9 +161,11 @@ class NanCheck:
         if self._is_over:
             return
         place = self._place(f"{type(optimizer).__name__}.step")._replace(step=self._step)
-        weights = [one for group in optimizer.param_groups for one in group["params"]]
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         # A compiled optimizer is not seen to carry a value from a gradient to its weight.
-        gradients = [one.grad for one in weights if one.grad is not None and has_compiled_kernels()]
+        gradients = [
+            weight.grad for weight in weights if weight.grad is not None and has_compiled_kernels()
+        ]
         readings = self._read_tensors(weights), self._read_tensors(gradients)
         self._backlog.then(functools.partial(self._check_weights, *readings, place))
 
@@ -190,21 +192,21 @@ class NanCheck:
         exchange = self._intern(lane), self._ordinals[lane]
         sent, received = tensors.sent_and_received(call)
         # A receive buffer holds anything at all, so it is not looked at.
-        targets = [values.storage_key(tensors.address_of(one)) for one in received]
+        targets = [values.storage_key(tensors.address_of(tensor)) for tensor in received]
         readings, place = self._read_tensors(sent), self._place(call.op.label)
         self._backlog.then(functools.partial(self._exchanged, readings, targets, place, exchange))
 
     def _exchanged(
         self, sent: list[Reading], targets: list[int], place: Place, exchange: tuple[int, int]
     ) -> None:
-        own = self._tracker.origin_among(sent, place)
-        if own:
-            self._log.sent(own, max(reading.value for reading in sent), place, exchange)
-        if not own or own.is_mask:
+        origin = self._tracker.origin_among(sent, place)
+        if origin:
+            self._log.sent(origin, max(reading.value for reading in sent), place, exchange)
+        if not origin or origin.is_mask:
             arrival = place._replace(node=0, forward=0, module=0)
-            own = Origin(arrival, Cause.RECEIVED, Value.UNMEASURED, exchange=exchange)
+            origin = Origin(arrival, Cause.RECEIVED, Value.UNMEASURED, exchange=exchange)
         for storage in filter(None, targets):
-            self._tracker.receive(storage, own, place.step)
+            self._tracker.receive(storage, origin, place.step)
 
 
 def _is_called_by_backward() -> bool:

@@ -75,7 +75,7 @@ class Tracker:
 
     def origin_among(self, readings: Sequence[Reading], place: Place) -> Origin | None:
         origins = [self._origin_of(reading, place) for reading in readings if reading.value]
-        return min(origins, key=lambda one: (one.cause, one.place.time), default=None)
+        return min(origins, key=lambda origin: (origin.cause, origin.place.time), default=None)
 
     def receive(self, storage: int, origin: Origin, step: int) -> None:
         """A collective is about to write to it."""
@@ -96,7 +96,7 @@ class Tracker:
         self, place: Place, inputs: Sequence[Reading], outputs: Sequence[Reading]
     ) -> Origin | None:
         """A backend may receive into a buffer of its own, and copy from there with an operator."""
-        spoiled = [one.storage for one in inputs if one.value]
+        spoiled = [reading.storage for reading in inputs if reading.value]
         if spoiled and not any(storage in self._origins for storage in spoiled):
             for output in outputs:
                 if self._awaited_in_step.get(output.storage) == place.step:
@@ -106,7 +106,9 @@ class Tracker:
     def _explain(
         self, place: Place, inputs: Sequence[Reading], worst: int, constant: bool
     ) -> Origin:
-        if carried := self.origin_among([one for one in inputs if one.value >= worst], place):
+        if carried := self.origin_among(
+            [reading for reading in inputs if reading.value >= worst], place
+        ):
             return carried
         if infinity := self.origin_among(inputs, place):
             if infinity.is_mask or self._is_habit(infinity, place):

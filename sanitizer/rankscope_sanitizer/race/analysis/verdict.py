@@ -1,14 +1,15 @@
 """One finding for each missing wait, however many lines and ranks ran into it."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rankscope.core.model.finding import Finding, Focus, Kind, known_step, locate, ranks_of
 from rankscope.core.model.frames import Stack, user_frame
-from rankscope.core.model.notes import RawNote
 from rankscope.core.model.run import Rank, Run
+from rankscope.core.quoting import quote_stack
 from rankscope.core.text import capitalized, columns, name_ranks
-from rankscope_sanitizer.tap.reading import Line, line_of, place_cells
+from rankscope_sanitizer.race.notes import LateWait, NotedAccess, RaceNote
+from rankscope_sanitizer.tap.reading import Line, line_of
 
 _MOST_OTHER_LINES = 3
 
@@ -29,16 +30,16 @@ class Side(NamedTuple):
 
 class SeenRace(NamedTuple):
     rank: Rank
-    note: RawNote
+    note: RaceNote
     earlier: Side
     later: Side
 
 
 def race_findings(run: Run) -> list[Finding]:
     causes: list[tuple[set[tuple[bool, Line]], list[SeenRace]]] = []
-    for race in sorted(_races(run), key=lambda one: (one.note.step, one.note.time)):
+    for race in sorted(_races(run), key=lambda race: (race.note.step, race.note.time)):
         lines = {(False, line_of(race.earlier.stack)), (True, line_of(race.later.stack))}
-        cause = next((one for one in causes if one[0] & lines), None)
+        cause = next((known for known in causes if known[0] & lines), None)
         if cause is None:
             causes.append(cause := (set(), []))
         cause[0].update(lines)
@@ -47,30 +48,25 @@ def race_findings(run: Run) -> list[Finding]:
 
 
 def _races(run: Run) -> list[SeenRace]:
-    def side(data: Any) -> Side:
-        start, end = map(int, data["bytes"])
-        stream = None if data["stream"] is None else int(data["stream"])
-        stack = run.stacks[data["stack"]]
+    def side(access: NotedAccess) -> Side:
+        stack = run.stacks[access.stack]
         return Side(
-            str(data["name"]), stack, data["writes"], start, end, data["collective"], stream
+            access.name, stack, access.writes, *access.bytes, access.collective, access.stream
         )
 
-    found = []
+    races = []
     for rank in run:
-        for note in (note for note in rank.notes if note.kind == "race"):
-            try:
-                found.append(
-                    SeenRace(rank, note, side(note.data["earlier"]), side(note.data["later"]))
-                )
-            except (KeyError, OverflowError, TypeError, ValueError):
-                run.leave_out(f"a race of rank {rank.number}", "its record is damaged")
-    return found
+        notes = rank.notes_of(RaceNote)
+        races += [SeenRace(rank, note, side(note.earlier), side(note.later)) for note in notes]
+        if len(notes) < sum(raw.kind == RaceNote.KIND for raw in rank.notes):
+            run.leave_out(f"a race of rank {rank.number}", "its record is damaged")
+    return races
 
 
 def _finding(run: Run, races: Sequence[SeenRace]) -> Finding:
-    first = next((race for race in races if race.note.data.get("certain")), races[0])
+    first = next((race for race in races if race.note.certain), races[0])
     firsts = {race.rank.number: race for race in (*reversed(races), first)}
-    certain = {race.rank.number for race in races if race.note.data.get("certain")}
+    certain = {race.rank.number for race in races if race.note.certain}
     wait = _wait_for(run, first)
     return Finding(
         Kind.RACE,
@@ -90,20 +86,18 @@ def _finding(run: Run, races: Sequence[SeenRace]) -> Finding:
 
 
 def _wait_for(run: Run, race: SeenRace) -> Stack:
-    for note in race.rank.notes:
-        waited, waiter = note.data.get("of_stack"), note.data.get("stack")
-        is_wait = note.kind == "race_wait" and type(waited) is int and type(waiter) is int
-        if is_wait and run.stacks[note.data["of_stack"]] == race.earlier.stack:
-            return run.stacks[note.data["stack"]]
+    for wait in race.rank.notes_of(LateWait):
+        if run.stacks[wait.of_stack] == race.earlier.stack:
+            return run.stacks[wait.stack]
     return ()
 
 
 def _summary(race: SeenRace, who: str) -> str:
     earlier, later = race.earlier, race.later
-    possibly = "" if race.note.data.get("certain") else "possibly "
+    possibly = "" if race.note.certain else "possibly "
     did = f"{who} {possibly}{'wrote to' if later.writes else 'read'}"
     doing = "writing" if earlier.writes else "reading"
-    if race.note.data.get("reused"):
+    if race.note.reused:
         return f"{did} freed memory in {later.name} that another stream may still be {doing}"
     if earlier.is_in_flight:
         return f"{did} a tensor in {later.name} while its {earlier.name} was in flight"
@@ -114,10 +108,10 @@ def _evidence(first: SeenRace, races: Sequence[SeenRace], wait: Stack) -> tuple[
     def row(side: Side) -> tuple[str, ...]:
         stream = "" if side.stream is None else f"stream {side.stream:#x}"
         touch = f"{'writes' if side.writes else 'reads'} bytes {side.start:,}-{side.end:,}"
-        return side.name, stream, touch, *place_cells(side.stack, first.rank)
+        return side.name, stream, touch, *quote_stack(side.stack, first.rank)
 
     rows = [row(first.earlier), row(first.later)]
-    rows += [("wait", "", "comes too late", *place_cells(wait, first.rank))] if wait else []
+    rows += [("wait", "", "comes too late", *quote_stack(wait, first.rank))] if wait else []
     lines = columns(rows)
     if not wait:
         lines.append(
@@ -125,7 +119,7 @@ def _evidence(first: SeenRace, races: Sequence[SeenRace], wait: Stack) -> tuple[
             if first.later.stream is not None
             else "No wait for it was seen."
         )
-    if not first.note.data.get("certain"):
+    if not first.note.certain:
         lines.append("Their ranges overlap, but with strides too many to compare the elements.")
     others = {line_of(race.later.stack): user_frame(race.later.stack) for race in races}
     del others[line_of(first.later.stack)]
@@ -139,7 +133,7 @@ def _evidence(first: SeenRace, races: Sequence[SeenRace], wait: Stack) -> tuple[
 def _advice(race: SeenRace) -> str:
     frame = user_frame(race.later.stack)
     before = f"before line {frame.line}" if frame else "first"
-    if race.note.data.get("reused"):
+    if race.note.reused:
         return "Call record_stream(the stream that uses it) on the old tensor before it is freed."
     if race.earlier.is_in_flight:
         return f"Wait for the {race.earlier.name} {before}, or give it a copy of the tensor."

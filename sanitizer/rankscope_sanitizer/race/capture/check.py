@@ -13,6 +13,7 @@ from rankscope.core.model.collectives import POINT_TO_POINT, Op
 from rankscope_sanitizer.race.capture.access import Access, Actor, Race
 from rankscope_sanitizer.race.capture.cuda_streams import CudaStreams, Runtime
 from rankscope_sanitizer.race.capture.flights import Flight, Flights
+from rankscope_sanitizer.race.notes import LateWait, NotedAccess, RaceNote
 from rankscope_sanitizer.tap import tensors
 from rankscope_sanitizer.tap.compiled import has_compiled_kernels
 from rankscope_sanitizer.tap.extent import Extent, Overlap
@@ -67,7 +68,7 @@ class RaceCheck:
 
     def _touch(self, actor: Actor, touched: Sequence[tuple[Extent, bool]]) -> None:
         if touched[0][0].device is None:
-            self._note(self._flights.races(Access(actor, *one) for one in touched))
+            self._note(self._flights.races(Access(actor, *touch) for touch in touched))
         elif self._streams:
             self._note(self._streams.launch(actor, touched))
 
@@ -94,7 +95,7 @@ class RaceCheck:
         flight = Flight(
             actor,
             weakref.ref(call.process_group),
-            [Access(actor, *one) for one in touched],
+            [Access(actor, *touch) for touch in touched],
             [tensors.pin_identity(tensor) for tensor in (*call.inputs, *call.outputs) if touched],
             waited_for_by_barriers=call.op not in POINT_TO_POINT,
         )
@@ -112,8 +113,8 @@ class RaceCheck:
     def _work_settled(self, work: OpenWork) -> None:
         if work.outcome in (Outcome.WAITED, Outcome.HANDED_OVER):
             for flight in self._of_work.get(work, ()):
-                for one in (*flight.covers, flight):
-                    self._land(one, work.outcome)
+                for ended in (*flight.covers, flight):
+                    self._land(ended, work.outcome)
 
     def _land(self, flight: Flight, outcome: Outcome) -> None:
         self._flights.remove(flight)
@@ -125,7 +126,7 @@ class RaceCheck:
         if actor.was_raced:
             actor.was_raced = False
             waiter = self._session.recorder.stack()
-            self._session.note("race_wait", keep=True, of_stack=actor.stack, stack=waiter)
+            self._session.record(LateWait(of_stack=actor.stack, stack=waiter))
 
     def _note(self, races: Iterable[Race]) -> None:
         for earlier, later, overlap in races:
@@ -133,32 +134,30 @@ class RaceCheck:
             if lines not in self._noted and len(self._noted) < _MOST_NOTES:
                 self._noted.add(lines)
                 earlier.actor.was_raced = True
-                self._session.note(
-                    "race",
-                    keep=True,
+                note = RaceNote(
                     earlier=_described(earlier),
                     later=_described(later),
                     certain=overlap is Overlap.CERTAIN,
                     reused=earlier.was_freed,
                 )
+                self._session.record(note)
 
 
 def _touched_by(call: CollectiveCall) -> list[tuple[Extent, bool]]:
     sent, received = tensors.sent_and_received(call)
     written = {id(tensor) for tensor in received}
-    pairs = [(one, True) for one in received] + [
-        (one, False) for one in sent if id(one) not in written
-    ]
-    return [(extent, writes) for one, writes in pairs if (extent := tensors.extent_of(one))]
+    pairs = [(tensor, True) for tensor in received]
+    pairs += [(tensor, False) for tensor in sent if id(tensor) not in written]
+    return [(extent, writes) for tensor, writes in pairs if (extent := tensors.extent_of(tensor))]
 
 
-def _described(access: Access) -> dict[str, object]:
+def _described(access: Access) -> NotedAccess:
     actor, extent = access.actor, access.extent
-    return {
-        "name": actor.name,
-        "stack": actor.stack,
-        "writes": access.writes,
-        "bytes": [extent.start - extent.base, extent.end - extent.base],
-        "collective": actor.is_collective,
-        "stream": actor.stream if isinstance(actor.stream, int) else None,
-    }
+    return NotedAccess(
+        name=actor.name,
+        stack=actor.stack,
+        writes=access.writes,
+        bytes=(extent.start - extent.base, extent.end - extent.base),
+        collective=actor.is_collective,
+        stream=actor.stream if isinstance(actor.stream, int) else None,
+    )

@@ -54,14 +54,20 @@ class Flights:
     def remove(self, flight: Flight) -> None:
         self._open.pop(flight, None)
         for storage in {access.extent.storage for access in flight.accesses}:
-            others = [one for one in self._by_storage.pop(storage, ()) if one[0] is not flight]
+            others = [
+                entry for entry in self._by_storage.pop(storage, ()) if entry[0] is not flight
+            ]
             if others:
                 self._by_storage[storage] = others
             else:
                 values.watch_storage(storage, False)
 
     def before_barrier(self, group: Any) -> list[Flight]:
-        return [one for one in self._open if one.group() is group and one.waited_for_by_barriers]
+        return [
+            flight
+            for flight in self._open
+            if flight.group() is group and flight.waited_for_by_barriers
+        ]
 
     def writing_to(self, storage: int) -> list[Flight]:
         return [flight for flight, access in self._by_storage.get(storage, ()) if access.writes]
