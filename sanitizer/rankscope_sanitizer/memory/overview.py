@@ -8,8 +8,7 @@ from rankscope.core.model.memory_tables import HOLDERS
 from rankscope.core.model.process import Fate
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import HOST_DEVICE
-from rankscope_sanitizer.memory.curves import Curve as Curve
-from rankscope_sanitizer.memory.curves import memory_curves
+from rankscope_sanitizer.memory.curves import Curve, memory_curves
 from rankscope_sanitizer.memory.history import History
 from rankscope_sanitizer.memory.holders import (
     HoldingLine,
@@ -19,8 +18,6 @@ from rankscope_sanitizer.memory.holders import (
     recorded_holders,
 )
 from rankscope_sanitizer.memory.states import DeviceSnapshot
-
-Line = HoldingLine
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from rankscope.core.model.memory_tables import HOLDERS as HOLDERS
 from rankscope.core.model.tables import Table
 
 USAGE = Table(
