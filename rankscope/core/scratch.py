@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 _STOP_SIGNALS = ("SIGTERM", "SIGHUP")
+_NEW_FILE = os.O_RDWR | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
 _scratch: set[Path] = set()
 
 
@@ -26,8 +27,15 @@ def private_file(target: Path, *, replace: bool = True, unique: str = "") -> Ite
     _scratch.add(partial)
     try:
         partial.unlink(missing_ok=True)
-        with open(partial, "x+b", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+        descriptor = _nameless_file(target.parent)
+        is_nameless = descriptor is not None
+        if descriptor is None:
+            descriptor = os.open(partial, _NEW_FILE, 0o600)
+        with open(descriptor, "r+b") as file:
             yield file
+            file.flush()
+            if is_nameless:  # without a `dir_fd`, `link` would not follow the link in /proc
+                os.link(f"/proc/self/fd/{descriptor}", partial, src_dir_fd=descriptor)
         if replace:
             partial.replace(target)
         else:
@@ -70,6 +78,14 @@ def _remove_scratch_and_die(number: int, _: object) -> None:
     remove_scratch()
     signal.raise_signal(number)
     os._exit(128 + number)  # a container's process 1 does not die of it
+
+
+def _nameless_file(folder: Path) -> int | None:
+    """Such a file is not left behind by a kill, nor in the way of whoever deletes the folder."""
+    if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):  # not every filesystem has them
+            return os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o600)
+    return None
 
 
 def _name_without_replacing(partial: Path, target: Path) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rankscope.core.dump.attempts import main_attempt
 from rankscope.core.dump.reader import run_of
+from rankscope.core.errors import InputError
 from rankscope.core.model.finding import Finding
 from rankscope.core.model.run import Run
 from rankscope.core.scratch import removing_scratch_on_signals
@@ -37,9 +38,9 @@ def watch(output: Path, run_id: str | None, folder: Path, lock: str) -> None:
         with contextlib.suppress(OSError):
             shrink_when_ended(rank.path)
     if leads and not watcher.local.living:
-        verdict = watcher.files.reading(lambda: _verdict_on_failure(watcher))
-        if verdict:
-            watcher.announcer.at_the_end(*verdict)
+        with contextlib.suppress(OSError, InputError):  # the job may be deleting the folder
+            if verdict := watcher.files.reading(lambda: _verdict_on_failure(watcher)):
+                watcher.announcer.at_the_end(*verdict)
 
 
 def shrink_when_ended(dump: Path) -> None:

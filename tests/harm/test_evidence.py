@@ -24,6 +24,7 @@ import rankscope
 from rankscope.core.capture import placement
 from rankscope.core.dump.snapshots import write_snapshot
 from rankscope.core.model.process import Fate
+from rankscope.core.scratch import private_file
 from rankscope.watch.detached import shrink_when_ended
 from rankscope.watch.host_lock import take_host_lock
 from rankscope.watch.recovery import bring_stranded_dumps_home
@@ -197,6 +198,21 @@ def test_pack_keeps_files_of_equal_names_apart(dumps, tmp_path):
             archive.addfile(member, io.BytesIO(CRASH.encode()))
     names, _ = packed(tmp_path, *(tmp_path / name for name in ("a/rank0", "b/rank0", "twice.tar")))
     assert len(set(names)) == 4
+
+
+@pytest.mark.parametrize("is_nameless", [True, False])
+def test_a_file_that_is_not_finished_leaves_nothing(tmp_path, monkeypatch, is_nameless):
+    if not is_nameless:  # as on NFS
+        monkeypatch.delattr(os, "O_TMPFILE")
+    with pytest.raises(KeyboardInterrupt), private_file(tmp_path / "first"):
+        raise KeyboardInterrupt
+    with pytest.raises(FileExistsError), private_file(tmp_path / "second", replace=False):
+        (tmp_path / "second").write_text("theirs")
+    with private_file(tmp_path / "third") as file:
+        file.write(b"ours")
+    contents = {path.name: path.read_text() for path in tmp_path.iterdir()}
+    assert contents == {"second": "theirs", "third": "ours"}
+    assert stat.S_IMODE((tmp_path / "third").stat().st_mode) == 0o600
 
 
 def test_sigterm_leaves_no_scratch_files(tmp_path):

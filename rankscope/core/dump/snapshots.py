@@ -39,6 +39,7 @@ def write_snapshot(source: Path, target: Path, *, is_live: bool) -> None:
         is_whole = len(sections) == header.section_count and size >= header.file_bytes
         if is_whole and not is_live:
             _copy_compactly(original, copy, list(sections.values()))
+            source.stat()  # a dump that is deleted while we shrink it must not come back
             return
         first = [name for name in sections if name not in _COPIED_LAST]
         for name in [*first, *_COPIED_LAST]:
