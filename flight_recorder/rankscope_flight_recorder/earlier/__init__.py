@@ -38,7 +38,7 @@ def with_earlier_mismatches(run: Run, findings: list[Finding]) -> list[Finding]:
 
 def _has_lost_collectives(rank: Rank) -> bool:
     issued = sum(progress.issued for progress in rank.progress.values())
-    return issued > np.count_nonzero(~np.isin(rank.collectives["op"], POINT_TO_POINT))
+    return issued > int(np.count_nonzero(~np.isin(rank.collectives["op"], POINT_TO_POINT)))
 
 
 def _same_cause(earlier: Finding, findings: list[Finding]) -> Finding | None:
