@@ -13,6 +13,7 @@ from measuring import interleave, paired_ratio, report, report_ratio
 
 import rankscope
 
+os.environ["EMULATOR_OPTIMIZATION"] = "-O1"
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests/accelerator/emulator"))
 import accelerator
 
