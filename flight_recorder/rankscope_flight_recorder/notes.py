@@ -38,16 +38,6 @@ class CallWhileHandling(Note):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CaughtError(Note):
-    """The job caught an exception and went on. The stack reaches up to the frame that did."""
-
-    KIND = "caught"
-    error_type: str
-    message: str = ""
-    stack: StackId = 0
-
-
-@dataclass(frozen=True, kw_only=True)
 class Freeze(Note):
     """The process was stopped until the time of this note."""
 

@@ -91,7 +91,8 @@ void note_if_caught(PyBaseExceptionObject* error) {
   if (watch.notes_left.size() >= kMostLines) watch.notes_left.clear();
   PyCodeObject* code = code_of(catcher);
   const auto [line, is_new] = watch.notes_left.try_emplace({code, catcher->tb_lasti}, 0);
-  if (is_new && !is_ignored(code)) line->second = kMostNotesOfALine;
+  const bool is_interrupt = reinterpret_cast<PyObject*>(Py_TYPE(error)) == PyExc_KeyboardInterrupt;
+  if (is_interrupt || (is_new && !is_ignored(code))) line->second = kMostNotesOfALine;
   if (!line->second) return;
   --line->second;
   ++watch.notes;

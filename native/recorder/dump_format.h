@@ -16,7 +16,7 @@ using StackId = uint32_t;   // 0 means "unknown"
 inline constexpr char kMagic[8] = {'\x89', 'R', 'S', 'C', 'O', 'P', 'E', '\n'};
 inline constexpr uint32_t kFormatVersion = 1;
 inline constexpr size_t kDefaultDumpBytes = size_t{32} << 20;
-inline constexpr size_t kMostSections = 63;
+inline constexpr size_t kMostSections = 95;
 
 enum class SectionKind : uint32_t { kBytes = 0, kWrapping = 1, kKept = 2 };
 
@@ -61,6 +61,6 @@ struct Header {
 };
 
 static_assert(sizeof(Section) == 512 && offsetof(Header, sections) == 512);
-static_assert(sizeof(Header) == 32 << 10);
+static_assert(sizeof(Header) == 48 << 10);
 
 }  // namespace rankscope

@@ -14,6 +14,7 @@ from support.manual import table_rows
 from support.samples import ROOT
 
 from rankscope.core.capture.settings import Settings
+from rankscope.core.dump.layout import HEADER_BYTES
 from rankscope.core.model.collectives import CollectiveFlag, Op, State
 from rankscope.core.model.tables import DeviceKind, SpanKind
 from rankscope_sanitizer.drift import records as drift
@@ -155,11 +156,15 @@ def test_all_sections_fit_into_one_dump(documented, frozen, fresh):
     for sections in (*frozen, fresh):
         slot_bytes.update({name: section.slot_bytes for name, section in sections.items()})
     sizes = {name: slot_bytes[name] * row[1] + 63 for name, row in documented.items()}
-    headers = 512 * (len(sizes) + 1)
-    assert headers + sum(sizes.values()) <= Settings(sanitize=("all", "hashes")).dump_bytes
-    # Only the sanitizers that record values make the dump larger.
-    others = [size for name, size in sizes.items() if not re.search("training|hash", name)]
-    assert headers + sum(others) <= Settings().dump_bytes == 32 << 20
+    assert 512 * (len(sizes) + 1) <= HEADER_BYTES
+    for sanitize, left_out in (
+        (("all", "hashes"), "^$"),
+        (("nan",), "training|hash"),
+        ((), "training|hash|nan_|drift_|resource"),
+    ):
+        needed = sum(size for name, size in sizes.items() if not re.search(left_out, name))
+        assert HEADER_BYTES + needed <= Settings(sanitize=sanitize).dump_bytes, sanitize
+    assert Settings().dump_bytes == 32 << 20
 
 
 def test_every_note_and_key_of_a_process_is_documented(frozen, fresh):

@@ -172,3 +172,15 @@ def main(rank, world):
     assert "in open" in said or "refused ptrace" in said
     findings = rankscope.analyze(rankscope.load(tmp_path / "dumps"))
     assert {finding.severity for finding in findings} <= {"info"}
+
+
+def test_ctrl_c_that_a_rank_answers_with_a_clean_exit_convicts_nobody(tmp_path):
+    source = """
+def main(rank, world):
+    dist.barrier()
+    if rank == 1:
+        signal.raise_signal(signal.SIGINT)  # torch's launcher catches it, and exits with 0
+    dist.barrier()
+"""
+    job = record(tmp_path, source, "--hang-after", "600")
+    assert job.findings() == [] and job.load().ranks[1].ending.error_type == "KeyboardInterrupt"

@@ -36,4 +36,6 @@ class CaughtErrors(Source):
         ]
         ignored = [*libraries, os.path.dirname(torch.__file__) + os.sep, "<frozen "]
         self.on_stop(capture.unwatch_caught_errors)
-        capture.watch_caught_errors(types, [os.fsencode(folder) for folder in ignored])
+        capture.watch_caught_errors(
+            [*types, KeyboardInterrupt], [os.fsencode(folder) for folder in ignored]
+        )

@@ -44,9 +44,9 @@ class Settings:
 
     @property
     def dump_bytes(self) -> int:
-        """The sanitizers that record values bring their own room, less than as much again."""
-        eighths = 8 + 2 * self.asks_for("training") + 5 * self.asks_for("hashes")
-        return (self.dump_mib << 20) * eighths // 8
+        """The sanitizers bring their own room, less than as much again."""
+        for_values = 4 * self.asks_for("training") + 10 * self.asks_for("hashes")
+        return (self.dump_mib << 20) * (16 + bool(self.sanitize) + for_values) // 16
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str] = os.environ) -> "Settings":

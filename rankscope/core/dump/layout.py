@@ -8,7 +8,7 @@ from rankscope.core.errors import InputError, NewerFormatError
 
 MAGIC = b"\x89RSCOPE\n"
 FORMAT_VERSION = 1
-HEADER_BYTES = 32 << 10
+HEADER_BYTES = 48 << 10
 SECTION_BYTES = 512
 SECTION_HEAD_AT = 48
 TEXT_SLOT_BYTES = 128

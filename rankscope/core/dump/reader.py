@@ -11,6 +11,7 @@ from rankscope.core.dump.collectives import as_they_were, read_collectives, read
 from rankscope.core.dump.derived import DERIVERS
 from rankscope.core.dump.device import marks_are_current, marks_as_they_were, with_native_error
 from rankscope.core.dump.endings import read_ending
+from rankscope.core.dump.interrupts import with_caught_interrupt
 from rankscope.core.dump.recorded_process import RecordedProcess
 from rankscope.core.dump.threads import read_threads, with_kernel_waits
 from rankscope.core.dump.translator import Translator
@@ -121,9 +122,8 @@ def _read_rank(
     rank.threads = read_threads(process, translator, rank.notes, rank.thread_names)
     rank.threads = with_kernel_waits(rank, translator.run)
     _name_main_thread(rank, rank.process.training_thread)
-    rank.ending = with_cause(
-        with_native_error(read_ending(process, translator, rank.notes, rank.main_thread), rank)
-    )
+    ending = with_native_error(read_ending(process, translator, rank.notes, rank.main_thread), rank)
+    rank.ending = with_cause(with_caught_interrupt(ending, rank, translator.run))
     if marks_are_current(process, rank):
         rank.capabilities |= Capability.DEVICE_PROGRESS
     if rank.ending.stopped_by_us:

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rankscope.core.model.caught_errors import CaughtError
 from rankscope.core.model.frames import Frame, Stack, user_frame
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.text import shortened
 from rankscope.core.timing.matching import ABSENT, line_up
-from rankscope_flight_recorder.notes import CallWhileHandling, CaughtError
+from rankscope_flight_recorder.notes import CallWhileHandling
 from rankscope_flight_recorder.verdict import wording
 from rankscope_flight_recorder.verdict.explain.sides import Sides
 from rankscope_flight_recorder.verdict.history import History
