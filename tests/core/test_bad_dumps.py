@@ -39,7 +39,7 @@ def test_an_empty_folder_and_a_missing_path_are_named(tmp_path):
 
 def test_a_file_that_is_no_dump_is_named(tmp_path):
     (tmp_path / "model.bin").write_bytes(bytes(range(256)) * 10)
-    assert "model.bin: not a dump" in refusal(tmp_path / "model.bin")
+    assert "model.bin: nothing in it was understood: not a dump" in refusal(tmp_path / "model.bin")
 
 
 def test_a_newer_format_is_refused_even_among_good_dumps(tmp_path):

@@ -44,6 +44,8 @@ def find_stalls(state: JobState, agents: Sequence[Agent], *, has_other_cause: bo
         return []
     first, *rest = _alike(state, unsure)
     others = {agent.rank for stall in rest for agent in stall.agents} | _unawaited(state, agents)
+    if _activity(state, first.agents[0]) is not Activity.UNKNOWN:  # so it does wait for something
+        others.update(state.run.missing_ranks)
     # Kernels that communicate by themselves spin on all devices while one is stuck.
     are_several_devices = first.agents[0].part is Part.DEVICE and len(first.agents) > 1
     is_proven = first.is_proven and not others and not are_several_devices
@@ -79,7 +81,7 @@ def _unawaited(state: JobState, agents: Sequence[Agent]) -> set[int]:
         for agent, standing in state.standings.items()
         if agent.part is Part.HOST and standing.status in (Status.BUSY, Status.UNKNOWN)
     }
-    return free.union(state.run.missing_ranks) - set(_ranks(agents))
+    return free - set(_ranks(agents))
 
 
 def _alike(state: JobState, agents: Sequence[Agent]) -> list[Stall]:
