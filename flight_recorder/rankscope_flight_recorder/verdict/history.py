@@ -1,4 +1,4 @@
-"""Where a majority cannot decide, the rank that broke with its own habits is the one to blame."""
+"""Where a majority cannot decide, the rank that changed its order of calls is the one to blame."""
 
 import enum
 from collections.abc import Iterator, Mapping
@@ -36,19 +36,21 @@ def who_departed(run: Run, row_of: Mapping[int, int]) -> tuple[int, ...]:
     """Of ranks at the given rows, those that broke a habit, if all the others kept theirs."""
     histories = {number: History(run.ranks[number], row) for number, row in row_of.items()}
     for columns in (_CALL_SITE, _WITH_ARGUMENTS, _WITH_TAG):
-        habits = {number: one.habit(columns) for number, one in histories.items()}
+        habits = {number: history.habit(columns) for number, history in histories.items()}
         if departed := _the_broken(habits):
             return departed
         if set(habits.values()) != {Habit.KEPT}:
             break
     # Calls that look alike hide a slip for a while, and then each rank seems true to its habit.
-    return _the_broken({number: one.habit_in_its_step() for number, one in histories.items()})
+    return _the_broken(
+        {number: history.habit_in_its_step() for number, history in histories.items()}
+    )
 
 
 def _the_broken(habits: Mapping[int, Habit]) -> tuple[int, ...]:
     if set(habits.values()) != {Habit.KEPT, Habit.BROKEN}:
         return ()
-    return tuple(sorted(number for number, one in habits.items() if one is Habit.BROKEN))
+    return tuple(sorted(number for number, habit in habits.items() if habit is Habit.BROKEN))
 
 
 class History:
@@ -67,7 +69,7 @@ class History:
 
     def habit_in_its_step(self) -> Habit:
         habits = {self._habit_at(row, _CALL_SITE) for row in self._usual}
-        return next(one for one in (Habit.BROKEN, Habit.NONE, Habit.KEPT) if one in habits)
+        return next(habit for habit in (Habit.BROKEN, Habit.NONE, Habit.KEPT) if habit in habits)
 
     def departure(self) -> Departure | None:
         """The first in its step."""

@@ -80,6 +80,7 @@ def _unawaited(state: JobState, agents: Sequence[Agent]) -> set[int]:
         agent.rank
         for agent, standing in state.standings.items()
         if agent.part is Part.HOST and standing.status in (Status.BUSY, Status.UNKNOWN)
+        if _activity(state, agent) is not Activity.COMMUNICATING
     }
     return free - set(_ranks(agents))
 

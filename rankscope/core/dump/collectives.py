@@ -55,7 +55,7 @@ def read_groups(processes: Mapping[int, RecordedProcess], run: Run) -> dict[int,
         comparable_from = _comparable_from(joined) if members else None
         group = Group(name, tuple(members), generation, description, False, comparable_from)
         if comparable_from is None and any(
-            one.counters["issued"] > one.counters["origin"] for one in joined
+            member.counters["issued"] > member.counters["origin"] for member in joined
         ):
             why = (
                 "its ranks began recording at different collectives"
@@ -111,9 +111,9 @@ def _group_key(fact: dict[str, Any]) -> tuple[Any, ...] | None:
 
 def _comparable_from(joined: list[_Membership]) -> int | None:
     """Ranks count alike from where they last began recording, if that was the same collective."""
-    if len({int(one.counters["origins"]) for one in joined}) == 1:
+    if len({int(member.counters["origins"]) for member in joined}) == 1:
         return 0
-    origins = {int(one.counters["origin"]) for one in joined}
+    origins = {int(member.counters["origin"]) for member in joined}
     return origins.pop() if len(origins) == 1 else None
 
 
@@ -190,7 +190,7 @@ def _infer_states(rows: Rows, progress: Mapping[int, Progress]) -> None:
 def _parse_call(text: bytes | None) -> Call:
     try:
         inputs, outputs, reduce_op, input_splits, output_splits = json.loads(text or b"")
-        splits = [tuple(map(int, one)) for one in (input_splits, output_splits)]
+        splits = [tuple(map(int, sizes)) for sizes in (input_splits, output_splits)]
         return Call(_tensors(inputs), _tensors(outputs), str(reduce_op), *splits)
     except (ValueError, TypeError, OverflowError, RecursionError):
         return Call()

@@ -85,7 +85,7 @@ def run_of(attempt: Attempt) -> Run:
 def read_attempt(attempt: Attempt, run: Run) -> None:
     run.world_size = max(attempt.world_size or 0, max(attempt.ranks) + 1)
     epochs: dict[str | None, int] = {}
-    for process in sorted(attempt.ranks.values(), key=lambda one: one.started):
+    for process in sorted(attempt.ranks.values(), key=lambda process: process.started):
         process.clock.epoch = epochs.setdefault(process.get("clock", str), process.clock.epoch)
         run.hang_after_ns = int(process.hang_after * 1e9)
     group_ids = read_groups(attempt.ranks, run)

@@ -134,11 +134,12 @@ def title_of(finding: Finding) -> str:
 
 def whereabouts(finding: Finding) -> list[str]:
     """A sentence for each blamed rank whose host is known."""
-    return [
-        f"Rank {one.rank} is {f'process {one.pid} ' if one.pid else ''}on {one.host}."
-        for one in finding.machines
-        if one.host and finding.severity != "info"
-    ]
+    sentences = []
+    for machine in finding.machines:
+        if machine.host and finding.severity != "info":
+            process = f"process {machine.pid} " if machine.pid else ""
+            sentences.append(f"Rank {machine.rank} is {process}on {machine.host}.")
+    return sentences
 
 
 def known_step(step: int) -> int | None:

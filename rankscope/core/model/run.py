@@ -128,8 +128,8 @@ class Rank:
 
     @property
     def main_thread(self) -> ThreadState | None:
-        own = [thread for thread in self.threads if thread.worker_pid is None]
-        return next((thread for thread in own if thread.is_main), None)
+        threads = [thread for thread in self.threads if thread.worker_pid is None]
+        return next((thread for thread in threads if thread.is_main), None)
 
 
 class Run:
@@ -157,8 +157,8 @@ class Run:
         """`compute(run)`, kept for all later callers. Only for a run that is fully read."""
         if compute not in self._computed:
             self._computed[compute] = compute(self)
-        found: T = self._computed[compute]
-        return found
+        computed: T = self._computed[compute]
+        return computed
 
     def rank(self, number: int) -> Rank:
         """The rank of that number, added if it is new."""

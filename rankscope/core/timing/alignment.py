@@ -40,11 +40,11 @@ class Clock:
 
     def to_common(self, times: ArrayLike) -> Times:
         """UNKNOWN stays UNKNOWN."""
-        own = np.asarray(times, np.int64)
+        local = np.asarray(times, np.int64)
         if not len(self.knots):
-            return own
-        offsets = np.interp(own - self.origin, self.knots, self.offsets).round().astype(np.int64)
-        return np.where(own == UNKNOWN, UNKNOWN, own - offsets)
+            return local
+        offsets = np.interp(local - self.origin, self.knots, self.offsets).round().astype(np.int64)
+        return np.where(local == UNKNOWN, UNKNOWN, local - offsets)
 
     def error_at(self, time: int) -> float:
         """The most, in nanoseconds, by which `to_common(time)` can be wrong."""
@@ -64,26 +64,30 @@ def alignment(run: Run) -> dict[int, Clock]:
     return run.once(_align)
 
 
-def error_between(run: Run, one: int, other: int, time: int) -> float:
+def error_between(run: Run, first: int, other: int, time: int) -> float:
     """How far wrong a difference between two ranks' aligned times can be, around `time`."""
-    if run.ranks[one].clock_domain == run.ranks[other].clock_domain:
+    if run.ranks[first].clock_domain == run.ranks[other].clock_domain:
         return 0.0
     clocks = alignment(run)
-    return clocks[one].error_at(time) + clocks[other].error_at(time)
+    return clocks[first].error_at(time) + clocks[other].error_at(time)
 
 
 def _align(run: Run) -> dict[int, Clock]:
     domains = list(dict.fromkeys(rank.clock_domain for rank in run))
     clocks = {domain: Clock() for domain in domains[:1]}
     # Busy groups first: they give the tightest bounds.
-    waiting = sorted(line_up(run).values(), key=lambda one: -len(one.seqs)) if domains[1:] else []
+    waiting = (
+        sorted(line_up(run).values(), key=lambda group: -len(group.seqs)) if domains[1:] else []
+    )
     while len(clocks) < len(domains):
         linking = (
-            one for one in waiting if len({rank.clock_domain in clocks for rank in one.ranks}) == 2
+            group
+            for group in waiting
+            if len({rank.clock_domain in clocks for rank in group.ranks}) == 2
         )
         if (lined := next(linking, None)) is None:
             break
-        waiting = [one for one in waiting if one is not lined]
+        waiting = [group for group in waiting if group is not lined]
         _align_group(run, lined, clocks)
     return {rank.number: clocks.get(rank.clock_domain, Clock(aligned=False)) for rank in run}
 
@@ -127,7 +131,7 @@ def _usable_positions(run: Run, lined: LinedUp) -> NDArray[np.intp]:
     empty = [
         call
         for call, tensors in inputs.items()
-        if tensors and not all(one.elements for one in tensors)
+        if tensors and not all(tensor.elements for tensor in tensors)
     ]
     return positions[~np.isin(first, empty)]
 

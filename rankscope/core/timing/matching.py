@@ -66,8 +66,8 @@ def _rows_by_group(run: Run, rank: Rank) -> Iterator[tuple[int, NDArray[np.int32
     rows = rank.collectives
     numbered = ~np.isin(rows["op"], POINT_TO_POINT) & (rows["flags"] & CollectiveFlag.CAPTURED == 0)
     indexes = np.flatnonzero(numbered).astype(np.int32)
-    for group, own in rows_by_key(rows["group"][indexes]):
-        part = indexes[own]
+    for group, positions in rows_by_key(rows["group"][indexes]):
+        part = indexes[positions]
         first = run.groups[group].comparable_from
         if first is not None and len(kept := part[rows["seq"][part] > first]):
             yield group, kept

@@ -17,9 +17,13 @@ def signature(op: Op, call: Call) -> tuple[Hashable, ...]:
         return (op, *(None,) * (len(COMPARED) - 1))
     tensors = common_tensors(op, call)
     # A rank with nothing to send may pass an empty tensor of any type.
-    typed = [one for one in tensors or (*call.inputs, *call.outputs) if one.dtype and one.elements]
-    dtype = frozenset(one.dtype for one in typed) or None
-    size = sum(one.elements for one in tensors) if tensors else None
+    typed = [
+        tensor
+        for tensor in tensors or (*call.inputs, *call.outputs)
+        if tensor.dtype and tensor.elements
+    ]
+    dtype = frozenset(tensor.dtype for tensor in typed) or None
+    size = sum(tensor.elements for tensor in tensors) if tensors else None
     contributed = call.inputs if op is Op.ALL_GATHER and len(set(call.outputs)) == 1 else tensors
     shape = _shape(contributed) if op is not Op.REDUCE_SCATTER else None
     return op, dtype, size, shape, call.reduce_op or None
@@ -31,12 +35,12 @@ def common_tensors(op: Op, call: Call) -> tuple[TensorSpec, ...]:
         return ()
     if op in (Op.GATHER, Op.SCATTER):
         # Some inputs list a dummy tensor where a rank is not the root.
-        own = call.inputs if op is Op.GATHER else call.outputs
-        return own if len(own) == 1 and own[0].elements else ()
+        piece = call.inputs if op is Op.GATHER else call.outputs
+        return piece if len(piece) == 1 and piece[0].elements else ()
     return call.outputs if op in (Op.ALL_GATHER, Op.RECV) else call.inputs or call.outputs
 
 
 def _shape(tensors: tuple[TensorSpec, ...]) -> Hashable:
-    """A flat buffer fits any shape of its size, and so does a scalar a vector of one."""
-    shapes = tuple(tuple(size for size in one.shape if size != 1) for one in tensors)
+    """A flat buffer fits any shape of its size, and so does a scalar a vector of tensor."""
+    shapes = tuple(tuple(size for size in tensor.shape if size != 1) for tensor in tensors)
     return shapes if any(len(shape) > 1 for shape in shapes) else None
