@@ -180,7 +180,7 @@ class TracebackScanner:
 
     def _inside(self, line: Line, traceback: _Open) -> bool:
         text = line.text[2:] if traceback.indented else line.text
-        copies = 1
+        text, copies = text.lstrip("^~"), 1  # another process's marks under its source line
         if traceback.count > 1:
             text, copies = unshuffled(text)
         if text.startswith((" ", "│", "╰")) or not text:
