@@ -55,7 +55,8 @@ def test_each_event_lands_in_its_table(read):
     assert rank.spans["kind"].tolist() == [SpanKind.DATA_LOADER, SpanKind.USER, SpanKind.OPTIMIZER]
     steps = rank.steps[["start", "end", "step", "detailed"]]
     assert steps.tolist() == [(nanoseconds(0), nanoseconds(1000), 3, 1)]
-    assert rank.memory.tolist() == [(nanoseconds(45), 512, 4096, 0, 3)]
+    memory = rank.memory[["time", "allocated", "reserved", "device", "step"]]
+    assert memory.tolist() == [(nanoseconds(45), 512, 4096, 0, 3)]
     copy = by_name(run, rank.device_events)["Memcpy DtoH"]
     assert (copy["kind"], copy["bytes"], copy["stream"], copy["step"]) == (
         DeviceKind.COPY,
