@@ -342,10 +342,14 @@ def test_a_window_ends_though_the_gpu_is_never_idle(host):
     start(host, "sampled")
     for step in range(1, 4):
         host("step", step)
-    host("cupti launch traced")
+    host("cupti launch_endless traced")
     host("step 4")
-    wait_until(lambda: host("cupti held_buffers") == 0)
+    wait_until(lambda: host("cupti enabled_kinds") <= 4)
+    flushes = host("cupti flushes")
+    wait_until(lambda: host("cupti flushes") >= flushes + 2)  # it has chosen what to wait for
+    host("cupti new_buffer")
     host("cupti launch_endless of_the_next_step")
+    host("cupti end_oldest_kernels")
     wait_until(lambda: host("cupti enabled_kinds") == 0)
     host("cupti end_kernels")
     host("step 6")

@@ -41,7 +41,7 @@ struct State {
   bool sealed = true, subscribed = false, wedged = false, refuses = false;
   int wedged_calls = 0, version_calls = 0;
   size_t dropped = 0;
-  int forced_flushes = 0, flushes_until_kernels_end = -1;
+  int flushes = 0, forced_flushes = 0, flushes_until_kernels_end = -1;
   bool kernels_ended_unseen = false;
   int64_t origin = 0, shift = 0;
   double rate = 1;
@@ -133,10 +133,11 @@ void add_kernel(const std::string& name, int64_t start, int64_t end, uint32_t co
 }
 
 // While the kind is off, CUPTI misses their end, and takes the moment at which it is on again.
-void end_kernels() {
+void end_kernels(size_t buffers = SIZE_MAX) {
   state.kernels_ended_unseen = !state.kinds.count(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL);
   if (state.kernels_ended_unseen) return;
   for (Buffer& buffer : state.buffers) {
+    if (!buffers--) return;
     for (RealKernel* kernel : std::exchange(buffer.running, {})) kernel->end = device_time();
   }
 }
@@ -263,6 +264,7 @@ extern "C" long standin(const char* line) {
   auto lock = enter();
   if (command == "held_buffers") return state.buffers.size();
   if (command == "enabled_kinds") return state.kinds.size();
+  if (command == "flushes") return state.flushes;
   if (command == "forced_flushes") return state.forced_flushes;
   if (command == "wedged_calls") return state.wedged_calls;
   if (command == "version_calls") return state.version_calls;
@@ -274,6 +276,8 @@ extern "C" long standin(const char* line) {
     replay((words >> number, number));
   else if (command == "end_kernels")
     end_kernels();
+  else if (command == "end_oldest_kernels")
+    end_kernels(1);
   else if (command == "end_kernels_at_flush")
     words >> state.flushes_until_kernels_end;
   else if (command == "unwedge_after")
@@ -379,6 +383,7 @@ CUptiResult cuptiActivityFlushAll(uint32_t flags) {
   state.unwedged.wait(lock, [] { return !state.wedged; });
   --state.wedged_calls;
   if (state.flushes_until_kernels_end >= 0 && !state.flushes_until_kernels_end--) end_kernels();
+  ++state.flushes;
   state.forced_flushes += flags == CUPTI_ACTIVITY_FLAG_FLUSH_FORCED;
   lock.unlock();
   flush(flags == CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
