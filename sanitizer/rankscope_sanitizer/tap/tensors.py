@@ -23,16 +23,18 @@ def unseen(work: Callable[[], T]) -> T:
     """Runs our own operators past autograd, the job's modes and our checks."""
     had_gradients = torch.is_grad_enabled()
     try:
-        torch._C._set_grad_enabled(False)  # `no_grad` would look like the start of an evaluation
+        if had_gradients:
+            torch._C._set_grad_enabled(False)  # `no_grad` would look like an evaluation's start
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             return values.unobserved(work)
     finally:
-        torch._C._set_grad_enabled(had_gradients)
+        if had_gradients:
+            torch._C._set_grad_enabled(True)
 
 
 def unseen_hook(source: Source, hook: Callable[..., T]) -> Callable[..., T | None]:
     """A guarded hook that runs `unseen`."""
-    return source.guard(lambda *args, **kwargs: unseen(lambda: hook(*args, **kwargs)))
+    return source.guard(lambda *args, **kwargs: unseen(functools.partial(hook, *args, **kwargs)))
 
 
 def local_part(tensor: Any) -> Any:

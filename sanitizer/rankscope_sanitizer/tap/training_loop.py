@@ -12,7 +12,8 @@ from rankscope.core.capture.source import Source
 from rankscope.core.capture.wrappers import never_compile, wrap
 from rankscope_sanitizer.tap.tensors import unseen_hook
 
-_WAYS_TO_RUN = {"foreach", "fused", "capturable", "differentiable", "initial_lr", "param_names"}
+_NOT_OPTIONS = {"params", "lr", "initial_lr", "foreach", "fused", "capturable", "differentiable"}
+_NUMBERS = {bool, int, float}
 
 
 def watch_backward(
@@ -71,23 +72,25 @@ def learning_rate_of(group: dict[str, Any]) -> float:
     return float(rate) if isinstance(rate, int | float) else -1.0
 
 
-def options_of(optimizer: Any) -> str:
-    """`SGD momentum=0.9 nesterov=False`: each value that any group has, but no learning rate."""
+def options_of(optimizer: Any) -> tuple[tuple[str, object], ...]:
+    """Each name and value that any group has, apart from the learning rate."""
     options = {
-        f"{name}={value}".replace(" ", "")
+        option: None
         for group in optimizer.param_groups
-        for name, value in group.items()
-        if name != "lr" and name not in _WAYS_TO_RUN and _is_number(value)
+        for option in group.items()
+        if option[0] not in _NOT_OPTIONS and _is_plain(option[1])
     }
-    return " ".join([type(optimizer).__name__, *sorted(options)])
+    return tuple(options)
 
 
-def settings_hash(optimizer: Any, options: str) -> int:
-    rates = [learning_rate_of(group) for group in optimizer.param_groups]
-    return zlib.crc32(f"{options} {rates}".encode(errors="replace"))
+def settings_hash(optimizer: Any, options: tuple[tuple[str, object], ...]) -> int:
+    """Python hashes numbers alike in every process, but not names."""
+    rates = map(learning_rate_of, optimizer.param_groups)
+    name = zlib.crc32(type(optimizer).__name__.encode())
+    return hash((name, *[value for _, value in options], *rates)) & 0xFFFFFFFF
 
 
-def _is_number(value: object) -> bool:
-    if type(value) in (tuple, list):
-        return len(value) < 4 and all(map(_is_number, value)) and bool(value)  # type: ignore[arg-type, call-overload]
-    return isinstance(value, int | float)
+def _is_plain(value: Any) -> bool:
+    if type(value) is tuple:
+        return _NUMBERS.issuperset(map(type, value))
+    return type(value) in _NUMBERS

@@ -64,7 +64,9 @@ class StepRow(NamedTuple):
     """The last call of a module's `eval`."""
 
 
-class StepFlag(enum.IntFlag):
+class StepFlag(enum.IntEnum):
+    """Bits. An IntFlag would be slow to combine in each step."""
+
     HAS_LOSS = 1
     EVALUATION_MODE = 2
     DREW = 4

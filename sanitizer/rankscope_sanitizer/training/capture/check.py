@@ -51,7 +51,7 @@ class TrainingCheck:
         self._step, self._number = StepValues(), session.recorder.step
         self._layers: dict[int, tuple[weakref.ref[Any], Layers]] = {}
         self._running: Layers | None = None
-        self._generators: int | None = None
+        self._generators = 0, 0
         self._is_reducing = False
         self._scaler: weakref.ref[Any] | None = None
         self._schedule_steps = -1
@@ -102,14 +102,17 @@ class TrainingCheck:
         values.watch_forward(False)
         passes = self._step.passes
         self._running, self._is_reducing = layers, False
-        self._generators = combined_hash(generator_hashes())
+        self._generators = generator_hashes()
         if len(passes.batches) < _MOST_PASSES:
             passes.batches.append(batch := Batch(args, kwargs))
             passes.flags |= StepFlag.BATCH_IS_ACTIVATION if batch.is_activation else 0
             self._evaluations.settle(batch)
         if not passes.forward_stack:
             passes.loader_stack, passes.eval_stack = self._epochs.last_stack, self._eval_stack
-            passes.forward_stack, passes.generators = self._call_site(), self._generators
+            passes.forward_stack, passes.generators = (
+                self._call_site(),
+                combined_hash(self._generators),
+            )
 
     def _call_site(self) -> int:
         stack = self._session.recorder.stack()
@@ -139,11 +142,12 @@ class TrainingCheck:
         if layers := self._running:
             idle_dropout = layers.dropout_in_mode(False)
             passes.idle_layers = idle_dropout + layers.statistics_in_mode(False)
-            passes.flags |= StepFlag.IDLE_DROPOUT if idle_dropout else 0
-            passes.flags |= 0 if layers.is_training else StepFlag.EVALUATION_MODE
-            passes.flags |= (
-                StepFlag.DREW if self._generators != combined_hash(generator_hashes()) else 0
-            )
+            if idle_dropout:
+                passes.flags |= StepFlag.IDLE_DROPOUT
+            if not layers.is_training:
+                passes.flags |= StepFlag.EVALUATION_MODE
+            if self._generators != generator_hashes():
+                passes.flags |= StepFlag.DREW
         self._running, self._is_reducing = None, True
         self._parameters.backward_begins()
 
@@ -186,7 +190,7 @@ class TrainingCheck:
         if not step.optimizer_stack and optimizer.param_groups:
             step.optimizer_stack = self._session.recorder.stack()
             step.rate = training_loop.learning_rate_of(optimizer.param_groups[0])
-            step.options = self._log.options_id(options)
+            step.options = self._log.options_id(type(optimizer).__name__, options)
             step.schedule_steps = self._schedule_steps
             step.built_stack = self._built_at.get(optimizer, 0)
         if not type(optimizer).__module__.startswith("torch."):

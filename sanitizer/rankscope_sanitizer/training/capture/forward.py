@@ -107,7 +107,7 @@ class Layers:
 
 
 def _count(layers: "list[weakref.ref[Any]]", training: bool) -> int:
-    return sum(getattr(layer(), "training", None) is training for layer in layers)
+    return [getattr(layer(), "training", None) for layer in layers].count(training)
 
 
 def _is_trainable(module: Any) -> bool:

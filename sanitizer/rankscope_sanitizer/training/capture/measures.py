@@ -88,10 +88,10 @@ class Scalar:
         self._value: float | None = None
         if tensor.numel() != 1 or tensor.is_complex():
             return
-        if is_readable_on_device(tensor):
-            self.downloads.append(Download([tensor.reshape(())]))
-        elif tensor.is_cpu and values.extent(tensor._cdata):
+        if type(tensor) is torch.Tensor and tensor.is_cpu:
             self._value = float(tensor.item())
+        elif is_readable_on_device(tensor):
+            self.downloads.append(Download([tensor.reshape(())]))
 
     def value(self) -> float | None:
         return float(self.downloads[0].numbers()[0]) if self.downloads else self._value

@@ -89,7 +89,7 @@ class TrainingLog:
             session, records.VALUES, records.VALUE_COLUMNS, (1 << 16, 1 << 15, 1 << 14)
         )
         self._slots: dict[str, int] = {}
-        self._options: dict[str, int] = {}
+        self._options: dict[object, int] = {}
         self._recent: collections.deque[StepRow] = collections.deque(maxlen=_BEFORE_A_JUMP)
         self._previous_values: Sequence[Row] = ()
         self._steps_after_jump = 0
@@ -108,11 +108,13 @@ class TrainingLog:
             )
         return self._slots.get(name)
 
-    def options_id(self, options: str) -> int:
+    def options_id(self, optimizer: str, options: tuple[tuple[str, object], ...]) -> int:
         """A schedule may change an option in every step, which must not fill the table of names."""
-        if options not in self._options and len(self._options) < _MOST_OPTIONS:
-            self._options[options] = self._session.intern(options)
-        return self._options.get(options, 0)
+        key = optimizer, options
+        if key not in self._options and len(self._options) < _MOST_OPTIONS:
+            words = sorted(f"{name}={value}".replace(" ", "") for name, value in options)
+            self._options[key] = self._session.intern(" ".join([optimizer, *words]))
+        return self._options.get(key, 0)
 
     def write_step(self, row: StepRow, values: Sequence[Row]) -> None:
         self._steps.write(row.step, [row])
