@@ -3,9 +3,7 @@
 import numpy as np
 
 from rankscope.core.model.frames import Stack, user_frame
-from rankscope.core.model.run import Rank
 from rankscope.core.model.tables import Table
-from rankscope.core.source_lines import source_line
 
 _IN_TABLE = {"tick": "i8", "string": "i4", "stack": "i4"}
 
@@ -21,9 +19,3 @@ def line_of(stack: Stack) -> Line:
     """The user's line, comparable between hosts that keep the code in different folders."""
     frame = user_frame(stack)
     return (frame.file_name, frame.line, frame.function) if frame else ("", 0, "")
-
-
-def place_cells(stack: Stack, rank: Rank) -> tuple[str, str]:
-    """The user's line and its text, as two cells of a table of evidence."""
-    frame = user_frame(stack)
-    return (str(frame), source_line(frame, rank.process.started)) if frame else ("", "")
