@@ -18,7 +18,7 @@ LABELS = {
 """Of each column, in the order in which to show them."""
 
 _HAS_LOSS = 1
-_STEPS = Table(
+STEP_VALUES = Table(
     "training_steps",
     np.dtype(
         [("step", "<i4"), ("flags", "<u4"), ("time", "<i8"), *((name, "<f8") for name in LABELS)]
@@ -37,7 +37,7 @@ class Series(NamedTuple):
 
 def step_values(rank: Rank) -> dict[str, Series]:
     """By label. What the rank never recorded is absent."""
-    rows = rank.table(_STEPS, keep=False)
+    rows = rank.table(STEP_VALUES, keep=False)
     rows = rows[np.unique(rows["step"], return_index=True)[1]]
     series = {}
     for name, label in LABELS.items():
