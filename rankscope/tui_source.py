@@ -4,19 +4,44 @@ import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from rankscope.core.capture.placement import DUMP_SUFFIX
 from rankscope.core.dump.reader import OtherAttempt
 from rankscope.core.errors import InputError, NewerFormatError
 from rankscope.core.inputs.reading import ReadOptions
+from rankscope.core.model.finding import Finding
+from rankscope.core.model.outcome import Result, outcome_of
 from rankscope.core.model.run import Run
-from rankscope.headline import headline
+from rankscope.headline import Headline, headline
 from rankscope.loading import load_run
 from rankscope.verdict import find_all, has_error
+from rankscope_flight_recorder.verdict.job_state import job_state
+from rankscope_tui.models.standing import SHOWN_AFTER_NS
 from rankscope_tui.reading import NoDumpYet, Progress, Reading
 
 _YOUNG_S = 60
 """A dump that is older than this and cannot be read is damaged, not unfinished."""
+_PAUSE_PER_ANALYSIS = 36
+_PAUSE_PER_ANALYSIS_WHILE_RANKS_WAIT = 9
+
+
+class _Analysis(NamedTuple):
+    findings: list[Finding]
+    headline: Headline | None
+    attempt: int
+    ranks: frozenset[int]
+    ended: float
+    cost_s: float
+
+    def serves(self, run: Run, attempt: int) -> bool:
+        """Findings cost far more than the pulse, which must not wait for them."""
+        is_same_job = (attempt, frozenset(run.ranks)) == (self.attempt, self.ranks)
+        if not is_same_job or outcome_of(run).result is not Result.RUNNING:
+            return False
+        ranks_wait = job_state(run).longest_wait(run.ranks) >= SHOWN_AFTER_NS
+        factor = _PAUSE_PER_ANALYSIS_WHILE_RANKS_WAIT if ranks_wait else _PAUSE_PER_ANALYSIS
+        return time.monotonic() - self.ended < factor * self.cost_s
 
 
 class PathSource:
@@ -25,8 +50,9 @@ class PathSource:
         self.name = "stdin" if paths[0] == "-" else paths[0]
         self.name += f" and {len(paths) - 1} more" if paths[1:] else ""
         self.can_reload = not any(map(_is_pipe, paths))
+        self._analysis: _Analysis | None = None
 
-    def read(self, progress: Progress, attempt: int | None) -> Reading:
+    def read(self, progress: Progress, attempt: int | None, in_haste: bool) -> Reading:
         began, asked_for = time.time_ns(), str(attempt) if attempt else self._attempt
         # Asked first, as the job may write its dump between a failure and a look at the folder.
         is_starting = self.can_reload and any(map(_awaits_dump, map(Path, self._paths)))
@@ -36,20 +62,34 @@ class PathSource:
             if is_starting and not isinstance(error, NewerFormatError):
                 raise NoDumpYet(error.name, error.cause) from error
             raise
-        progress("Looking for the cause", 1, 1)
-        findings = find_all(run)
         number, count = _attempts(run, asked_for)
+        analysis, cost_s = self._analysis, 0.0
+        if not (in_haste and analysis and analysis.serves(run, number)):
+            progress("Looking for the cause", 1, 1)
+            analysis = _analyzed(run, number)
+            cost_s = analysis.cost_s
+            # The first one's cost is mostly that of importing the analyzers.
+            self._analysis = analysis if self._analysis else analysis._replace(cost_s=0)
         return Reading(
             run,
-            findings,
-            headline=None if has_error(findings) else headline(run, findings),
+            analysis.findings,
+            headline=analysis.headline,
             attempt=number,
             attempts=count,
             began=began,
+            analysis_s=cost_s,
         )
 
     def dump_names(self) -> frozenset[str]:
         return frozenset(str(dump) for path in self._paths for dump in _dumps_in(Path(path)))
+
+
+def _analyzed(run: Run, attempt: int) -> _Analysis:
+    before = time.thread_time()
+    findings = find_all(run)
+    first_words = None if has_error(findings) else headline(run, findings)
+    cost_s = time.thread_time() - before
+    return _Analysis(findings, first_words, attempt, frozenset(run.ranks), time.monotonic(), cost_s)
 
 
 def _is_pipe(path: str) -> bool:

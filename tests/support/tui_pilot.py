@@ -88,7 +88,7 @@ class FakeSource:
     def __init__(self, load, name="dumps"):
         self._load, self.name = load, name
 
-    def read(self, progress, attempt):
+    def read(self, progress, attempt, in_haste):
         run, findings = self._load(progress)
         return Reading(
             run, findings, headline=None if has_error(findings) else headline(run, findings)

@@ -1,6 +1,7 @@
 """The UI beside a job that starts, runs and stops moving."""
 
 import asyncio
+import itertools
 import re
 import sys
 
@@ -111,6 +112,25 @@ async def test_a_job_that_starts_again_is_picked_up(tmp_path, eager):
         await user.wait_for("MISMATCH at step 9")
 
 
+def test_findings_are_kept_between_quick_readings_but_not_past_the_end(tmp_path, monkeypatch):
+    runs = [
+        Job(tmp_path, steps=5).run,
+        *(Job(tmp_path, steps=5, fate=Fate.RUNNING).run for _ in "1234"),
+    ]
+    analyzed = []
+    monkeypatch.setattr("rankscope.tui_source.load_run", lambda *_: runs.pop())
+    monkeypatch.setattr(
+        "rankscope.tui_source.find_all", lambda run: analyzed.append(len(runs)) or []
+    )
+    for name in ("_PAUSE_PER_ANALYSIS", "_PAUSE_PER_ANALYSIS_WHILE_RANKS_WAIT"):
+        monkeypatch.setattr(f"rankscope.tui_source.{name}", 1e12)
+    monkeypatch.setattr("time.thread_time", itertools.count().__next__)
+    source = PathSource([str(tmp_path)])
+    for in_haste in (False, True, True, False, True):
+        source.read(lambda *_: None, None, in_haste)
+    assert analyzed == [4, 3, 1, 0]
+
+
 async def test_to_quit_while_it_waits_gives_the_reason(tmp_path):
     async def quit_once_waiting(pilot):
         await User(pilot).wait_for("Waiting for the first dump")
@@ -125,5 +145,5 @@ def test_it_does_not_wait_for_what_no_job_would_mend(tmp_path):
     (tmp_path / "notes.txt").write_text("no dump")
     for path in (tmp_path, tmp_path / "notes.txt", tmp_path / "trace.json"):
         with pytest.raises(InputError) as raised:
-            PathSource([str(path)]).read(lambda *_: None, None)
+            PathSource([str(path)]).read(lambda *_: None, None, False)
         assert not isinstance(raised.value, NoDumpYet)

@@ -45,8 +45,11 @@ class Source(Protocol):
     name: str
     can_reload: bool
 
-    def read(self, progress: Progress, attempt: int | None) -> "Reading":
-        """Runs in another thread. Without `attempt`, it reads the one that `analyze` would."""
+    def read(self, progress: Progress, attempt: int | None, in_haste: bool) -> "Reading":
+        """Runs in another thread. Without `attempt`, it reads the one that `analyze` would.
+
+        In haste it may keep the findings of an earlier reading, and bounds their cost itself.
+        """
 
     def dump_names(self) -> frozenset[str]:
         """A quick look, to notice that a job has started again."""
@@ -64,6 +67,7 @@ class Reading:
         attempt: int = 1,
         attempts: int = 1,
         began: int = 0,
+        analysis_s: float = 0,
     ) -> None:
         self.run, self.findings = run, findings
         self.headline = headline
@@ -71,6 +75,8 @@ class Reading:
         self.attempt, self.attempts = attempt, attempts
         self.began = began
         """When the load began, by this machine's clock."""
+        self.analysis_s = analysis_s
+        """The processor time that the findings took."""
         self.finding = findings[0] if findings else None
         """The one in view, which alone gives ranks their `roles`."""
         self.roles = _roles_in(self.finding)

@@ -186,6 +186,9 @@ class StepsView(View[Steps]):
         if (index := self._table.index_of(step)) is not None:
             self._table.move_to(index, centre=False)
         self._selected_row = self._table.current
+        if self._table.shows_cursor != (index is not None):
+            self._table.shows_cursor = index is not None
+            self._table.refresh()
         self._plot.redraw()
         self._note.redraw()
 

@@ -15,13 +15,14 @@ class Rows(Lines, inherit_bindings=True):
     def __init__(self, id: str | None = None) -> None:
         super().__init__(id)
         self.cursor = 0
+        self.shows_cursor = True
 
     def show(self, count: int, draw: DrawLine, *, header: bool = False) -> None:
         self.cursor = max(min(self.cursor, count - 1), 0)
         super().show(count, draw, header=header)
 
     def is_cursor(self, index: int) -> bool:
-        return index == self.cursor
+        return index == self.cursor and self.shows_cursor
 
     def move_to(self, index: int, *, centre: bool = True) -> None:
         index = max(min(index, self.count - 1), 0)
