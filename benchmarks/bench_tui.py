@@ -22,7 +22,7 @@ from measuring import interleave, paired_ratio, process_cost, report, report_rat
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 COLUMNS, LINES = 160, 50
-ROUNDS = 5
+ROUNDS = 7
 QUIET_S = 0.04
 """More than two of Textual's frames."""
 RUNS = {

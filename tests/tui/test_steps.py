@@ -36,6 +36,8 @@ async def test_a_step_is_found_on_every_screen(tmp_path):
         await user.press("2")
         await user.answer("slash", "step 700")
         assert "It has steps 0 to 69" in user.text
+        await user.press("8", "left", "enter")
+        assert "Step 68 of rank" in user.text
 
 
 async def test_moving_and_zooming_in_a_long_run_reaches_a_single_slow_step(tmp_path):

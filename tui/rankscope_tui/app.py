@@ -67,6 +67,7 @@ class RankscopeApp(App[RankscopeError]):
         self._came_from: list[str] = []
         self._needle = ""
         self._step_to_find: int | None = None
+        self._usual_attempt = 1
         self._failure: RankscopeError | None = None
         """Of the last reading."""
         self._tabs, self._body, self._loading_screen = TabBar(), Container(), Loading(source.name)
@@ -106,6 +107,8 @@ class RankscopeApp(App[RankscopeError]):
 
     async def _accept(self, reading: Reading) -> None:
         before = self.reading
+        if self.follower.attempt is None:
+            self._usual_attempt = reading.attempt
         if before is None or before.attempt != reading.attempt:
             await self._begin_with(reading)
             return
@@ -259,8 +262,8 @@ class RankscopeApp(App[RankscopeError]):
 
     async def _find_step(self, step: int) -> None:
         self._step_to_find = self.place.step = step
-        for view in self._views.values():
-            view.step_to_find = step
+        for name, view in self._views.items():
+            view.step_to_find = None if name == "step" else step  # which always shows `place.step`
         if self.view.ready and self.view.HAS_STEPS:
             self.view.update()
         elif not (self.view.ready and self.view.go_to_step(step)):
@@ -286,7 +289,9 @@ class RankscopeApp(App[RankscopeError]):
 
     def _open_attempt(self, number: int) -> None:
         if self.reading and number != self.reading.attempt:
-            self.follower.attempt = number
+            # A return to the newest attempt also goes on to those that follow it.
+            is_newest = number == self._usual_attempt == self.reading.attempts
+            self.follower.attempt = None if is_newest else number
             self.action_read_again(f"Reading attempt {number}.")
 
     def action_export(self) -> None:

@@ -34,8 +34,11 @@ def comparable(stack: Stack) -> Stack:
     py-spy, which is asked about a stuck rank, also has qualified names and our own frames.
     """
     inner = tuple(itertools.takewhile(lambda frame: frame.native, stack))
-    python = (one for one in stack if not one.native and not _OUR_OWN.search(one.file))
-    return (*inner, *(one._replace(function=one.function.rpartition(".")[2]) for one in python))
+    python = (frame for frame in stack if not frame.native and not _OUR_OWN.search(frame.file))
+    return (
+        *inner,
+        *(frame._replace(function=frame.function.rpartition(".")[2]) for frame in python),
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -65,7 +68,8 @@ def without_libraries(frames: Iterable[Frame], keep: Iterable[int] = ()) -> list
         else:
             shown.append(Hidden((frame,)))
     return [
-        one.frames[0] if isinstance(one, Hidden) and len(one.frames) == 1 else one for one in shown
+        entry.frames[0] if isinstance(entry, Hidden) and len(entry.frames) == 1 else entry
+        for entry in shown
     ]
 
 
@@ -84,7 +88,7 @@ def excerpt(frame: Frame, recorded_at: int, height: int) -> list[Text]:
         return []
     first = max(frame.line - height // 2, 1)
     shown = [line.expandtabs(4) for line in lines[first - 1 : first - 1 + height]]
-    indent = min((len(one) - len(one.lstrip()) for one in shown if one.strip()), default=0)
+    indent = min((len(line) - len(line.lstrip()) for line in shown if line.strip()), default=0)
     return [
         numbered(number, plain(line[indent:]), marked=number == frame.line)
         for number, line in enumerate(shown, first)

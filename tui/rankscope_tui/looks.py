@@ -59,7 +59,8 @@ def fitted_parts(text: Text | str, width: int, *, right: bool = False) -> tuple[
     """For a line of many cells, where a `Text` for each would be most of the cost."""
     if width <= 0:
         return ()
-    text = printable(text) if isinstance(text, str) else text
+    if isinstance(text, str) and not text.isprintable():
+        text = printable(text)
     characters = text if isinstance(text, str) else text.plain
     spare = width - (len(characters) if characters.isascii() else cell_len(characters))
     if spare < 0:
@@ -92,10 +93,15 @@ def concatenated(parts: Iterable[Text | str]) -> Text:
     """As `Text.assemble`, which is slow for many parts."""
     line, spans = "", list[Span]()
     for part in parts:
-        if isinstance(part, Text):
-            styled = (Span(0, len(part), part.style), *part.spans)
-            spans += [span.move(len(line)) for span in styled if span.style]
-        line += str(part)
+        if isinstance(part, str):
+            line += part
+            continue
+        offset = len(line)
+        line += part.plain
+        if part.style:
+            spans.append(Span(offset, len(line), part.style))
+        for start, end, style in part.spans:
+            spans.append(Span(start + offset, end + offset, style))
     return Text(line, spans=spans)
 
 

@@ -46,9 +46,9 @@ def _own_frames(stack: Stack) -> Stack:
     return tuple(frame for frame in comparable(stack) if not frame.is_framework) or stack
 
 
-def _parting_depth(one: Stack, other: Stack) -> int | None:
-    for depth in range(min(len(one), len(other))):
-        if parting_frames((one[-1 - depth],), (other[-1 - depth],)):
+def _parting_depth(first: Stack, second: Stack) -> int | None:
+    for depth in range(min(len(first), len(second))):
+        if parting_frames((first[-1 - depth],), (second[-1 - depth],)):
             return depth
     return None
 

@@ -20,6 +20,6 @@ def wrapped(text: str, width: int, style: str = "", *, hang: bool = False) -> li
     cut = line.rfind("  ", 0, width + 2) if hang else -1
     if cut > width // 2 and cell_len(line[:cut]) <= width:
         rest = wrapped(line[cut:].strip(), width - _HANG, style)
-        return [Text(line[:cut], style), *(Text.assemble(indent, one) for one in rest)]
+        return [Text(line[:cut], style), *(Text.assemble(indent, piece) for piece in rest)]
     parts = textwrap.wrap(line, width, subsequent_indent=indent, break_on_hyphens=False)
     return [Text(piece, style) for part in parts for piece in chop_cells(part, width)]

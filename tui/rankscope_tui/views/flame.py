@@ -82,12 +82,14 @@ class FlameView(View[Node]):
         order = nodes[at + direction :] + nodes[: at + direction]
         if direction < 0:
             order = (nodes[at:] + nodes[:at])[::-1]
-        found = next((one for one in order if one.frame and needle in str(one.frame).lower()), None)
-        if found:
-            if not any(found in level for level in self._levels):
-                self._top = found
-            self._select(found, lay_out=True)
-        return found is not None
+        match = next(
+            (node for node in order if node.frame and needle in str(node.frame).lower()), None
+        )
+        if match:
+            if not any(match in level for level in self._levels):
+                self._top = match
+            self._select(match, lay_out=True)
+        return match is not None
 
     def excerpt(self) -> Excerpt:
         return Excerpt(self.wanted(self.reading)[0])
@@ -97,7 +99,7 @@ class FlameView(View[Node]):
         self.open_source(self._node.stack, ranks[0], name_ranks(ranks), self._node.frame)
 
     def action_zoom(self, direction: int) -> None:
-        wider = [one for one in self._top.path() if one.count > self._top.count]
+        wider = [node for node in self._top.path() if node.count > self._top.count]
         self._top = self._node if direction > 0 else wider[-1] if wider else self.model
         self._select(self._node, lay_out=True)
 
@@ -127,7 +129,7 @@ class FlameView(View[Node]):
             self._select(self._node.path()[depth])
         else:
             level = self._levels[depth]
-            self._select(next((one for one in level if self._node in one.path()), level[0]))
+            self._select(next((node for node in level if self._node in node.path()), level[0]))
 
     def on_resize(self) -> None:
         if self.ready:
@@ -141,13 +143,17 @@ class FlameView(View[Node]):
 
     def _select(self, node: Node, *, lay_out: bool = False) -> None:
         if lay_out:
-            self._levels = [[one] for one in self._top.path()[:-1]]
-            for one in self._top.walk(self._top.count / max(self.app.size.width - 3, 1)):
-                self._levels += [[]] if one.depth == len(self._levels) else []
-                self._levels[one.depth].append(one)
+            self._levels = [[shown] for shown in self._top.path()[:-1]]
+            for shown in self._top.walk(self._top.count / max(self.app.size.width - 3, 1)):
+                self._levels += [[]] if shown.depth == len(self._levels) else []
+                self._levels[shown.depth].append(shown)
             self._rows.show(len(self._levels), self._draw_level)
             self._title.redraw()
-        drawn = (one for one in node.path()[: len(self._levels)] if one in self._levels[one.depth])
+        drawn = (
+            shown
+            for shown in node.path()[: len(self._levels)]
+            if shown in self._levels[shown.depth]
+        )
         before, self._node = self._node, list(drawn)[-1]
         self._rows.move_to(self._node.depth, centre=False)
         for depth in {before.depth, self._node.depth}:
@@ -178,10 +184,10 @@ class FlameView(View[Node]):
 
     def _draw_details(self, width: int, height: int) -> list[Text]:
         node, frame = self._node, self._node.frame
-        own = node.count - sum(child.count for child in node.children.values())
+        in_itself = node.count - sum(child.count for child in node.children.values())
         figures = joined(
             f"{node.count / self.model.count:.1%} of the time",
-            f"{own / self.model.count:.1%} in itself",
+            f"{in_itself / self.model.count:.1%} in itself",
             counted(node.count, "sample"),
             f"about {duration(node.count * SAMPLE_PERIOD_NS)}",
         )

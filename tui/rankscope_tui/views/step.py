@@ -74,11 +74,6 @@ class StepView(View[RankSteps]):
     def follow_place(self) -> None:
         self.present()
 
-    def go_to_step(self, step: int) -> bool:
-        self.place.step = step
-        self.present()
-        return True
-
     def search(self, needle: str, direction: int) -> bool:
         return self._rows.move_to_next(lambda at: needle in self._lines[at].name.lower(), direction)
 
@@ -90,7 +85,8 @@ class StepView(View[RankSteps]):
             self.open_source(self._stack, self.model.number, f"rank {self.model.number}")
 
     def action_move(self, direction: int) -> None:
-        self.go_to_step(self.model.following(self.place.step, direction if self._view else 0))
+        self.place.step = self.model.following(self.place.step, direction if self._view else 0)
+        self.present()
 
     def action_late_rank(self) -> None:
         if self._view and self._view.late and self._view.late.rank in self.reading.run.ranks:

@@ -1,12 +1,17 @@
 """A scrolling list of any length that asks for a line only when it comes into view."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from rich.segment import Segment
+from rich.style import Style
 from rich.text import Text
 from textual import events
 from textual.binding import Binding, BindingType
+from textual.color import Color
+from textual.filter import LineFilter
 from textual.geometry import Region, Size
 from textual.message import Message
 from textual.scroll_view import ScrollView
@@ -22,6 +27,14 @@ GUTTER = 2
 HEADER = -1
 _MOST_CACHED = 512
 _CURSOR, _THUMB = Text("▶ ", ACCENT), Text("▐", MUTED)
+
+
+def _filtered(filters: Sequence[LineFilter], background: Color, style: Style) -> Style:
+    """By style and not by segment: a page has hundreds of segments and a handful of styles."""
+    segments = [Segment(" ", style)]
+    for line_filter in filters:
+        segments = line_filter.apply(segments, background)
+    return segments[0].style or style
 
 
 class Lines(ScrollView, can_focus=True, inherit_bindings=False):
@@ -118,7 +131,9 @@ class Lines(ScrollView, can_focus=True, inherit_bindings=False):
         if not self.is_attached:  # a dialog's backdrop can outlast the screen that it shows
             return [Strip.blank(crop.width)] * crop.height
         width, base, top, thumb = self.line_width, self.rich_style, self._index_at(0), self._thumb
-        filters, background = self.get_line_filters(), self.background_colors[1]
+        filtered = functools.cache(
+            functools.partial(_filtered, self.get_line_filters(), self.background_colors[1])
+        )
         if len(self._strips) > _MOST_CACHED:
             self._strips.clear()
         strips = []
@@ -129,9 +144,7 @@ class Lines(ScrollView, can_focus=True, inherit_bindings=False):
             if key not in self._strips:
                 style = self.get_component_rich_style("lines--cursor") if is_cursor else base
                 line = self._line_with_margins(*key)
-                self._strips[key] = strip_of(line, GUTTER + width + 1, style)
-                for line_filter in filters:
-                    self._strips[key] = self._strips[key].apply_filter(line_filter, background)
+                self._strips[key] = strip_of(line, GUTTER + width + 1, style, filtered)
             strips.append(self._strips[key].crop(crop.x, crop.right))
         return strips
 
