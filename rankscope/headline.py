@@ -8,6 +8,7 @@ from rankscope.core.model.finding import Finding, Kind
 from rankscope.core.model.outcome import Checked, EarlierFailure, Result, outcome_of
 from rankscope.core.model.process import Fate
 from rankscope.core.model.run import Run
+from rankscope.core.model.values import STEP_VALUES
 from rankscope.core.text import counted
 
 _SUBJECTS = (
@@ -16,6 +17,7 @@ _SUBJECTS = (
     (tables.SAMPLES, "stacks"),
     (tables.DEVICE_EVENTS, "GPU work"),
     (tables.MEMORY, "memory"),
+    (STEP_VALUES, "the loss and the updates"),
 )
 
 
