@@ -20,6 +20,8 @@ thread_local bool is_muted = false;
 // False if the observer raised, which only the job's own signal handler makes it do.
 bool tell(const char* event, PyObject* subject) {
   if (!observer || is_muted) return true;
+  // The hooks are the whole process's, but a subinterpreter must not call the main one's objects.
+  if (PyInterpreterState_Get() != PyInterpreterState_Main()) return true;
   is_muted = true;
   PyObject* held = Py_NewRef(observer);
   PyObject* result = PyObject_CallFunction(held, "sO", event, subject);
