@@ -6,8 +6,9 @@ import signal
 import sys
 
 import pytest
-from support.jobs import JOB_LIMIT_S, finish, started, under_run, write_script
+from support.jobs import JOB_LIMIT_S, started, under_run, write_script
 from support.live_jobs import AS_RANK, ask, live_job
+from support.scenes import play
 
 import rankscope
 from rankscope.core.capture.stalls import unless_stalled
@@ -18,7 +19,8 @@ import contextlib, ctypes, faulthandler, gc, os, signal, sys, threading
 from signal import SIGALRM, SIGINT, SIGTERM, SIGUSR1, raise_signal
 import rankscope
 signal.signal(SIGINT, signal.default_int_handler)  # a shell's background job ignores it
-recording = rankscope.profile("dumps") if sys.argv[1] == "recorded" else contextlib.nullcontext()
+os.environ.update(RANKSCOPE_DISABLE="watcher", RANKSCOPE_DUMP_MIB="2")
+recording = {recording}
 say = lambda *_: print("handled", flush=True)
 """
 
@@ -114,18 +116,27 @@ with recording:
 }
 
 
+@pytest.fixture(scope="module")
+def scenes(tmp_path_factory):
+    scripts = {
+        (name, is_recorded): SCENE.format(recording=recording) + source
+        for name, (source, _, _) in SCENES.items()
+        for is_recorded, recording in enumerate(
+            ["contextlib.nullcontext()", "rankscope.profile('dumps')"]
+        )
+    }
+    return play(tmp_path_factory.mktemp("signals"), scripts, recorded=False)
+
+
+def seen(job):
+    lines = job.stderr.replace(str(job.script), "").split("\n")
+    return job.status, job.stdout, [line for line in lines if " 0x" not in line]
+
+
 @pytest.mark.parametrize("scene", SCENES)
-def test_it_ends_as_it_would_without_us(tmp_path, scene):
-    source, status, fate = SCENES[scene]
-    script = write_script(tmp_path, SCENE + source)
-    env = {"RANKSCOPE_DISABLE": "watcher", "RANKSCOPE_DUMP_MIB": "2"}
-    plain, recorded = (
-        finish([sys.executable, script, how], script, env) for how in ("", "recorded")
-    )
-
-    def seen(job):
-        return job.status, job.stdout, [one for one in job.stderr.split("\n") if " 0x" not in one]
-
+def test_it_ends_as_it_would_without_us(scenes, scene):
+    _, status, fate = SCENES[scene]
+    plain, recorded = scenes[scene, False], scenes[scene, True]
     assert seen(recorded) == seen(plain) and plain.status == status
     assert recorded.load().ranks[0].ending.fate is fate
 
