@@ -73,13 +73,19 @@ void** original_methods(void* guard) {
   return guard == noticing.guard ? noticing.original : vtable_of(guard).load();
 }
 
+// Null without CUDA.
+template <class Function>
+Function* cuda_driver_function(const char* name) {
+  static void* const driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  return reinterpret_cast<Function*>(driver ? dlsym(driver, name) : nullptr);
+}
+
 // By default, a query on any thread spoils a capture that C++ code began without our knowing.
 void exempt_thread_from_cuda_captures() {
-  constexpr int kRelaxed = 2;
-  void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
-  void* exchange = driver ? dlsym(driver, "cuThreadExchangeStreamCaptureMode") : nullptr;
-  int mode = kRelaxed;
-  if (exchange) reinterpret_cast<int (*)(int*)>(exchange)(&mode);
+  int relaxed_mode = 2;
+  if (auto* exchange = cuda_driver_function<int(int*)>("cuThreadExchangeStreamCaptureMode")) {
+    exchange(&relaxed_mode);
+  }
 }
 
 }  // namespace
@@ -116,7 +122,15 @@ Stream DeviceGuard::current_stream() const { return call<Stream>(slots_.get_stre
 
 void DeviceGuard::record(Event& event, int64_t stream) const {
   const Stream target{device_, stream};
-  call<void>(slots_.record, &event, &target, device_.index, kEventWithTiming);
+  // CUDA's `record` sets the thread's device back in a way that makes a context there.
+  const Device current = call<Device>(GuardSlots::kExchangeDevice, device_);
+  try {
+    call<void>(slots_.record, &event, &target, device_.index, kEventWithTiming);
+  } catch (...) {
+    call<void>(GuardSlots::kUncheckedSetDevice, current);
+    throw;
+  }
+  call<void>(GuardSlots::kUncheckedSetDevice, current);
 }
 
 bool DeviceGuard::is_reached(Event event) const { return call<bool>(slots_.query_event, event); }
@@ -124,6 +138,13 @@ bool DeviceGuard::is_reached(Event event) const { return call<bool>(slots_.query
 bool DeviceGuard::is_idle(int64_t stream) const {
   const Stream target{device_, stream};
   return call<bool>(slots_.query_stream, &target);
+}
+
+bool DeviceGuard::may_use_default_stream() const {
+  constexpr int kWouldJoinACapture = 906;
+  auto* is_capturing = cuda_driver_function<int(void*, int*)>("cuStreamIsCapturing");
+  int status = 0;
+  return !is_capturing || is_capturing(nullptr, &status) != kWouldJoinACapture;
 }
 
 int64_t DeviceGuard::nanoseconds_between(Event first, Event second) const {

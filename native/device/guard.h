@@ -26,7 +26,8 @@ inline constexpr int64_t kDefaultStream = 0;
 
 // Places in the interface's vtable. torch inserts methods between releases, so they are measured.
 struct GuardSlots {
-  static constexpr int kSetDevice = 3;  // no release has moved the first six
+  // No release has moved the first six.
+  static constexpr int kExchangeDevice = 1, kSetDevice = 3, kUncheckedSetDevice = 4;
 
   int get_stream;
   int record;
@@ -61,6 +62,8 @@ class DeviceGuard {
   void record(Event& event, int64_t stream) const;
   bool is_reached(Event event) const;
   bool is_idle(int64_t stream) const;
+  // While another library captures a blocking stream, any use of the default one spoils that.
+  bool may_use_default_stream() const;
   int64_t nanoseconds_between(Event first, Event second) const;
 
   // A backend completes a call's future on the stream that runs the call, which records an event

@@ -276,7 +276,9 @@ void DeviceProgress::probe() {
     const bool is_recent = monotonic_ns() - queue.last_queued_ns < kProbePeriodNs;
     if (is_recent || queue.marks.size() >= kMostPendingBeforeProbe) return;
   }
-  if (!guard_.is_idle(kDefaultStream)) place(kDefaultStream, MarkKind::kProbe, 0, 0, {});
+  if (guard_.may_use_default_stream() && !guard_.is_idle(kDefaultStream)) {
+    place(kDefaultStream, MarkKind::kProbe, 0, 0, {});
+  }
 }
 
 }  // namespace rankscope

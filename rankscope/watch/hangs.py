@@ -15,6 +15,7 @@ from rankscope_flight_recorder.verdict.failures import roots_of
 from rankscope_flight_recorder.verdict.job_state import job_state
 from rankscope_flight_recorder.verdict.stalls import Stall
 from rankscope_flight_recorder.verdict.standing.activity import WarmUp, main_stack, warm_up_in
+from rankscope_flight_recorder.verdict.standing.agents import Part
 from rankscope_flight_recorder.verdict.standing.positions import hang_after_ns
 from rankscope_flight_recorder.verdict.standing.waits import WaitKind
 
@@ -40,11 +41,13 @@ class Hopes:
     def remain(self, run: Run, local: Sequence[LocalRank]) -> bool:
         state = job_state(run)
         waits = [wait for waits in state.waits.values() for wait in waits]
+        stalls = [root for root in roots_of(run) if isinstance(root, Stall)]
         # A device reaches no mark within a long queue of kernels, though it works.
-        if all(wait.kind is WaitKind.DEVICE for wait in waits):
+        parts = {agent.part for stall in stalls for agent in stall.agents}
+        if parts == {Part.DEVICE} or all(wait.kind is WaitKind.DEVICE for wait in waits):
             limit = _PATIENCE_WITH_DEVICES * hang_after_ns(run)
             return run.world_size == 1 or longest_wait_ns(run) < limit
-        for stall in (root for root in roots_of(run) if isinstance(root, Stall)):
+        for stall in stalls:
             # Where the whole script runs inside an import, the waiting ranks are "importing" too.
             waiting = sorted(state.waiting_for(stall.agents))
             usual = {warm_up_in(main_stack(run.ranks[number])) for number in waiting[:1]}

@@ -23,6 +23,7 @@ _NUMBERS = {
 }  # fmt: skip
 _CALLS = {numbers[platform.machine() == "aarch64"]: name for name, numbers in _NUMBERS.items()}
 _FUTEX_IS_PRIVATE = 128
+_UNTIL_A_TIME = 1
 _MOST_DESCRIPTORS = 64
 
 
@@ -34,6 +35,7 @@ class BlockedThread:
         self._pid, self._thread, self._store_ports = pid, thread, store_ports
         self._folder = Path(f"/proc/{pid}/task/{thread}")
         self._first_wakeups: int | None = None
+        self._first_deadline = b""
         self._last: tuple[object, KernelWait] | None = None
 
     def look(self) -> KernelWait | None:
@@ -58,7 +60,12 @@ class BlockedThread:
             return last
         values = [int(argument, 16) for argument in arguments]
         descriptors = self._descriptors(call, values)
-        blocker = _blocker(call, values, descriptors, has_woken=wakeups > self._first_wakeups + 2)
+        has_woken = wakeups > self._first_wakeups + 2  # py-spy's pause accounts for two
+        if call == "clock_nanosleep" and values[1] & _UNTIL_A_TIME:
+            deadline = self._read_memory(values[2], 16)
+            self._first_deadline = self._first_deadline or deadline
+            has_woken = deadline != self._first_deadline
+        blocker = _blocker(call, values, descriptors, has_woken)
         key = (blocker, descriptors)
         if self._last is None or self._last[0] != key:
             self._last = key, self._with_other_end(blocker, descriptors)

@@ -66,8 +66,10 @@ class Watcher:
         self._runs: list[str | None] = []
         """The ids of the runs whose ranks the last analysis was of."""
 
-    def look(self) -> bool:
+    def look(self, *, at_once: bool = False) -> bool:
         """Whether the job hangs beyond hope, so that it may be aborted."""
+        if at_once:
+            self._due = self._clock.now()
         try:
             return self._look()
         except Exception as error:  # the next look may well succeed

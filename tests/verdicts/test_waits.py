@@ -3,10 +3,11 @@
 import pytest
 from support.built_runs import IN_TORCH, NOW, SECOND, BuiltRun, line
 
-from rankscope.core.model.collectives import Op, State
+from rankscope.core.model.collectives import CollectiveFlag, Op, State
 from rankscope.core.model.frames import Frame
-from rankscope.core.model.kernel_waits import Blocker
+from rankscope.core.model.kernel_waits import Blocker, KernelWait
 from rankscope.core.model.process import Ending, Fate, ThreadState
+from rankscope.core.model.tables import STEPS
 
 IN_SYNC = Frame("/env/site-packages/torch/cuda/__init__.py", 1, "synchronize")
 
@@ -151,9 +152,9 @@ def test_with_no_rank_free_to_answer_the_one_that_waits_is_the_culprit(blocker):
     assert job.verdicts() == [("stall", (1,), ())]
 
 
-def test_a_server_outside_the_job_excuses_nobody():
+def test_a_rank_that_waits_for_its_own_worker_waits_for_no_other():
     job = BuiltRun(3).issue([2], state=State.STARTED, members=[1, 2]).stands_at([0], line(7))
-    job.stands_at([1], line(2), blocker=Blocker.SOCKET, other_end=[4242, 1])
+    job.stands_at([1], line(2), blocker=Blocker.SOCKET, other_end=[4242, 101, 1])
     assert job.verdicts() == [("stall", (1,), ())]
 
 
@@ -162,3 +163,34 @@ def test_of_several_open_calls_the_one_that_the_rank_stands_in_is_shown():
     job.issue([0], state=State.STARTED).stands_at([0], IN_TORCH, line(10)).stands_at([1], line(7))
     (finding,) = job.findings()
     assert finding.summary.endswith("in all_reduce") and finding.locations[1].line == 10
+
+
+def test_a_broker_outside_the_job_may_be_waiting_for_the_stuck_rank():
+    assert beside_a_stuck_rank(blocker=Blocker.SOCKET, other_end=[4242, 1]) == ((0,), (1,), (2,))
+
+
+def test_a_socket_behind_a_future_leads_to_its_server():
+    job = BuiltRun(3).issue([2], state=State.STARTED, members=[1, 2])
+    result = Frame("/usr/lib/python3.11/concurrent/futures/_base.py", 451, "result")
+    job.stands_at([0], line(7), blocker=Blocker.SLEEP)
+    job.stands_at([1], result, line(2), blocker=Blocker.LOCK)
+    reads = KernelWait(55, 0, Blocker.SOCKET, [100, 1])
+    job.run.ranks[1].threads.append(ThreadState(55, "", (line(30),), kernel_wait=reads))
+    assert job.verdicts() == [("stall", (0,), ())]
+
+
+def test_an_open_receive_is_no_wait_while_steps_finish():
+    job = BuiltRun(2).issue([0], Op.RECV, peer=1, seq=1, state=State.STARTED)
+    steps = STEPS.rows(1)
+    steps["end"] = NOW - SECOND
+    job.run.ranks[0].provide(STEPS.name, steps)
+    assert job.stands_at([0], IN_TORCH, line(20)).stands_at([1], line(7)).verdicts() == []
+
+
+def test_kernels_that_an_abort_ended_do_not_convict_the_rank_that_was_left():
+    marked = CollectiveFlag.ON_DEVICE | CollectiveFlag.MARKED | CollectiveFlag.END_MARKED
+    job = BuiltRun(3).issue([0, 1], flags=marked, start=100 * SECOND, end=699 * SECOND)
+    job.issue([2], flags=marked, start=100 * SECOND, state=State.STARTED)
+    job.ends([0, 1], Fate.SIGNAL, 600, signal=6, message="Watchdog caught collective timeout")
+    job.ends([2], Fate.SIGNAL, 601, signal=15, sent_by_parent=True)
+    assert job.verdicts() == [("hang", (), ())]

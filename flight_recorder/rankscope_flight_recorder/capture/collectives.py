@@ -8,7 +8,7 @@ from typing import Any
 from rankscope.core.capture.events import CollectiveCall
 from rankscope.core.capture.source import Source, Unavailable
 from rankscope.core.capture.torch_graphs import is_capturing
-from rankscope.core.model.collectives import CollectiveFlag, State
+from rankscope.core.model.collectives import CollectiveFlag, Op, State
 from rankscope_flight_recorder.capture.c10d.calls import CallWriter
 from rankscope_flight_recorder.capture.c10d.groups import Groups, KnownGroup
 from rankscope_flight_recorder.capture.c10d.kernels import KERNELS, Finish
@@ -69,7 +69,11 @@ class Collectives(Source):
             if not (tensors := inputs or outputs or tensors_at(args, 0)):
                 return None  # torch refuses it, so no peer ever sees it
             first = tensors[0]
-            flags = 0 if first.is_cpu else self._device_flags(first.device, known, process_group)
+            flags = (
+                0
+                if first.is_cpu
+                else self._device_flags(first.device, operator, known, process_group)
+            )
             group = known.only_id or known.ids.get(first.device.type, 0)
             peer = -1 if operator.peer is None else _global_rank(known, args[operator.peer])
             # A device's backend pairs messages by their order alone.
@@ -116,8 +120,12 @@ class Collectives(Source):
         stack = self.session.intern_traceback(error.__traceback__)
         self.session.record(CallWhileHandling(error=repr(error)[:200], stack=stack))
 
-    def _device_flags(self, device: Any, known: KnownGroup, process_group: Any) -> int:
-        if "device" not in self.session.process:
+    def _device_flags(
+        self, device: Any, operator: Operator, known: KnownGroup, process_group: Any
+    ) -> int:
+        # Before `set_device`, a barrier's dummy tensor lies on GPU 0 in every rank.
+        is_chosen = operator.op is not Op.BARRIER
+        if is_chosen and "device" not in self.session.process:
             self.session.describe(device=device.index)
         if device.type in known.staged_on_host:
             return 0
@@ -127,7 +135,7 @@ class Collectives(Source):
         if process_group in self._open_batches:
             flags |= _COALESCED
         progress = self.session.sources.get(DeviceProgress.name)
-        if isinstance(progress, DeviceProgress) and progress.follows(device):
+        if isinstance(progress, DeviceProgress) and progress.follows(device, may_switch=is_chosen):
             flags |= _FOLLOWED
         return flags
 

@@ -34,9 +34,9 @@ class DeviceProgress(Source):
     def finish(self) -> None:
         self._native.stop()
 
-    def follows(self, device: Any) -> bool:
+    def follows(self, device: Any, *, may_switch: bool = True) -> bool:
         """For the device of a collective's tensors. The first of them is the rank's."""
-        if not self._has_collectives:
+        if may_switch and not self._has_collectives:
             self._has_collectives = True
             if device != self._device:
                 self.guard(self._follow)(device)

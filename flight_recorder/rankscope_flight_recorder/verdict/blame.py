@@ -60,9 +60,10 @@ def break_tie(run: Run, row_of: Mapping[int, int]) -> Blame:
     """Between ranks whose calls at these rows conflict. If nothing does, all are suspects."""
     if departed := who_departed(run, row_of):
         return Blame(departed, ground=Ground.HISTORY)
-    ops = [run.ranks[number].collectives["op"][row] for number, row in row_of.items()]
-    is_message = any(op in POINT_TO_POINT for op in ops)  # whose two ends differ by design
-    if not is_message and (alone := _without_witnesses(run, row_of)):
+    calls = [run.ranks[number].collectives[row] for number, row in row_of.items()]
+    is_message = any(call["op"] in POINT_TO_POINT for call in calls)  # whose ends differ by design
+    is_one_group = len({call["group"] for call in calls}) == 1
+    if is_one_group and not is_message and (alone := _without_witnesses(run, row_of)):
         return Blame(alone, ground=Ground.SISTER_GROUPS)
     return Blame(suspects=ranks_of(row_of))
 

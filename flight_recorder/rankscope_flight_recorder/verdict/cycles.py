@@ -43,11 +43,14 @@ def stuck_agent_in(state: JobState, nodes: frozenset[Node]) -> Agent | None:
 
 def wait_cycle(state: JobState, nodes: frozenset[Node]) -> WaitCycle:
     """A majority comes first: at a job's first checkpoint, it is the others that break a habit."""
+    certain = [end for end in state.subgraph(nodes, certain_only=True).ends(nodes) if len(end) > 1]
+    nodes = min(certain, key=lambda end: min(_waits_within(state, end)), default=nodes)
     waits = _waits_within(state, nodes)
-    meeting_of = {number: wait.meeting for number, wait in waits.items()}
-    most = meeting_of[vote(meeting_of).sides[0][0]]
-    outcome = vote({number: meeting_of[number] is most for number in waits}, len(most.unseen))
-    rest = {number for number in waits if meeting_of[number] is not most}
+    most = waits[vote({number: wait.meeting for number, wait in waits.items()}).sides[0][0]].meeting
+    rest = {number for number, wait in waits.items() if wait.meeting is not most}
+    # Those that the rest do not wait for are in no conflict with them, and have no say.
+    voters = rest.union(*(waits[number].meeting.awaited & waits.keys() for number in rest))
+    outcome = vote({number: number in rest for number in voters}, len(most.unseen))
     if set(outcome.culprits) == rest == most.awaited:
         return WaitCycle(nodes, waits, Blame.of_vote(outcome))
     rows = {number: wait.row for number, wait in waits.items() if wait.row is not None}

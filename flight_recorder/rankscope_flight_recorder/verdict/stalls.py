@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from rankscope.core.model.frames import user_frame
+from rankscope.core.model.kernel_waits import Blocker
 from rankscope.core.model.process import Capability, Fate
+from rankscope.core.model.run import Rank
 from rankscope.core.timing.alignment import alignment
 from rankscope_flight_recorder.verdict.job_state import JobState
 from rankscope_flight_recorder.verdict.standing.activity import (
@@ -16,6 +18,8 @@ from rankscope_flight_recorder.verdict.standing.activity import (
 from rankscope_flight_recorder.verdict.standing.agents import Agent, Part, Status
 from rankscope_flight_recorder.verdict.standing.meetings import Meeting
 from rankscope_flight_recorder.verdict.standing.positions import hang_after_ns
+
+_MAY_AWAIT_A_RANK = (Activity.AT_STORE, Activity.POLLING, Activity.SYNCING, Activity.COMMUNICATING)
 
 
 @dataclass(frozen=True)
@@ -65,13 +69,29 @@ def _is_open_ended(state: JobState, agent: Agent) -> bool:
         return False
     if agent.part is Part.DEVICE:
         return True  # it may be in a collective that torch did not issue
-    activity, main = _activity(state, agent), state.run.ranks[agent.rank].main_thread
+    rank, activity = state.run.ranks[agent.rank], _activity(state, agent)
+    main = rank.main_thread
     kernel_wait = main.kernel_wait if main else None
     if activity is Activity.AT_SOCKET:
-        return not (kernel_wait and kernel_wait.other_end)
+        # Even a server outside the job may only pass on what another rank is to send.
+        is_its_own_worker = kernel_wait and rank.process.pid in kernel_wait.other_end
+        return not is_its_own_worker
+    if (
+        kernel_wait
+        and kernel_wait.blocker is Blocker.LOCK
+        and _has_thread_reading_a_rank(state, rank)
+    ):
+        return True
     if activity is Activity.UNKNOWN:  # it stands on a line, and nobody has asked the kernel why
         return main is not None and main.since > 0 and kernel_wait is None
-    return activity in (Activity.AT_STORE, Activity.POLLING, Activity.SYNCING)
+    return activity in _MAY_AWAIT_A_RANK
+
+
+def _has_thread_reading_a_rank(state: JobState, rank: Rank) -> bool:
+    neighbours = (other for other in state.run if other.process.host == rank.process.host)
+    pids = {other.process.pid for other in neighbours if other is not rank}
+    waits = (thread.kernel_wait for thread in rank.threads if thread.kernel_wait)
+    return any(not pids.isdisjoint(wait.other_end[:1]) for wait in waits)
 
 
 def _unawaited(state: JobState, agents: Sequence[Agent]) -> set[int]:

@@ -3,6 +3,8 @@
 import dataclasses
 
 from rankscope.core.dump.recorded_process import RecordedProcess
+from rankscope.core.inputs.error_messages import with_cause
+from rankscope.core.model.causes import Symptom
 from rankscope.core.model.notes import Note
 from rankscope.core.model.process import Ending, Fate
 from rankscope.core.model.run import Rank
@@ -48,8 +50,10 @@ def with_native_error(ending: Ending, rank: Rank) -> Ending:
     if aborts and ending.signal == SIGABRT:
         # The thread that aborted runs no Python, so the stack is the main thread's.
         return dataclasses.replace(ending, message=aborts[0].message)
-    faults = rank.notes_of(DeviceError)
-    if faults and ending.fate in (Fate.SIGNAL, Fate.VANISHED):
-        fault = faults[0]
-        return Ending(Fate.EXCEPTION, fault.time, ending.stack, message=fault.message)
+    for note in rank.notes_of(DeviceError)[:1]:
+        fault = with_cause(Ending(Fate.EXCEPTION, note.time, ending.stack, message=note.message))
+        went_on = rank.process.step > note.step
+        is_mute = ending.fate in (Fate.SIGNAL, Fate.VANISHED)
+        if is_mute and isinstance(fault.detail, Symptom) and not went_on:
+            return fault
     return ending

@@ -73,7 +73,7 @@ def _shortest_order(state: JobState, cycle: WaitCycle) -> list[int]:
         for node in cycle.nodes
         if isinstance(node, Agent) and any(edge.wait is first for edge in state.edges[node])
     )
-    path = state.graph.shortest_cycle(start)
+    path = state.subgraph(cycle.nodes, certain_only=False).shortest_cycle(start)
     ranks = (node.rank for node in path if isinstance(node, Agent) and node.rank in cycle.waits)
     return list(dict.fromkeys(ranks))
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from rankscope.core.model.finding import Finding, Kind, known_step, locate, ranks_of
+from rankscope.core.model.finding import Finding, Focus, Kind, known_step, locate, ranks_of
 from rankscope.core.model.frames import Stack, user_frame
 from rankscope.core.model.run import Rank
 from rankscope.core.quoting import quote_stack
@@ -56,6 +56,7 @@ def explain(state: JobState, stall: Stall) -> Finding:
     parts = [each for each in state.standings if each.rank in {*numbers, *bystanders}]
     victims = state.waiting_for(parts) - blamed
     wait = _wait_for(state, agent.rank, victims)
+    focus = tables.focus_on(run, wait) if wait else Focus(end_of(rank), rank.number)
     if agent.part is Part.DEVICE:
         account = _of_device(state, numbers, state.standings[agent].status)
     elif agent.part is Part.HELPERS:
@@ -97,14 +98,15 @@ def explain(state: JobState, stall: Stall) -> Finding:
             *tables.caveats(state, [*numbers, *victims]),
         ),
         account.advice,
-        _focus=tables.focus_on(run, wait or state.main_wait(rank.number)),
+        _focus=focus,
     )
 
 
 def _wait_for(state: JobState, number: int, victims: set[int]) -> Wait | None:
     """The wait that best shows what the rank is missed in."""
-    waits = [state.main_wait(victim) for victim in sorted(victims)]
-    waits += [wait for victim in sorted(victims) for wait in state.waits[victim]]
+    waiting = sorted(victims & state.waits.keys())
+    waits = [state.main_wait(victim) for victim in waiting]
+    waits += [wait for victim in waiting for wait in state.waits[victim]]
     return min(waits, key=lambda wait: number not in wait.meeting.awaited, default=None)
 
 

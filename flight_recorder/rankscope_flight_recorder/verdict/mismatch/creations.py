@@ -76,8 +76,11 @@ def _groups_at(
     for number, made in creations.items():
         if number in members_of:
             continue
-        # A rank that is busy may yet make the call. A non-member does not note whom it was for.
-        is_settled = bool(positions[number].waits) or positions[number].has_exited
+        # A rank may yet make the call, unless it has ended or waits for one that made it.
+        awaited = [peer for wait in positions[number].waits for peer in wait.meeting.awaited]
+        have_made_it = any(peer in creations and creations[peer].made >= place for peer in awaited)
+        is_settled = have_made_it or positions[number].has_exited
+        # A non-member does not note whom the call was for.
         foreign = [group for group in groups if number not in group]
         if made.made < place and is_settled:
             members_of[number] = None

@@ -25,7 +25,7 @@ def early_finish(run: Run, finished: frozenset[int], waits: Sequence[Wait]) -> E
     direct = [wait for wait in waits if not finished.isdisjoint(wait.meeting.awaited)]
     calls = {wait.rank: wait for wait in direct if wait.meeting is direct[0].meeting}
     leavers = Blame.on(finished, is_proven=True)
-    if not direct or direct[0].row is None:
+    if not direct or direct[0].row is None or direct[0].meeting.deserted:
         return EarlyFinish(leavers, finished, calls)
     wait, meeting = direct[0], direct[0].meeting
     gone = finished & meeting.awaited

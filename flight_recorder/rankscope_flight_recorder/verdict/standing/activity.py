@@ -74,6 +74,7 @@ _OF_BLOCKER = {
     Blocker.SHARED_LOCK: Activity.AT_SOCKET,
 }
 _WINDING_UP = ("destroy_process_group", "_exitfunc", "_shutdown")
+_JOIN = ("threading.py", "join")
 _COMPILERS = re.compile(
     r"torch/(_dynamo/convert_frame|_inductor/(compile_fx|codecache|async_compile)|"
     r"utils/cpp_extension)|triton/compiler"
@@ -122,6 +123,14 @@ def activity_in(stack: Stack) -> Activity:
 def stands_still(rank: Rank) -> bool:
     main = rank.main_thread
     return main is not None and main.since > 0 and end_of(rank) - main.since >= STILL_AFTER_NS
+
+
+def awaits_a_thread(stack: Stack) -> bool:
+    library = [frame for frame in stack if frame.is_framework and not frame.native][:3]
+    return any(
+        "concurrent/futures/" in frame.file or (frame.file_name, frame.function) == _JOIN
+        for frame in library
+    )
 
 
 def is_loading_data(stack: Stack) -> bool:

@@ -12,6 +12,7 @@ from rankscope_flight_recorder.verdict.mismatch.divergence import Disagreement
 from rankscope_flight_recorder.verdict.standing.activity import (
     STILL_AFTER_NS,
     Activity,
+    awaits_a_thread,
     end_of,
     helpers_in_user_code,
     is_winding_up,
@@ -148,7 +149,7 @@ def _connections(
         is_served_by_helper = bool(peer.waits and helpers_in_user_code(peer.rank))
         is_worker = owners[0] is None
         part = Part.HELPERS if is_worker or is_served_by_helper else Part.HOST
-        if thread is main or part is Part.HELPERS:
+        if thread is main or part is Part.HELPERS or awaits_a_thread(main.stack):
             meeting, step = Meeting(absent=frozenset([number])), rank.process.step
             wait = Wait(rank.number, WaitKind.CONNECTION, meeting, thread.stack, step, UNKNOWN)
             yield Edge(Agent(number, part), thread is main, wait)

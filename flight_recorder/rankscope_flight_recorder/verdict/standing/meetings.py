@@ -20,6 +20,7 @@ from rankscope.core.timing.matching import line_up
 from rankscope_flight_recorder.notes import SetupBegan
 
 NEED_ALL = (*RENDEZVOUS, Op.ALL_TO_ALL)
+_ABORTS_AFTER_NS = 10**9
 _NOBODY: frozenset[int] = frozenset()
 
 
@@ -34,6 +35,8 @@ class Meeting:
     """Their hosts issued it, and their devices never got there."""
     unseen: frozenset[int] = _NOBODY
     """The evidence does not tell."""
+    deserted: frozenset[int] = _NOBODY
+    """They issued it, and exited before it ended. They count as absent too."""
     has_started: bool = False
     """On every member's device."""
     is_finished_by_most: bool = False
@@ -97,6 +100,11 @@ class Meetings:
         states = {row["state"] for row in rows.values()}
         is_launched = any(row["flags"] & CollectiveFlag.END_MARKED for row in rows.values())
         absent |= {number for number, row in rows.items() if is_launched and _is_unlaunched(row)}
+        deserted = {number for number, row in rows.items() if self._has_deserted(number, row)}
+        absent |= deserted
+        queued = {
+            number for number, row in rows.items() if _is_queued(row, State.STARTED in states)
+        }
         needs_all_devices = any(
             row["flags"] & CollectiveFlag.ON_DEVICE and row["op"] in NEED_ALL
             for row in rows.values()
@@ -104,21 +112,28 @@ class Meetings:
         finished = sum(
             self._has_finished(number, group, seq, rows.get(number)) for number in members
         )
+        # With a member missing, it was an abort that ended it on the others.
+        can_have_finished = needs_all_devices and not absent and not queued
         return Meeting(
             members,
             frozenset(absent),
-            queued=frozenset(
-                number for number, row in rows.items() if _is_queued(row, State.STARTED in states)
-            ),
+            frozenset(queued),
             unseen=frozenset(number for number, last in issued.items() if last is None),
+            deserted=frozenset(deserted),
             has_started=not issued and states == {State.STARTED},
-            # With a member absent, it was an abort that ended it on the others.
-            is_finished_by_most=needs_all_devices and not absent and finished * 2 >= len(members),
+            is_finished_by_most=can_have_finished and finished * 2 >= len(members),
         )
+
+    def _has_deserted(self, number: int, row: Any) -> bool:
+        ending = self.run.ranks[number].ending
+        return ending.fate is Fate.EXITED and not ending.has_failed and row["state"] in OPEN_STATES
 
     def _has_finished(self, number: int, group: int, seq: int, row: Any) -> bool:
         if row is not None and row["flags"] & CollectiveFlag.END_MARKED:
-            return bool(row["state"] == State.DONE)
+            # A watchdog that gives up aborts the communicator, and that ends its kernels too.
+            ending = self.run.ranks[number].ending
+            was_aborted = ending.cause.is_cut_off and row["end"] - row["start"] >= _ABORTS_AFTER_NS
+            return bool(row["state"] == State.DONE and not was_aborted)
         rank = self.run.ranks.get(number)
         progress = rank.progress.get(group) if rank else None
         return progress is not None and (progress.completed or 0) >= seq
@@ -141,6 +156,8 @@ class Meetings:
         is_launched = row["flags"] & CollectiveFlag.END_MARKED
         if not len(answers) or (is_launched and _is_unlaunched(answers[0])):
             return Meeting(members, absent=frozenset(members))
+        if self._has_deserted(peer.number, answers[0]):
+            return Meeting(members, absent=frozenset(members), deserted=frozenset(members))
         if _is_queued(answers[0], row["state"] == State.STARTED):
             return Meeting(members, queued=frozenset(members))
         return Meeting(members)

@@ -71,7 +71,7 @@ def host_waits(meetings: Meetings, rank: Rank, *, is_cut_off: bool) -> list[Wait
         line = user_frame(meetings.run.stacks[row["stack"]])
         stands_in_it = Activity.COMMUNICATING in activities and line == user_frame(main_stack(rank))
         is_certain = bool(is_inside) or (stands_in_it and len(oldest) == 1)
-        since = _last_call_of_thread(rows, row, unfinished)
+        since = _silent_since(rank, row, unfinished)
         for wait in _wait_in(meetings, rank, index, since, is_certain):
             if stands_in_it or is_inside or not _lacks_only_its_wait(meetings, wait):
                 waits.append(wait)
@@ -98,7 +98,7 @@ def device_waits(meetings: Meetings, rank: Rank) -> list[Wait]:
     waits = []
     for index in sorted({*indexes, *newest}):
         row = rows[index]
-        since = row["start"] if marked[index] else _last_call_of_thread(rows, row, unfinished)
+        since = row["start"] if marked[index] else _silent_since(rank, row, unfinished)
         is_certain = not marked[index] or _holds_its_stream(meetings, row)
         for wait in _wait_in(meetings, rank, index, int(since), is_certain):
             if not endless[index] or wait.meeting.awaited:
@@ -194,11 +194,13 @@ def _activities_of_issuers(rank: Rank, row: Any) -> list[Activity]:
     return [host_activity(rank), *(thread_activity(rank, thread) for thread in others)]
 
 
-def _last_call_of_thread(rows: Rows, row: Any, unfinished: Rows) -> int:
+def _silent_since(rank: Rank, row: Any, unfinished: Rows) -> int:
     """A receive that was posted long ago has been waited for only since its thread fell silent."""
+    rows = rank.collectives
     same_thread = rows["thread"] == row["thread"]
     last_end = rows["end"][same_thread & ~unfinished].max(initial=UNKNOWN)
-    return int(max(rows["issued"][same_thread].max(), last_end))
+    last_step = rank.steps["end"].max(initial=UNKNOWN)
+    return int(max(rows["issued"][same_thread].max(), last_end, last_step))
 
 
 def _setup_wait(meetings: Meetings, rank: Rank) -> Iterator[Wait]:
