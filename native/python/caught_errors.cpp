@@ -45,6 +45,7 @@ StackId intern_traceback(Recorder& recorder, PyTracebackObject* entry) {
   NameBuffer buffer;
   StackId stack = 0;
   for (size_t depth = 0; entry && depth < kDeepest; entry = entry->tb_next, ++depth) {
+    if (!entry->tb_frame) break;  // the garbage collector is taking the traceback apart
     PyCodeObject* code = code_of(entry);
     const std::string_view file = text_of(code->co_filename, buffer);
     if (is_own_file(file)) continue;
@@ -82,6 +83,7 @@ bool is_ignored(PyCodeObject* code) {
 }
 
 void note_if_caught(PyBaseExceptionObject* error) {
+  if (PyInterpreterState_Get() != PyInterpreterState_Main()) return;  // its GIL may be another
   Recorder* recorder = Recorder::active();
   auto* catcher = reinterpret_cast<PyTracebackObject*>(error->traceback);
   if (!recorder || !catcher || !PyTraceBack_Check(error->traceback) || !catcher->tb_frame) return;
@@ -127,6 +129,7 @@ void watch_caught_errors(const std::vector<PyTypeObject*>& types,
   watch.ignored_folders = ignored_folders;
   watch.is_on = true;
   for (PyTypeObject* type : types) {
+    if (PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE)) continue;  // its original would call us back
     if (type->tp_dealloc != &free_error) watch.originals[type] = type->tp_dealloc;
     type->tp_dealloc = &free_error;
   }
