@@ -14,9 +14,10 @@ from rankscope.completion import SHELLS
 ARGUMENTS = {
     "analyze": "PATH --attempt --json",
     "demo": "-o --output",
-    "diff": "BEFORE AFTER --attempts --threshold --json --top",
+    "diff": "BEFORE AFTER --attempts --values --threshold --json --top",
     "doctor": "-o --output",
     "export": "PATH --attempt -o --output --ranks --steps",
+    "kernels": "DIR --steps --ranks --wait",
     "pack": "PATH -o --output",
     "run": "-o --output --detail --sanitize --disable --hang-after --abort-on-hang --on-hang "
     "--keep -- COMMAND...",
