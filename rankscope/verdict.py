@@ -83,8 +83,10 @@ def _gaps(run: Run) -> list[Finding]:
     for gap in run.gaps:
         ranks = ranks_with.setdefault(dataclasses.replace(gap, rank=None), set())
         ranks.update([] if gap.rank is None else [gap.rank])
-    if run.missing_ranks:
-        ranks_with[Gap("no record in this input")] = set(run.missing_ranks)
+    if missing := run.missing_ranks:
+        unnamed = (run.world_size or 0) - len(run.world)
+        more = f", nor of {counted(unnamed, 'more rank')}" if unnamed else ""
+        ranks_with[Gap(f"no record in this input{more}")] = set(missing)
     findings = []
     for gap, ranks in ranks_with.items():
         summary = capitalized(f"{name_ranks(ranks)}: {gap.text}" if ranks else gap.text)

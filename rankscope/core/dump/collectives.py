@@ -24,6 +24,7 @@ from rankscope.core.model.columns import remap
 from rankscope.core.model.process import Capability
 from rankscope.core.model.run import Gap, Rank, Run
 from rankscope.core.model.tables import COLLECTIVES, UNKNOWN, Rows
+from rankscope.core.model.unseen_ranks import named_members
 
 _GROUP_COLUMNS = {
     "issued": "i8",
@@ -53,7 +54,8 @@ def read_groups(processes: Mapping[int, RecordedProcess], run: Run) -> dict[int,
     group_ids: dict[int, dict[int, int]] = {number: {} for number in processes}
     for (name, members, generation, description), joined in memberships.items():
         comparable_from = _comparable_from(joined) if members else None
-        group = Group(name, tuple(members), generation, description, False, comparable_from)
+        named = named_members(members, processes) if isinstance(members, range) else members
+        group = Group(name, named, generation, description, False, comparable_from)
         if comparable_from is None and any(
             member.counters["issued"] > member.counters["origin"] for member in joined
         ):

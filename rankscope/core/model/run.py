@@ -14,6 +14,7 @@ from rankscope.core.model.interning import Interner
 from rankscope.core.model.notes import Note, RawNote
 from rankscope.core.model.process import Capability, Ending, Process, Quote, ThreadState
 from rankscope.core.model.tables import Rows, Table
+from rankscope.core.model.unseen_ranks import first_unseen, named_members
 
 T = TypeVar("T")
 NoteT = TypeVar("NoteT", bound=Note)
@@ -174,7 +175,13 @@ class Run:
 
     @property
     def missing_ranks(self) -> list[int]:
-        return [number for number in range(self.world_size or 0) if number not in self.ranks]
+        """Of a huge job with few records, only the first ones."""
+        return first_unseen(range(self.world_size or 0), self.ranks)
+
+    @property
+    def world(self) -> tuple[int, ...]:
+        """The ranks that were seen, and the `missing_ranks`."""
+        return named_members(range(self.world_size or 0), self.ranks)
 
     def leave_out(self, name: str, reason: str) -> None:
         """Says that a file was given and not used."""

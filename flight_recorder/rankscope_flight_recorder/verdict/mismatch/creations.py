@@ -66,7 +66,7 @@ def _is_for_new_group(positions: Positions, wait: Wait) -> bool:
 def _groups_at(
     positions: Positions, creations: dict[int, Creations], place: int
 ) -> dict[int, Members | None]:
-    everyone = range(positions.run.world_size or 0)
+    everyone = positions.run.world
     members_of: dict[int, Members | None] = {
         number: tuple(made.joined[place].members or everyone)
         for number, made in creations.items()

@@ -73,7 +73,7 @@ class Meetings:
     def of_setup(self, began: SetupBegan) -> Meeting:
         key = (began.function, began.number, str(began.members))
         if key not in self._known:
-            members = tuple(began.members or range(self.run.world_size or 0))
+            members = tuple(began.members or self.run.world)
             seen = [rank for number in members if (rank := self._visible(number))]
             absent = frozenset(rank.number for rank in seen if not _has_begun(rank, began))
             unseen = frozenset(members) - {rank.number for rank in seen}
