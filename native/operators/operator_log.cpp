@@ -5,6 +5,7 @@
 #include "operators/module_names.h"
 #include "operators/node_numbers.h"
 #include "operators/shapes.h"
+#include "python/frame_walk.h"
 #include "python/stacks.h"
 #include "recorder/step_log.h"
 
@@ -15,6 +16,10 @@ using namespace torch_abi;
 
 // The engine opens this around each node, its hooks and the summing of its results.
 constexpr std::string_view kEngineScope = "autograd::engine::evaluate_function: ";
+
+// Without steps, operators have shapes while the ring holds them all, and then in some turns only.
+constexpr uint64_t kOperatorsInTurn = 4096;
+constexpr uint64_t kShapesEveryTurns = 17;
 
 struct Origin {
   StackId stack;
@@ -106,7 +111,33 @@ std::atomic<OperatorLog*> current_log{nullptr};
 const Library* torch = nullptr;
 NodeNumbers node_numbers;
 CallbackHandle handles[2] = {};
-std::atomic<bool> wants_shapes{true};
+std::atomic<bool> step_wants_shapes{true};
+std::atomic<bool> takes_shapes{true};
+
+bool shapes_are_due(const OperatorLog& log) {
+  if (log.recorder.step() > 0) return step_wants_shapes;
+  const uint64_t operators = log.ring.head();
+  return operators < log.ring.capacity() || operators / kOperatorsInTurn % kShapesEveryTurns == 0;
+}
+
+void follow_detail(bool on);
+
+// It takes locks and allocates, so an operator leaves it to the interpreter, as a pending call.
+int renew_callbacks(void* = nullptr) {
+  const OperatorLog* log = current_log;
+  if (log && takes_shapes != shapes_are_due(*log)) {
+    takes_shapes = !takes_shapes;
+    remove_detail_listener(&follow_detail);
+    add_detail_listener(&follow_detail);
+  }
+  return 0;
+}
+
+[[gnu::noinline]] void begin_turn(const OperatorLog& log) {
+  if (takes_shapes != shapes_are_due(log) && !interpreter_is_exiting()) {
+    Py_AddPendingCall(&renew_callbacks, nullptr);  // if its queue is full, the next turn asks again
+  }
+}
 
 Origin find_origin(OperatorLog& log, const OpenOperator* parent, FramePosition position,
                    bool in_engine) {
@@ -169,6 +200,7 @@ std::unique_ptr<ObserverContext> on_start(const RecordFunction& function) {
   open.id = log->ring.push(OperatorRecord{now(), 0, number, origin, this_thread(), name_id,
                                           log->recorder.step(), kind, 0, shapes});
   log->ring.prefetch(open.id + 2);
+  if (open.id % kOperatorsInTurn == 0) begin_turn(*log);
   return nullptr;
 }
 
@@ -192,7 +224,7 @@ void set_callback(bool on) {
   if (on && !handle) {
     RecordFunctionCallback callback{&on_start<kScope>, &on_end};
     callback.scopes[static_cast<int>(kScope)] = true;
-    callback.needs_inputs = kScope == Scope::kOperator && wants_shapes && knows_tensor_fields();
+    callback.needs_inputs = kScope == Scope::kOperator && takes_shapes && knows_tensor_fields();
     handle = torch->add_global_callback(callback);
   } else if (!on && handle) {
     torch->remove_callback(std::exchange(handle, 0));
@@ -218,6 +250,8 @@ void start_operators() {
   OperatorLog*& log = logs[recorder];
   if (!log) log = new OperatorLog(*recorder);
   current_log = log;
+  step_wants_shapes = true;
+  takes_shapes = shapes_are_due(*log);
   add_detail_listener(&follow_detail);
 }
 
@@ -228,9 +262,8 @@ void stop_operators() {
 }
 
 void record_shapes(bool on) {
-  if (wants_shapes.exchange(on) == on || !current_log) return;
-  remove_detail_listener(&follow_detail);
-  add_detail_listener(&follow_detail);
+  step_wants_shapes = on;
+  renew_callbacks();
 }
 
 uint32_t stack_of_node(int64_t sequence) {

@@ -14,6 +14,7 @@ void stop_operators();
 void mute_operators_on_this_thread(bool muted);
 
 // To show an operator's arguments, torch copies them, which doubles what recording costs.
+// This holds for the step that now begins. A job without steps gets shapes in turns.
 void record_shapes(bool on);
 
 // The stack that made an autograd node on this thread, in a recent detailed step. 0 if unknown.

@@ -1,6 +1,7 @@
 """One process records several small jobs, each into a folder of its own."""
 
 import json
+import sys
 from collections import Counter
 
 import numpy as np
@@ -13,7 +14,7 @@ from rankscope.core.model.tables import SpanKind
 from rankscope_profiler.notes import Recompile
 
 JOB = """
-import collections, ctypes, json, os, signal, threading
+import collections, ctypes, json, os, signal, threading, traceback
 import torch, rankscope
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -136,6 +137,23 @@ with rankscope.profile("some_shapes", detail="always") as recording:
     for _ in range(10):
         x.neg()
         recording.step()
+
+with rankscope.profile("no_steps", detail="always"):
+    plain = torch.ones(2)
+    for _ in range(270_000):
+        plain.neg_()
+
+def frames_of_failed_backward():
+    loss = torch.ones(2, requires_grad=True).sum()
+    loss.register_hook(lambda _: 1 / 0)
+    try:
+        loss.backward()
+    except ZeroDivisionError as error:
+        return [frame.name for frame in traceback.extract_tb(error.__traceback__)]
+
+facts["tracebacks"] = [frames_of_failed_backward()]
+with rankscope.profile("failed_backward"):
+    facts["tracebacks"].append(frames_of_failed_backward())
 
 class Interrupting(dict):
     def items(self):
@@ -284,6 +302,17 @@ def test_operators_have_the_shapes_of_their_tensors_until_too_many_differ(job):
 def test_always_takes_shapes_in_some_steps_only(job):
     _, rows = recorded(job, "some_shapes")
     assert (len(rows), rows["step"][rows["shapes"] != 0].tolist()) == (10, [0, 1, 8])
+
+
+def test_a_long_job_without_steps_takes_shapes_for_a_small_share_of_its_operators(job):
+    _, rows = recorded(job, "no_steps")
+    assert 0.03 < np.mean(rows["shapes"] != 0) < 0.1
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="a bare raise restores the wrapper's frame")
+def test_a_failed_backward_has_the_traceback_that_it_has_unrecorded(job):
+    unrecorded, while_recorded = json.loads(job.stdout)["tracebacks"]
+    assert "backward" in unrecorded and while_recorded == unrecorded
 
 
 def test_ctrl_c_while_a_module_is_being_named_reaches_the_job(job):

@@ -1,6 +1,7 @@
 from typing import Any
 
 from rankscope.core.capture.module_paths import ModulePaths
+from rankscope.core.capture.settings import Settings
 from rankscope.core.capture.source import Source
 
 _SHAPES_EVERY = 7
@@ -26,10 +27,15 @@ class Operators(Source):
         operators.find_tensor_fields(tensor._cdata)
         self.on_stop(operators.stop)
         self._record_shapes = operators.record_shapes
-        self._record_shapes(True)
-        if self.session.settings.detail == "always":
-            self.subscribe(self.session.step_finished, self._choose_shapes)
+        self._chooses_shapes = False
+        self._follow_settings(self.session.settings)
+        self.subscribe(self.session.settings_applied, self._follow_settings)
         operators.start()
+
+    def _follow_settings(self, settings: Settings) -> None:
+        if settings.detail == "always" and not self._chooses_shapes:
+            self._chooses_shapes = True
+            self.subscribe(self.session.step_finished, self._choose_shapes)
 
     def _choose_shapes(self, step: int) -> None:
         is_always = self.session.settings.detail == "always"

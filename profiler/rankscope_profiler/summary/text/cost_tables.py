@@ -40,7 +40,9 @@ def _host_tables(page: Page, rank: RankSummary, whose: str, sampled: str, top: i
         _costs(page, f"Top operators{whose}", sampled, rank.operators[:top], has_calls=True)
     if rank.shapes:
         shapes = [replace(cost, name=compact_shapes(cost.name)) for cost in rank.shapes[:top]]
-        _costs(page, f"Top operators{whose} by shape", "", shapes, has_calls=True, has_total=False)
+        remark = "of the calls with known shapes" if shapes[0].step_ns is None else ""
+        title = f"Top operators{whose} by shape"
+        _costs(page, title, remark, shapes, has_calls=True, has_total=False)
     of_operators = "their operators, backward included"
     if rank.modules:
         _costs(page, f"Top modules{whose}", of_operators, _telling_modules(rank.modules)[:top])
