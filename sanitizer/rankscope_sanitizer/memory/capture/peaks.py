@@ -107,7 +107,7 @@ class PeakMemory(Source):
         if self._devices.latest and self._reading_pace.is_due(self._steps):
             self._measure_next_step()
             self._reading_pace.taken(self._steps)
-        elif self._was_sampled or self._is_detailed():
+        elif self._was_sampled or (self._devices.latest and self._is_detailed()):
             self._measure_next_step()
 
     def _at_sample(self, turn: int) -> None:
