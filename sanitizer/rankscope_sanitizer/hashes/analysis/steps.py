@@ -169,16 +169,16 @@ def value_evidence(pair: RankPair, step: int) -> Iterator[str]:
 
 def _first_module(pair: RankPair, step: int, stage: Stage) -> str:
     """A backward pass begins at the model's end, and spoils the gradients from there on."""
-    column = {"before": "before", "optimizer": "after"}.get(
-        stage.column if stage.column == "before" else stage.line, "gradient_hash"
-    )
-    second = {parameter.name: parameter for parameter in pair.histories[1].parameters()}
+    column = "after" if stage.line == "optimizer" else "gradient_hash"
+    if stage.column == "before":
+        column = "before"
+    second = {
+        parameter.name: parameter.row_at(step - pair.offset)
+        for parameter in pair.histories[1].parameters()
+    }
     modules = []
     for parameter in pair.histories[0].parameters():
-        other = (
-            second[parameter.name].row_at(step - pair.offset) if parameter.name in second else None
-        )
-        row = parameter.row_at(step)
+        row, other = parameter.row_at(step), second.get(parameter.name)
         if row is not None and other is not None and row[column] != other[column]:
             modules.append(parameter.module)
     if not modules:

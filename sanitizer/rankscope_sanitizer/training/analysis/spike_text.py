@@ -11,7 +11,7 @@ from rankscope.core.model.run import Run
 from rankscope.core.model.tables import Rows
 from rankscope.core.quoting import quote_stack
 from rankscope.core.text import capitalized, columns, name_ranks
-from rankscope_sanitizer.training.analysis.history import History
+from rankscope_sanitizer.training.analysis.history import History, Parameter
 from rankscope_sanitizer.training.analysis.spikes import Seen, Spike, find_spikes, rate_rose
 
 _LABELS = {"loss": "loss", "local_gradient": "own gradient norm", "gradient": "gradient norm"}
@@ -99,42 +99,36 @@ def _evidence(spike: Spike, seen: Seen, column: str) -> Iterator[str]:
 
 def _first_module(history: History, step: int, is_in_forward: bool) -> str:
     """A jump in the forward pass enters at the input, and one in the backward pass at the end."""
-    squares: dict[str, dict[str, Rows]] = {
-        "weight": collections.defaultdict(lambda: np.zeros(2)),
-        "gradient": collections.defaultdict(lambda: np.zeros(2)),
-    }
-    for parameter in history.parameters():
-        now, earlier = parameter.row_at(step), parameter.rows[parameter.rows["step"] < step][-8:]
-        if now is None or len(earlier) < 2:
-            continue
-        squares["weight"][parameter.module] += np.square(
-            [
-                float(earlier["weight"][0]),
-                float(
-                    earlier["weight"][-1]
-                    if now["before"] == earlier["after"][-1]
-                    else now["weight"]
-                ),
-            ]
-        )
-        if now["gradient"] != -1 and (earlier["gradient"] >= 0).all():
-            squares["gradient"][parameter.module] += np.square(
-                [float(np.median(earlier["gradient"])), float(now["gradient"])]
-            )
-    for name, of_modules in squares.items():
-        ratios = {
-            module: math.sqrt(now / usual)
-            for module, (usual, now) in of_modules.items()
-            if usual > 0 and math.isfinite(now)
-        }
+    parameters = history.parameters()
+    for column in ("weight", "gradient"):
+        ratios = _ratios_by_module(parameters, step, column)
         least = max(3.0, math.sqrt(max(ratios.values(), default=0)))
         if jumped := [module for module, ratio in ratios.items() if ratio >= least]:
-            module = jumped[0] if is_in_forward or name == "weight" else jumped[-1]
+            module = jumped[0] if is_in_forward or column == "weight" else jumped[-1]
             return (
                 f"The first module to show it is {module}, with {ratios[module]:.3g} times"
-                f" its usual {name} norm."
+                f" its usual {column} norm."
             )
     return ""
+
+
+def _ratios_by_module(parameters: list[Parameter], step: int, column: str) -> dict[str, float]:
+    """The norm with which the step worked, over that of the steps before."""
+    squares: dict[str, Rows] = collections.defaultdict(lambda: np.zeros(2))
+    for parameter in parameters:
+        now, earlier = parameter.row_at(step), parameter.rows[parameter.rows["step"] < step][-5:]
+        if now is None or len(earlier) < 2 or min(now[column], earlier[column].min()) < 0:
+            continue
+        # A weight's norm is taken after the update, which is the spike's effect and not its cause.
+        if column == "weight" and now["before"] == earlier["after"][-1]:
+            now = earlier[-1]
+        norms = [float(np.median(earlier[column])), float(now[column])]
+        squares[parameter.module] += np.square(norms)
+    return {
+        module: math.sqrt(square / usual)
+        for module, (usual, square) in squares.items()
+        if usual > 0 and math.isfinite(square)
+    }
 
 
 def _outcome(seen: Seen, column: str) -> str:
