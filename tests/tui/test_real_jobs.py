@@ -16,7 +16,7 @@ PROOFS = [
 
 @pytest.mark.parametrize(
     ("kind", "view", "proof"),
-    scaled(PROOFS[:2], PROOFS),
+    scaled(PROOFS[:1], PROOFS),
     ids=lambda value: value if value.isalpha() else "",
 )
 async def test_two_keys_lead_to_the_line(tmp_path, kind, view, proof):
@@ -44,6 +44,14 @@ async def test_a_flight_recorder_dump_shows_who_never_issued_the_call():
         await user.press("2", "enter")
         assert "87749" in user.cursor_line and "○ all_gather" in user.cursor_line
         assert "finished, not in the input" in user.cursor_line
+
+
+async def test_a_log_of_two_runs_switches_to_the_one_that_failed():
+    async with opened(shared("data/logs/appended_runs_deepspeed_then_finished.log")) as user:
+        assert "Attempt 2 of 2" in user.text and "! CRASH in attempt 1" in user.cursor_line
+        await user.press("A", "up", "enter")
+        await user.wait_for("Attempt 1 of 2")
+        assert user.cursor_line.startswith("▶ ✗")
 
 
 async def test_a_memory_snapshot_leads_to_the_lines_that_hold_its_peak():

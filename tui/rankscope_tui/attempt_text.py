@@ -7,7 +7,11 @@ from rankscope_tui.looks import ACCENT, SEVERITIES, WARNING, plain
 from rankscope_tui.reading import Reading
 
 
-def heading(finding: Finding) -> Text:
+def finding_line(finding: Finding) -> Text:
+    return Text.assemble(_heading(finding), "  ", plain(finding.summary))
+
+
+def _heading(finding: Finding) -> Text:
     """Reports call another attempt a gap, since it was not read."""
     attempt, failure = finding._focus.attempt, finding._focus.failure
     if attempt and failure:
@@ -20,7 +24,7 @@ def heading(finding: Finding) -> Text:
 
 def attempt_labels(reading: Reading) -> list[Text]:
     """The oldest first."""
-    labels = {finding._focus.attempt: plain(finding.summary) for finding in reading.findings}
-    labels[reading.attempt] = Text(f"Attempt {reading.attempt}, in view", "bold")
+    labels = {finding._focus.attempt: finding_line(finding) for finding in reading.findings}
+    labels[reading.attempt] = Text(f"  Attempt {reading.attempt}, in view", "bold")
     numbers = range(1, reading.attempts + 1)
-    return [labels.get(number) or Text(f"Attempt {number}") for number in numbers]
+    return [labels.get(number) or Text(f"  Attempt {number}") for number in numbers]

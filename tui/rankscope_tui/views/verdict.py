@@ -13,7 +13,7 @@ from rankscope.core.model.run import Run
 from rankscope.core.text import counted, name_ranks
 from rankscope_sanitizer.memory.states import DeviceSnapshot
 from rankscope_tui import code
-from rankscope_tui.attempt_text import heading
+from rankscope_tui.attempt_text import finding_line
 from rankscope_tui.looks import GOOD, MUTED, ROLES, SEVERITIES, WARNING, fit, joined, plain, rule
 from rankscope_tui.models.pulse import Pulse, pulse
 from rankscope_tui.pulse_text import pulse_lines
@@ -179,8 +179,7 @@ class VerdictView(View[Pulse]):
         return joined(*parts)
 
     def _draw_finding(self, index: int, width: int) -> Text:
-        finding = self.reading.findings[index]
-        return fit(Text.assemble(heading(finding), "  ", plain(finding.summary)), width)
+        return fit(finding_line(self.reading.findings[index]), width)
 
 
 def proving_view(run: Run, finding: Finding) -> str | None:
