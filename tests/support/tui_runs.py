@@ -26,6 +26,7 @@ MS = 10**6
 STEP = 100 * MS
 BEGAN = 1_700_000_000 * 10**9
 THREAD = 7
+HAS_LOSS = 1
 
 SOURCE = """\
 import torch.distributed as dist
@@ -245,8 +246,8 @@ class Training(Job):
         phases["step"], phases["kind"] = (20, 30), (Phase.EVALUATION, Phase.CHECKPOINT)
         phases["start"], phases["end"] = began[[20, 30]] + MS, began[[20, 30]] + 40 * MS
         rank.provide("phases", phases)
-        recorded = values._STEPS.rows(self.steps)
-        recorded["step"], recorded["flags"], recorded["scale"] = index, values._HAS_LOSS, -1
+        recorded = values.STEP_VALUES.rows(self.steps)
+        recorded["step"], recorded["flags"], recorded["scale"] = index, HAS_LOSS, -1
         recorded["loss"] = 9 / (3 + index) + 2 * (index == 52) * (rank.number == 1)
         recorded["gradient"], recorded["weight"], recorded["rate"] = 1 + index % 3, 40, 0.001
         recorded["update"] = -1

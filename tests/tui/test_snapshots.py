@@ -55,6 +55,7 @@ async def test_every_screen(tmp_path, size, name):
         for screen, keys in tour.items():
             await user.press(*keys)
             text = re.sub(r"─ [/…].*train\.py:(\d+) .*", r"─ FOLDER/train.py:\1", user.text)
+            text = re.sub(r"Checked: .*", "Checked: SUBJECTS", text)
             seen[SNAPSHOTS / f"{screen}_{size[0]}x{size[1]}.txt"] = text
     for path, text in seen.items():
         if os.environ.get("UPDATE_SNAPSHOTS"):
