@@ -1,14 +1,11 @@
 """A hanging job that was started by its own launcher: with `profile` in it, and from outside."""
 
 import contextlib
-import subprocess
-import sys
 
 import psutil
 import pytest
 from support.command_line import rankscope_cli
-from support.jobs import job_environment, write_script
-from support.live_jobs import watchers_of
+from support.live_jobs import live_job, watchers_of
 
 JOB = """
 import os, signal, torch, torch.distributed as dist, rankscope
@@ -30,10 +27,7 @@ CULPRIT = "job.py:10 in main"
 @pytest.fixture(scope="module")
 def hanging(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hanging")
-    command = [sys.executable, write_script(folder, JOB)]
-    with subprocess.Popen(
-        command, cwd=folder, env=job_environment(), stderr=subprocess.PIPE, text=True
-    ) as job:
+    with live_job(folder, JOB) as job:
         verdict = next(line for line in job.stderr if CULPRIT in line)
         yield job, folder, verdict
         for process in psutil.Process(job.pid).children(recursive=True):
