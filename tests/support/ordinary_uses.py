@@ -121,6 +121,19 @@ def join():
 
 TORCH = {
     "training": "print(train())",
+    "a caught error in a cycle": """
+def raise_own():
+    error = KeyError()
+    gc.collect(0)  # so that a full collection clears the traceback before the error
+    raise error
+train()
+gc.collect()
+try:
+    raise_own()
+except KeyError:
+    pass
+gc.collect()
+""",
     "an operator's error": "model(torch.ones(3))",
     "an optimizer's error": "optimizer.step(fail)",
     "pickling a model": (
