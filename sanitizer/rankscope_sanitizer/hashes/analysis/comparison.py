@@ -126,7 +126,7 @@ def _extent(by_rank: dict[int, History]) -> str:
 
 
 def _gaps(first: Run, second: Run, compared: set[int], offset: int) -> Iterator[str]:
-    if left_out := set(range(max(first.world_size or 0, second.world_size or 0))) - compared:
+    if left_out := {*first.world, *second.world} - compared:
         yield f"{name_ranks(left_out)}: not compared, since one run has no values of them"
     if offset:
         whole, resumed = ("first", "second") if offset > 0 else ("second", "first")
