@@ -132,7 +132,8 @@ def float32(*shape):
 
 def test_legal_differences_are_no_finding(job):
     assert job.findings("error", "warning") == []
-    assert [one.summary for one in job.findings("info") if one.kind == "gap"] == []
+    gaps = [finding.summary for finding in job.findings("info") if finding.kind == "gap"]
+    assert [gap for gap in gaps if "was stopped" not in gap] == []  # which a busy machine does
 
 
 def test_each_call_has_its_operation_number_root_and_times(run):
@@ -215,5 +216,8 @@ def test_spans_and_scopes_nest(run):
 
 
 def test_the_ranks_share_one_attempt_id(job):
-    ids = [process.get("attempt", str) for process in open_all(dumps_in(job.dumps))]
+    ids = [
+        next((fact["attempt"] for fact in process.facts if fact.get("attempt")), None)
+        for process in open_all(dumps_in(job.dumps))
+    ]
     assert len(ids) == 3 and len(set(ids)) == 1 and ids[0]

@@ -39,13 +39,13 @@ def test_it_runs_once_and_a_failure_leaves_the_python_sources(tmp_path):
 def test_a_self_test_that_hangs_delays_one_rank_and_a_later_job_tries_again(tmp_path, monkeypatch):
     runs = []
 
-    def hang_once(module):
+    def hang_once(module, **variables):
         runs.append(module)
         if len(runs) == 1:
             raise subprocess.TimeoutExpired(module, 120)
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(self_tests, "_run", hang_once)
+    monkeypatch.setattr(self_tests, "run_self_test", hang_once)
     for _ in range(8):
         assert "took over" in self_tests.cached_self_test("module", "installation")
     monkeypatch.setattr(self_tests, "_FAILURE_KEPT_S", 0)
