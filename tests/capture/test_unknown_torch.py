@@ -39,13 +39,14 @@ def test_it_runs_once_and_a_failure_leaves_the_python_sources(tmp_path):
 def test_a_self_test_that_hangs_delays_one_rank_and_a_later_job_tries_again(tmp_path, monkeypatch):
     runs = []
 
-    def hang_once(module, **variables):
-        runs.append(module)
+    def hang_once(command, timeout, **options):
+        runs.append(command)
         if len(runs) == 1:
-            raise subprocess.TimeoutExpired(module, 120)
+            raise subprocess.TimeoutExpired(command, timeout)
+        return subprocess.CompletedProcess(command, 0)
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(self_tests, "run_self_test", hang_once)
+    monkeypatch.setattr(subprocess, "run", hang_once)
     for _ in range(8):
         assert "took over" in self_tests.cached_self_test("module", "installation")
     monkeypatch.setattr(self_tests, "_FAILURE_KEPT_S", 0)

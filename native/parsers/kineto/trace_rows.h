@@ -1,4 +1,5 @@
-// Turns events into rows of numbers. rankscope_profiler/readers/kineto/parsing.py mirrors the layouts.
+// Turns events into rows of numbers.
+// rankscope_profiler/readers/kineto/parsing.py mirrors the layouts.
 #pragma once
 
 #include <cstdint>
