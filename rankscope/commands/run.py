@@ -19,6 +19,7 @@ from rankscope.core.errors import UsageError
 from rankscope.launch.job import die_of
 from rankscope.launch.supervisor import Policy, supervise
 from rankscope.sessions import check_names, sanitizer_names
+from rankscope.watch.monitoring.options import Monitoring
 
 _ON = ("1", "true", "yes", "on")
 _OFF = ("", "0", "false", "no", "off")
@@ -56,6 +57,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a shell command to run at a hang, with the verdict's path in RANKSCOPE_VERDICT",
     )
     add(
+        "--on-finding",
+        metavar="COMMAND",
+        help="a shell command to run for each error and warning, with the path of its JSON in "
+        "RANKSCOPE_FINDING",
+    )
+    add("--metrics", metavar="FILE", help="keep this host's figures in a Prometheus text file")
+    add(
         "--keep",
         metavar="N",
         help="keep only the newest N attempts in the folder; other jobs' failures always stay",
@@ -73,11 +81,15 @@ def execute(arguments: argparse.Namespace) -> int:
         given["traces_kernels"] = True
     settings = dataclasses.replace(Settings.from_environment(), **given)
     check_names(settings)
+    monitoring = Monitoring.from_environment()
     policy = Policy(
         abort_on_hang=arguments.abort_on_hang or _is_on("RANKSCOPE_ABORT_ON_HANG"),
         on_hang=arguments.on_hang or os.environ.get("RANKSCOPE_ON_HANG"),
         keep=_count("--keep", arguments.keep)
         or _count("RANKSCOPE_KEEP", os.environ.get("RANKSCOPE_KEEP") or None),
+        monitoring=Monitoring(
+            arguments.on_finding or monitoring.on_finding, arguments.metrics or monitoring.metrics
+        ),
     )
     status = supervise(command, settings, policy)
     if status < 0:

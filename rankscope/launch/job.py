@@ -7,7 +7,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -17,6 +17,7 @@ from rankscope.core.capture import identity
 from rankscope.core.capture.settings import Settings
 from rankscope.core.errors import UsageError
 from rankscope.launch.signals import Signals
+from rankscope.watch.monitoring.options import Monitoring
 
 _POLL_S = 0.1
 _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 4, 36
@@ -25,16 +26,14 @@ _GRACE_S = 5
 
 
 class Job:
-    def __init__(self, command: Sequence[str], settings: Settings, run_id: str) -> None:
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         self._unclaimed: set[psutil.Process] = set()
         # Ranks whose launcher dies then become our children, so `abort` still finds them.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self.signals = Signals()  # first, so that none can end us and leave the job behind
         try:
             # It keeps our process group and descriptors, which a terminal and MPI need.
-            self._child = subprocess.Popen(
-                command, env=recording_environment(command, settings, run_id), close_fds=False
-            )
+            self._child = subprocess.Popen(command, env=environment, close_fds=False)
         except OSError as error:
             self.signals.close()
             raise UsageError(f"cannot run {command[0]}: {error.strerror}") from error
@@ -48,10 +47,10 @@ class Job:
             except subprocess.TimeoutExpired:
                 self._reap_orphans()
 
-    def abort(self) -> None:
+    def abort(self, spared_sessions: Container[int]) -> None:
         """Ends every process that the command started."""
         for stop in (psutil.Process.terminate, psutil.Process.kill, psutil.Process.kill):
-            family = psutil.Process().children(recursive=True)
+            family = _descendants_outside(spared_sessions)
             for member in family:
                 with contextlib.suppress(psutil.Error):
                     stop(member)
@@ -73,12 +72,22 @@ class Job:
         self._unclaimed = ended
 
 
+def _descendants_outside(sessions: Container[int]) -> list[psutil.Process]:
+    descendants = []
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(ProcessLookupError):
+            if os.getsid(process.pid) not in sessions:
+                descendants.append(process)
+    return descendants
+
+
 def recording_environment(
-    command: Sequence[str], settings: Settings, run_id: str
+    command: Sequence[str], settings: Settings, run_id: str, monitoring: Monitoring | None = None
 ) -> dict[str, str]:
     startup = str(Path(rankscope.__file__).with_name("startup"))
     variables = {name: value for name, value in os.environ.items() if name.startswith("RANKSCOPE_")}
     variables |= settings.as_environment()
+    variables |= (monitoring or Monitoring()).as_environment()
     variables |= {identity.RUN_ID: run_id, identity.COMMAND: command_id(command)}
     # startup/sitecustomize.py unpacks them. Hexadecimal survives any launcher's quoting.
     packed = b"\0".join(os.fsencode(f"{name}={value}") for name, value in variables.items())

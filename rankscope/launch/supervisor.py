@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TextIO
 
@@ -23,11 +23,12 @@ from rankscope.core.model.process import Fate
 from rankscope.core.model.run import Run
 from rankscope.core.scratch import remove_scratch
 from rankscope.core.text import counted
-from rankscope.launch.job import Job, command_id, require_linux
+from rankscope.launch.job import Job, command_id, recording_environment, require_linux
 from rankscope.verdict import find_all
 from rankscope.watch import housekeeping, recovery
 from rankscope.watch.announcer import Announcer
 from rankscope.watch.host_lock import remove_host_lock, take_host_lock
+from rankscope.watch.monitoring.options import Monitoring
 from rankscope.watch.watcher import POLL_S, Watcher
 
 ABORTED = 124
@@ -41,6 +42,7 @@ class Policy:
     abort_on_hang: bool = False
     on_hang: str | None = None
     keep: int | None = None
+    monitoring: Monitoring = field(default_factory=Monitoring)
     stream: TextIO | None = None
     """Where verdicts go, if not to stderr: stdout is the job's."""
 
@@ -56,15 +58,20 @@ def supervise(command: Sequence[str], settings: Settings, policy: Policy) -> int
         except OSError as error:
             cause = error.strerror or error
             raise UsageError(f"{settings.output}: cannot write dumps there: {cause}") from error
+        if policy.monitoring.metrics:
+            _check_metrics_file(Path(policy.monitoring.metrics))
         # It tells the ranks on this host that they need start no watcher.
         with contextlib.suppress(OSError):
             if lock := take_host_lock(place.real_output, run_id):
                 undo.enter_context(lock)
                 undo.callback(remove_host_lock, lock.name)
-        job = Job(command, dataclasses.replace(settings, output=str(output)), run_id)
+        settings = dataclasses.replace(settings, output=str(output))
+        job = Job(command, recording_environment(command, settings, run_id, policy.monitoring))
         undo.callback(job.signals.close)
         announcer = Announcer(place.real_output, policy.on_hang, policy.stream)
-        watcher = Watcher(place.real_output, run_id, place.folder, announcer)
+        watcher = Watcher(
+            place.real_output, run_id, place.folder, announcer, monitoring=policy.monitoring
+        )
         watching = _Watching(watcher, job, policy, (run_id, command_id(command)))
         recovering = threading.Thread(target=_recover, args=(place, announcer), daemon=True)
         undo.callback(remove_scratch)  # of a thread that we do not wait for
@@ -118,6 +125,7 @@ class _Watching(threading.Thread):
             self._conclude(self._watcher)
         except Exception as error:
             self._announcer.say(f"there is no verdict, because of {error!r}")
+        self._watcher.monitor.close()
 
     def _watch(self, watcher: Watcher) -> None:
         while not self.job_ended.wait(POLL_S):
@@ -130,7 +138,7 @@ class _Watching(threading.Thread):
                 try:
                     watcher.announce_abort()
                 finally:
-                    self._job.abort()
+                    self._job.abort(watcher.monitor.command_sessions)
                 return
 
     def _conclude(self, watcher: Watcher) -> None:
@@ -143,7 +151,7 @@ class _Watching(threading.Thread):
             )
             return
         if leads or (main_attempt(attempts).world_size or 1) <= _LARGEST_JOB_THAT_ALL_HOSTS_READ:
-            self._give_verdict(watcher)
+            self._give_verdict(watcher, leads=leads)
         else:
             self._announcer.say(
                 f"for the verdict, see the first host or: rankscope analyze {self._output}"
@@ -156,7 +164,7 @@ class _Watching(threading.Thread):
         if self._policy.keep and leads:
             housekeeping.keep_newest(self._output, self._policy.keep, *self._ids)
 
-    def _give_verdict(self, watcher: Watcher) -> None:
+    def _give_verdict(self, watcher: Watcher, *, leads: bool) -> None:
         deadline = time.monotonic() + _OTHER_HOSTS_FINISH_S
         while True:
             run = watcher.files.reading(self._outcome)
@@ -166,7 +174,11 @@ class _Watching(threading.Thread):
                 break
             time.sleep(1)
             watcher.local.poll()
-        self._announcer.at_the_end(run, find_all(run), after_abort=self.aborted)
+        findings = find_all(run)
+        self._announcer.at_the_end(run, findings, after_abort=self.aborted)
+        # The leader's host may have died too recently for another to have taken over.
+        if leads or next(iter(run)).ending.fate in (Fate.RUNNING, Fate.UNKNOWN):
+            watcher.monitor.tell(findings)
 
     def _outcome(self) -> Run:
         attempts = jobs_among(self._watcher.files.own_attempts(other_hosts=True))
@@ -176,6 +188,20 @@ class _Watching(threading.Thread):
             if attempt is not outcome:
                 run.facts.add(OtherAttempt(None, attempt))
         return run
+
+
+def _check_metrics_file(path: Path) -> None:
+    def check() -> None:
+        if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
+            raise UsageError(f"{path}: cannot write metrics there: it is not a regular file")
+        _try_writing(path.parent)
+
+    try:
+        unless_stalled(path.parent, check)
+    except Stalled:
+        return  # the job matters more than its figures
+    except OSError as error:
+        raise UsageError(f"{path}: cannot write metrics there: {error.strerror}") from error
 
 
 def _try_writing(folder: Path) -> None:

@@ -15,13 +15,16 @@ from rankscope.core.scratch import removing_scratch_on_signals
 from rankscope.verdict import find_all, has_error
 from rankscope.watch.announcer import Announcer
 from rankscope.watch.host_lock import remove_host_lock, take_host_lock
+from rankscope.watch.monitoring.options import Monitoring
 from rankscope.watch.watcher import POLL_S, Watcher
 
 _STAYS_FOR_S = 30  # after the last rank has left `profile`, which it may enter again
 
 
 def watch(output: Path, run_id: str | None, folder: Path, lock: str) -> None:
-    watcher = Watcher(output, run_id, folder, Announcer(output))
+    watcher = Watcher(
+        output, run_id, folder, Announcer(output), monitoring=Monitoring.from_environment()
+    )
     needed_at = time.monotonic()
     while time.monotonic() - needed_at < _STAYS_FOR_S:
         watcher.look()
@@ -39,8 +42,13 @@ def watch(output: Path, run_id: str | None, folder: Path, lock: str) -> None:
             shrink_when_ended(rank.path)
     if leads and not watcher.local.living:
         with contextlib.suppress(OSError, InputError):  # the job may be deleting the folder
-            if verdict := watcher.files.reading(lambda: _verdict_on_failure(watcher)):
-                watcher.announcer.at_the_end(*verdict)
+            if verdict := watcher.files.reading(lambda: _last_verdict(watcher)):
+                run, findings = verdict
+                watcher.monitor.tell(findings)
+                # A lone process's traceback speaks for itself, and a healthy job needs no word.
+                if run.world_size != 1 and has_error(findings):
+                    watcher.announcer.at_the_end(run, findings)
+    watcher.monitor.close()
 
 
 def shrink_when_ended(dump: Path) -> None:
@@ -54,14 +62,12 @@ def shrink_when_ended(dump: Path) -> None:
             )
 
 
-def _verdict_on_failure(watcher: Watcher) -> tuple[Run, list[Finding]] | None:
-    """A lone process's traceback speaks for itself, and a healthy job needs no word from us."""
+def _last_verdict(watcher: Watcher) -> tuple[Run, list[Finding]] | None:
     attempts = watcher.files.own_attempts(other_hosts=True)
     if not attempts:
         return None
     run = run_of(main_attempt(attempts))
-    findings = [] if run.world_size == 1 else find_all(run)
-    return (run, findings) if has_error(findings) else None
+    return (run, find_all(run)) if run.world_size != 1 or watcher.monitor.is_on else None
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from rankscope.core.capture.identity import RUN_ID
 from rankscope.core.capture.self_tests import IN_SELF_TEST
 from rankscope.core.capture.source import Source, Unavailable
 from rankscope.watch.host_lock import take_host_lock
+from rankscope.watch.monitoring.options import Monitoring
 
 
 class HostWatcher(Source):
@@ -31,6 +32,7 @@ class HostWatcher(Source):
             if not sys.executable or getattr(sys, "frozen", False):  # it would start the job anew
                 raise Unavailable("this program has no Python to run it", "Use `rankscope run`.")
             watcher = [sys.executable, "-m", "rankscope.watch.detached", str(place.real_output)]
+            monitoring = Monitoring.from_environment().as_environment()
             # Through a shell that exits at once, so that it is no child of the rank: launchers
             # kill those, and a job's own `os.wait` must not find it. It inherits the lock.
             subprocess.run(
@@ -39,7 +41,7 @@ class HostWatcher(Source):
                 stdout=subprocess.DEVNULL,
                 cwd="/",
                 # Without a run's id it is not recorded, as a second rank of this number.
-                env={**os.environ, RUN_ID: "", "OPENBLAS_NUM_THREADS": "1"},
+                env={**os.environ, **monitoring, RUN_ID: "", "OPENBLAS_NUM_THREADS": "1"},
                 pass_fds=[lock.fileno()],
                 start_new_session=True,
                 check=True,

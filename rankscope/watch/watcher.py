@@ -23,6 +23,8 @@ from rankscope.watch.hangs import Hopes, longest_wait_ns
 from rankscope.watch.idle_ranks import IdleRanks
 from rankscope.watch.lease import Lease
 from rankscope.watch.local_ranks import IDLE_AFTER_S, LocalRank, LocalRanks
+from rankscope.watch.monitoring.monitor import Monitor
+from rankscope.watch.monitoring.options import Monitoring
 from rankscope.watch.request_relay import RequestRelay
 from rankscope_flight_recorder.verdict import failures
 from rankscope_flight_recorder.verdict.standing.positions import hang_after_ns
@@ -49,11 +51,13 @@ class Watcher:
         folder: Path,
         announcer: Announcer,
         clock: Clock = REAL_CLOCK,
+        monitoring: Monitoring | None = None,
     ) -> None:
         self._clock = clock
         self.local = LocalRanks(output, run_id, folder, clock)
         self.files = AttemptFiles(self.local)
         self.announcer = announcer
+        self.monitor = Monitor(monitoring or Monitoring(), self.local, announcer, clock)
         self.lease: Lease | None = None
         self._idle = IdleRanks(self.files, announcer)
         self._hopes = Hopes(self._say_once)
@@ -78,6 +82,7 @@ class Watcher:
 
     def finish(self) -> bool:
         """Brings the dumps home. Returns whether the last verdict is this watcher's to give."""
+        self.monitor.stop_surveys()
         self.local.poll(at_once=True)
         if left := [rank for rank in self.local.all if rank.is_mirrored and not rank.alive]:
             cause = getattr(self.local.mirror_problem, "strerror", "they are damaged")
@@ -94,6 +99,7 @@ class Watcher:
     def _look(self) -> bool:
         has_trouble = bool(self.lease and self.lease.news.get("trouble"))
         self.local.poll(trouble=has_trouble or self._relay.is_answer_awaited)
+        self.monitor.poll()
         if problem := self.local.mirror_problem:
             self._say_once(
                 problem.errno, f"cannot write to {self.local.output} for now: {problem.strerror}"
@@ -116,6 +122,7 @@ class Watcher:
         self._idle.look(ranks)
         self._relay.poll()
         if lease.is_ours:
+            self.monitor.survey(self._read_run)
             return self._is_due(ranks) and self._analyze(lease)
         if self.local.run_id not in lease.news.get("runs", ()):
             return False
@@ -186,6 +193,10 @@ class Watcher:
             return True
         return hangs and bool(findings) and not self._hopes.remain(run, self.local.living)
 
+    def _read_run(self) -> Run | None:
+        attempts = self.files.own_attempts(other_hosts=True)
+        return run_of(attempts[-1]) if attempts else None
+
     def _examine(self) -> _Examined | None:
         """It changes nothing, since it is left behind if the output folder stalls."""
         cpu = time.thread_time()
@@ -204,6 +215,8 @@ class Watcher:
         return _Examined(run, findings, longest, time.thread_time() - cpu, list(attempts[-1].runs))
 
     def _tell(self, run: Run, findings: list[Finding], lease: Lease, *, hangs: bool) -> None:
+        # A rank that has yet to arrive may still tell which of the suspects is at fault.
+        self.monitor.tell([finding for finding in findings if hangs or finding.culprits])
         path = None
         if self.announcer.is_new(findings):
             path = self.announcer.during_the_run(run, findings)

@@ -20,7 +20,7 @@ ARGUMENTS = {
     "kernels": "DIR --steps --ranks --wait",
     "pack": "PATH -o --output",
     "run": "-o --output --detail --sanitize --disable --hang-after --abort-on-hang --on-hang "
-    "--keep -- COMMAND...",
+    "--on-finding --metrics --keep -- COMMAND...",
     "stacks": "PID",
     "summary": "PATH --attempt --json --rank --steps --top",
     "tui": "PATH --attempt",

@@ -1,0 +1,1 @@
+"""For operators: a command for each finding, and figures for Prometheus."""

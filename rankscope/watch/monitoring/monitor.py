@@ -1,0 +1,184 @@
+"""What the watcher does for an operator. All of it runs on other threads, so no call waits."""
+
+import collections
+import gc
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from rankscope import catalog
+from rankscope.core.errors import InputError
+from rankscope.core.model.finding import Finding, Kind
+from rankscope.core.model.run import Run
+from rankscope.verdict import find_all
+from rankscope.watch.announcer import Announcer
+from rankscope.watch.clock import Clock
+from rankscope.watch.local_ranks import LocalRanks
+from rankscope.watch.monitoring.claims import Claims
+from rankscope.watch.monitoring.confirmation import Confirmation
+from rankscope.watch.monitoring.finding_command import LIMIT_S, FindingCommand
+from rankscope.watch.monitoring.fingerprint import Fingerprint
+from rankscope.watch.monitoring.options import Monitoring
+
+_EVERY_S = 5.0
+_COST_SHARE = 0.01  # of one core, for the surveys and again for the metrics
+_LAST_METRICS_S = 4.0
+
+
+class Monitor:
+    def __init__(
+        self, options: Monitoring, local: LocalRanks, announcer: Announcer, clock: Clock
+    ) -> None:
+        self.is_on = options != Monitoring()
+        self._local = local
+        self._announcer = announcer
+        self._metrics_path = options.metrics
+        self._command = None
+        if options.on_finding:
+            self._command = FindingCommand(options.on_finding, announcer.say)
+        self._claims = Claims(local.output)
+        self._confirmation = Confirmation()
+        self._surveys = _Chore("analyze the job", announcer, clock)
+        self._metrics = _Chore(f"write {options.metrics}", announcer, clock)
+        self._clock = clock
+        self._lock = threading.RLock()
+        self._known: list[Fingerprint] = []
+        self._counts: collections.Counter[Kind] = collections.Counter()
+        self._deliveries: list[threading.Thread] = []
+        self._has_job_ended = False
+
+    @property
+    def command_sessions(self) -> set[int]:
+        return self._command.sessions if self._command else set()
+
+    def poll(self) -> None:
+        """On every host, at every look."""
+        if self._metrics_path:
+            self._metrics.start_if_due(self._write_metrics)
+
+    def survey(self, read: Callable[[], Run | None]) -> None:
+        """Runs all analyzers if that is due. Another thread calls `read`, for some or all ranks."""
+        if self.is_on:
+            self._surveys.start_if_due(lambda: self._survey(read))
+
+    def tell(self, findings: Sequence[Finding]) -> None:
+        """Announces those errors and warnings that no host has announced yet."""
+        if not self.is_on:
+            return
+        with self._lock:
+            new = self._unknown_among(findings)
+            self._known += map(Fingerprint.of, new)
+            for finding in new:
+                delivery = threading.Thread(target=self._deliver, args=(finding,), daemon=True)
+                delivery.start()
+                self._deliveries.append(delivery)
+
+    def stop_surveys(self) -> None:
+        """From now on only the final verdict counts."""
+        with self._lock:
+            self._has_job_ended = True
+
+    def close(self) -> None:
+        """Waits for the commands, since a container would end them with us."""
+        deadline = time.monotonic() + LIMIT_S + 1
+        for delivery in self._deliveries:
+            delivery.join(deadline - time.monotonic())
+        if self._metrics_path and self._metrics.wait(_LAST_METRICS_S):
+            self._metrics.start(self._write_metrics)
+            self._metrics.wait(_LAST_METRICS_S)
+
+    def _survey(self, read: Callable[[], Run | None]) -> None:
+        from rankscope_profiler.summary.hints import findings as hints
+
+        catalog.analyzers()
+        self._surveys.leave_out_cost_so_far()
+        gc.collect()  # earlier runs are cycles that hold large arrays
+        run = read()
+        if run is None:
+            return
+        findings = find_all(run, without=hints.analyze)
+        confirmed = self._confirmation.confirmed(run, findings, self._clock.now())
+        with self._lock:
+            new = [] if self._has_job_ended else self._unknown_among(confirmed)
+            self.tell(new)
+        if new and self._announcer.is_new(new):
+            self._announcer.during_the_run(run, new)
+
+    def _unknown_among(self, findings: Sequence[Finding]) -> list[Finding]:
+        return [
+            finding
+            for finding in findings
+            if finding.severity != "info" and not Fingerprint.of(finding).is_among(self._known)
+        ]
+
+    def _deliver(self, finding: Finding) -> None:
+        job = self._job_id()
+        if job and not self._claims.claim(job, Fingerprint.of(finding)):
+            return
+        with self._lock:
+            self._counts[finding.kind] += 1
+        if self._command:
+            self._command.run(finding)
+
+    def _job_id(self) -> str | None:
+        """The same on all hosts, and new after a restart. None if the job is on this host alone."""
+        seats = [rank.process.seat for rank in self._local.all]
+        for seat in reversed(seats):
+            if seat.published_id:
+                here = sum(other.published_id == seat.published_id for other in seats)
+                return seat.published_id if here < (seat.size or 0) else None
+        return None
+
+    def _write_metrics(self) -> None:
+        from rankscope.watch.monitoring.metrics import write_metrics
+
+        self._metrics.leave_out_cost_so_far()
+        with self._lock:
+            counts = self._counts.copy()
+        if self._metrics_path:
+            write_metrics(self._metrics_path, self._local.all, counts)
+
+
+class _Chore:
+    """Work that is repeated on a thread, one at a time, as often as its share of a core allows."""
+
+    def __init__(self, what: str, announcer: Announcer, clock: Clock) -> None:
+        self._what = what
+        self._announcer = announcer
+        self._clock = clock
+        self._due = clock.now()
+        self._thread: threading.Thread | None = None
+        self._free_s = 0.0
+        self._has_complained = False
+
+    def start_if_due(self, work: Callable[[], None]) -> None:
+        if self.wait(0) and self._clock.now() >= self._due:
+            self.start(work)
+
+    def start(self, work: Callable[[], None]) -> None:
+        self._thread = threading.Thread(target=self._do, args=(work,), daemon=True)
+        self._thread.start()
+
+    def wait(self, seconds: float) -> bool:
+        """Whether the work has ended."""
+        if self._thread:
+            self._thread.join(seconds)
+        return not (self._thread and self._thread.is_alive())
+
+    def leave_out_cost_so_far(self) -> None:
+        """For imports, which are paid once."""
+        self._free_s = time.thread_time()
+
+    def _do(self, work: Callable[[], None]) -> None:
+        self._free_s = 0.0
+        try:
+            work()
+        except InputError:  # a dump was moved as it was read
+            pass
+        except Exception as error:  # the next try may well succeed
+            if not self._has_complained:
+                cause = getattr(error, "strerror", None) or repr(error)
+                self._announcer.say(f"could not {self._what}: {cause}")
+            self._has_complained = True
+        cost = time.thread_time() - self._free_s
+        self._due = self._clock.now() + max(_EVERY_S, cost / _COST_SHARE)
