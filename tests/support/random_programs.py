@@ -53,9 +53,9 @@ class Program(NamedTuple):
     fault: Fault | None
 
 
-def random_program(seed):
+def random_program(seed, worlds=(2, 2, 3, 4, 4, 6, 8)):
     chooser = random.Random(seed)
-    world, has_devices = chooser.choice([2, 2, 3, 4, 4, 6, 8]), chooser.random() < 0.7
+    world, has_devices = chooser.choice(worlds), chooser.random() < 0.7
     bodies = _loop_bodies(chooser, world, has_devices)
     kinds = [kind for kind in FAULTS if has_devices or kind not in _ONLY_ON_DEVICES]
     fault = None

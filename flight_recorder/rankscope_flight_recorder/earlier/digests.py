@@ -10,8 +10,9 @@ from rankscope.core.model.finding import Finding, Kind, known_step, locate
 from rankscope.core.model.lasting import DIGESTS, FIRST_CALLS
 from rankscope.core.model.run import Run
 from rankscope.core.model.tables import Rows
-from rankscope.core.model.vote import Vote, vote
+from rankscope.core.model.vote import Vote
 from rankscope.core.text import capitalized, name_ranks
+from rankscope_flight_recorder.verdict.blame import vote_in_group
 
 _MODULUS = 1 << 64
 _SUMS = ("sum", "weighted")
@@ -68,10 +69,10 @@ def _groups_that_differ(run: Run) -> set[int]:
 
 def _compare(run: Run, group: int, history_of: dict[int, _History]) -> Finding | None:
     agreed_until = 0
-    unseen = max(0, len(run.groups[group].members) - len(history_of))
     for point in sorted(set.intersection(*map(set, history_of.values()))):
         sums = {rank: history[point] for rank, history in history_of.items()}
-        sides = vote({rank: (side.sum, side.weighted) for rank, side in sums.items()}, unseen)
+        values = {rank: (side.sum, side.weighted) for rank, side in sums.items()}
+        sides = vote_in_group(run, group, point[0], values)
         if len(sides.sides) > 1:
             return _explain(run, group, range(agreed_until + 1, point[0] + 1), sides, sums)
         agreed_until = point[0]

@@ -9,6 +9,7 @@ import numpy as np
 
 from rankscope.core.model.collectives import POINT_TO_POINT
 from rankscope.core.model.finding import ranks_of
+from rankscope.core.model.lookalikes import with_lookalikes
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import Rows
 from rankscope.core.model.vote import Vote, vote
@@ -43,11 +44,18 @@ class Blame(NamedTuple):
         return cls(culprits=ranks_of(ranks)) if is_proven else cls(suspects=ranks_of(ranks))
 
 
+def vote_in_group(run: Run, group: int, seq: int, value_of: Mapping[int, Hashable]) -> Vote:
+    """On its collective `seq`. Members with no value, and no witness that has one, are unseen."""
+    alike = run.lookalikes.at(group, seq)
+    unseen = len(run.groups[group].members) - len(with_lookalikes(value_of, alike))
+    return vote(value_of, max(0, unseen), alike)
+
+
 def judge(
-    run: Run, value_of: Mapping[int, Hashable], row_of: Mapping[int, int], unseen: int
+    run: Run, value_of: Mapping[int, Hashable], row_of: Mapping[int, int], group: int, seq: int
 ) -> Blame:
-    """The ranks' calls at these rows should have one value. `unseen` more could have any."""
-    outcome = vote(value_of, unseen)
+    """The ranks' calls at these rows should have one value."""
+    outcome = vote_in_group(run, group, seq, value_of)
     if outcome.is_decisive:
         return Blame.of_vote(outcome)
     blame = break_tie(run, {number: row_of[number] for number in value_of})

@@ -46,11 +46,15 @@ def wait_cycle(state: JobState, nodes: frozenset[Node]) -> WaitCycle:
     certain = [end for end in state.subgraph(nodes, certain_only=True).ends(nodes) if len(end) > 1]
     nodes = min(certain, key=lambda end: min(_waits_within(state, end)), default=nodes)
     waits = _waits_within(state, nodes)
-    most = waits[vote({number: wait.meeting for number, wait in waits.items()}).sides[0][0]].meeting
+    meeting_of = {number: wait.meeting for number, wait in waits.items()}
+    most = meeting_of[vote(meeting_of, alike=state.run.lookalikes.in_place).sides[0][0]]
     rest = {number for number, wait in waits.items() if wait.meeting is not most}
     # Those that the rest do not wait for are in no conflict with them, and have no say.
     voters = rest.union(*(waits[number].meeting.awaited & waits.keys() for number in rest))
-    outcome = vote({number: number in rest for number in voters}, len(most.unseen))
+    alike = {number: witness for number, witness in most.alike.items() if witness in rest}
+    for meeting in {meeting_of[number] for number in rest}:
+        alike = {**meeting.alike, **alike}
+    outcome = vote({number: number in rest for number in voters}, len(most.unseen), alike)
     if set(outcome.culprits) == rest == most.awaited:
         return WaitCycle(nodes, waits, Blame.of_vote(outcome))
     rows = {number: wait.row for number, wait in waits.items() if wait.row is not None}

@@ -194,7 +194,8 @@ def _lost_contact(state: JobState) -> list[Root]:
         return [UnplacedCrash(ending) for ending in endings[:1]]
     if any(map(_was_stopped_from_outside, run)):
         return []
-    silent = [*run.missing_ranks, *_ranks_without_ending(run)]
+    unseen = [number for number in run.missing_ranks if number not in run.lookalikes.in_place]
+    silent = [*unseen, *_ranks_without_ending(run)]
     ends = _ends(state, Overdue.CUT_OFF)
     awaited = {agent.rank for agent in ends.busy} - set(cut_off) | ends.finished
     # With no network in between and no rank gone, a live one must have closed its connections.

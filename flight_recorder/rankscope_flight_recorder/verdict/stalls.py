@@ -49,7 +49,7 @@ def find_stalls(state: JobState, agents: Sequence[Agent], *, has_other_cause: bo
     first, *rest = _alike(state, unsure)
     others = {agent.rank for stall in rest for agent in stall.agents} | _unawaited(state, agents)
     if _activity(state, first.agents[0]) is not Activity.UNKNOWN:  # so it does wait for something
-        others.update(state.run.missing_ranks)
+        others.update(set(state.run.missing_ranks).difference(state.run.lookalikes.in_place))
     # Kernels that communicate by themselves spin on all devices while one is stuck.
     are_several_devices = first.agents[0].part is Part.DEVICE and len(first.agents) > 1
     is_proven = first.is_proven and not others and not are_several_devices

@@ -11,6 +11,7 @@ from rankscope.core.model import tables
 from rankscope.core.model.collectives import Call, Group, Progress
 from rankscope.core.model.frames import Stack
 from rankscope.core.model.interning import Interner
+from rankscope.core.model.lookalikes import Lookalikes
 from rankscope.core.model.notes import Note, RawNote
 from rankscope.core.model.process import Capability, Ending, Process, Quote, ThreadState
 from rankscope.core.model.tables import Rows, Table
@@ -151,6 +152,7 @@ class Run:
         """How long a wait must last to be a hang, if the recording set that."""
         self.unplaced_endings: list[Ending] = []
         """Failures in a log that names no rank for them."""
+        self.lookalikes = Lookalikes()
         self.facts = Facts()
         self._computed: dict[object, Any] = {}
 

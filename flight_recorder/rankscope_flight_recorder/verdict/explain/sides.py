@@ -2,6 +2,7 @@
 
 from rankscope.core.model.collectives import POINT_TO_POINT, Op
 from rankscope.core.model.frames import parting_frames
+from rankscope.core.model.lookalikes import with_lookalikes
 from rankscope.core.model.run import Run
 from rankscope_flight_recorder.verdict import wording
 from rankscope_flight_recorder.verdict.mismatch.divergence import Aspect, Divergence
@@ -28,7 +29,11 @@ class Sides:
 
     def like(self, number: int) -> list[int]:
         same = self.did(number)
-        return [other for other in self.rows if self.did(other) == same]
+        witnesses = [other for other in self.rows if self.did(other) == same]
+        if self.is_message:
+            return witnesses
+        alike = self.run.lookalikes.at(self.divergence.group, self.divergence.seq)
+        return sorted(with_lookalikes(witnesses, alike))
 
     def did(self, number: int) -> str:
         row, aspect = self.rows[number], self.divergence.aspect

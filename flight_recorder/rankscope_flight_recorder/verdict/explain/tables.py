@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from rankscope.core.model.finding import Focus
 from rankscope.core.model.frames import Stack
+from rankscope.core.model.lookalikes import with_lookalikes
 from rankscope.core.model.process import Capability
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.quoting import quote_stack
@@ -74,7 +75,8 @@ def focus_on(run: Run, wait: Wait, cycle: tuple[int, ...] = ()) -> Focus:
 def waited(state: JobState, ranks: set[int]) -> str:
     """`ranks 0-2 waited for 61 s`"""
     lasted = state.longest_wait(ranks)
-    return f"{name_ranks(ranks)} waited" + (f" for {duration(lasted)}" if lasted >= 10**9 else "")
+    subject = name_ranks(with_lookalikes(ranks, state.run.lookalikes.in_place))
+    return f"{subject} waited" + (f" for {duration(lasted)}" if lasted >= 10**9 else "")
 
 
 def ground_of(blame: Blame) -> Iterator[str]:

@@ -45,10 +45,10 @@ def divergence_at(
         for rank, row in zip(lined.ranks, lined.rows[:, position].tolist(), strict=True)
         if row != ABSENT
     }
-    unseen = max(0, len(run.groups[lined.group].members) - len(value_of))
-    blame = judge(run, value_of, row_of, unseen)
+    seq = int(lined.seqs[position])
+    blame = judge(run, value_of, row_of, lined.group, seq)
     agreed = int(((lined.rows[:, :position] != ABSENT).sum(0) > 1).sum())
-    return Divergence(blame, lined.group, int(lined.seqs[position]), aspect, row_of, agreed)
+    return Divergence(blame, lined.group, seq, aspect, row_of, agreed)
 
 
 def differs(values: Rows) -> Rows:

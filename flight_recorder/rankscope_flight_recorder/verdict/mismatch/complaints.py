@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from rankscope.core.model.causes import Detail, ParameterCounts, Symptom
+from rankscope.core.model.lookalikes import with_lookalikes
 from rankscope.core.model.process import Ending
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.vote import vote
@@ -57,7 +58,7 @@ def _about_shapes(run: Run) -> Complaint | None:
     noticers = [rank for rank in run if rank.ending.detail is Symptom.PARAMETER_SHAPE_DIFFERS]
     if not noticers:
         return None
-    differing = {rank.number for rank in noticers}
+    differing = with_lookalikes((rank.number for rank in noticers), run.lookalikes.in_place)
     outcome = vote({number: number in differing for number in range(_size(run))})
     # A rank that has not complained may only have been stopped first.
     is_proven = outcome.culprits == (0,) or differing == set(outcome.culprits)

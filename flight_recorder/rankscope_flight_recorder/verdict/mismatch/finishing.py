@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rankscope.core.model.frames import parting_frames
+from rankscope.core.model.lookalikes import with_lookalikes
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.vote import vote
 from rankscope_flight_recorder.verdict.blame import Blame
@@ -29,17 +30,19 @@ def early_finish(run: Run, finished: frozenset[int], waits: Sequence[Wait]) -> E
         return EarlyFinish(leavers, finished, calls)
     wait, meeting = direct[0], direct[0].meeting
     gone = finished & meeting.awaited
-    undecided = len(meeting.awaited | meeting.unseen) - len(gone)
-    outcome = vote({number: number in gone for number in (*gone, *calls)}, undecided)
+    gone_count, call_count = (len(with_lookalikes(side, meeting.alike)) for side in (gone, calls))
+    undecided = len(with_lookalikes(meeting.awaited | meeting.unseen, meeting.alike)) - gone_count
+    outcome = vote({number: number in gone for number in (*gone, *calls)}, undecided, meeting.alike)
     are_behind = all(run.ranks[number].process.step < wait.step for number in gone)
     quit_before_it = any(_quit_before(run.ranks[number], wait) for number in finished)
-    waiting = {wait.rank for wait in waits}
+    waiting = with_lookalikes((wait.rank for wait in waits), run.lookalikes.in_place)
+    everyone_finished = with_lookalikes(finished, run.lookalikes.in_place)
     if quit_before_it or gone.issuperset(outcome.culprits or [-1]):
         blame = leavers
-    elif outcome.culprits and len(finished) > len(waiting):
+    elif outcome.culprits and len(everyone_finished) > len(waiting):
         blame = Blame.of_vote(outcome)
-    elif (len(gone) + undecided == len(calls) and (are_behind or _was_due(run, wait))) or (
-        len(gone) == 1 and are_behind
+    elif (gone_count + undecided == call_count and (are_behind or _was_due(run, wait))) or (
+        gone_count == 1 and are_behind
     ):
         blame = leavers
     else:

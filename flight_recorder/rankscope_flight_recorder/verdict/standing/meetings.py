@@ -1,6 +1,7 @@
 """Who has come to a collective, a message or the making of a group, and who is awaited there."""
 
-from dataclasses import dataclass
+import collections
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from rankscope.core.model.collectives import (
     Op,
     State,
 )
+from rankscope.core.model.lookalikes import WitnessOf
 from rankscope.core.model.process import Fate
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.timing.alignment import alignment
@@ -43,6 +45,8 @@ class Meeting:
     """So the few devices that have not finished it have stopped, and wait for nobody."""
     is_proven: bool = True
     """If not, the absent ranks may have issued it where we cannot see."""
+    alike: WitnessOf = field(default_factory=dict)
+    """Members that were not read. They are in none of the sets above."""
 
     @property
     def awaited(self) -> frozenset[int]:
@@ -77,6 +81,7 @@ class Meetings:
             seen = [rank for number in members if (rank := self._visible(number))]
             absent = frozenset(rank.number for rank in seen if not _has_begun(rank, began))
             unseen = frozenset(members) - {rank.number for rank in seen}
+            unseen = unseen.difference(self.run.lookalikes.in_place)
             self._known[key] = Meeting(members, absent, unseen=unseen)
         return self._known[key]
 
@@ -95,7 +100,13 @@ class Meetings:
         lined = line_up(self.run).get(group)
         position = lined.position_of(seq) if lined else None
         rows = lined.at(position) if lined and position is not None else {}
-        issued = {number: self._issued(number, group) for number in members if number not in rows}
+        is_moving = group in self.run.lookalikes.compared_until
+        alike = {} if is_moving else self.run.lookalikes.at(group, seq)
+        issued = {
+            number: self._issued(number, group)
+            for number in members
+            if number not in rows and number not in alike
+        }
         absent = {number for number, last in issued.items() if last is not None and last < seq}
         states = {row["state"] for row in rows.values()}
         is_launched = any(row["flags"] & CollectiveFlag.END_MARKED for row in rows.values())
@@ -109,8 +120,10 @@ class Meetings:
             row["flags"] & CollectiveFlag.ON_DEVICE and row["op"] in NEED_ALL
             for row in rows.values()
         )
+        speakers = (alike.get(number, number) for number in members)
         finished = sum(
-            self._has_finished(number, group, seq, rows.get(number)) for number in members
+            count * self._has_finished(number, group, seq, rows.get(number))
+            for number, count in collections.Counter(speakers).items()
         )
         # With a member missing, it was an abort that ended it on the others.
         can_have_finished = needs_all_devices and not absent and not queued
@@ -122,6 +135,7 @@ class Meetings:
             deserted=frozenset(deserted),
             has_started=not issued and states == {State.STARTED},
             is_finished_by_most=can_have_finished and finished * 2 >= len(members),
+            alike=alike,
         )
 
     def _has_deserted(self, number: int, row: Any) -> bool:

@@ -1,0 +1,1 @@
+"""Picks the few ranks of a large job whose dumps the verdict needs."""
