@@ -9,7 +9,7 @@ from rankscope.core.dump.attempts import Attempt
 from rankscope.core.dump.reader import run_of
 from rankscope.core.dump.recorded_process import RecordedProcess
 from rankscope.core.model.device_marks import MarkKind
-from rankscope.core.model.run import Rank
+from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import COLLECTIVES, DEVICE_MARKS, Rows
 from rankscope.core.timing.arrivals import reached_times
 from rankscope.core.timing.timeline import runs_on_device, timeline
@@ -26,9 +26,13 @@ class Pace(NamedTuple):
     """None if its collectives are not timed."""
 
 
-def pace_of(dump: Path) -> Pace | None:
+def read_tails(dump: Path) -> Run:
     process = RecordedProcess.at(dump)
-    run = run_of(Attempt(process.rank, process))
+    return run_of(Attempt(process.rank, process))
+
+
+def pace_of(run: Run) -> Pace | None:
+    """`run` holds one rank."""
     (rank,) = run
     rank.provide(COLLECTIVES.name, rank.collectives[-_COLLECTIVES:])
     starts, ends = _newest_steps(rank)

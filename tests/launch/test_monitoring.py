@@ -1,0 +1,255 @@
+"""`--on-finding` and `--metrics`."""
+
+import dataclasses
+import json
+import os
+import stat
+import threading
+
+import numpy as np
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+from support.command_line import rankscope_cli
+from support.hand_clock import HandClock
+from support.jobs import record_ranks
+from support.live_jobs import AS_RANK, ask, live_job, until
+from support.paced_runs import PacedRun, data_parallel
+
+import rankscope
+from rankscope.core.model.collectives import Op
+from rankscope.core.model.finding import Finding, Kind, Location
+from rankscope.watch.announcer import Announcer
+from rankscope.watch.local_ranks import LocalRanks
+from rankscope.watch.monitoring import finding_command
+from rankscope.watch.monitoring.claims import Claims
+from rankscope.watch.monitoring.confirmation import Confirmation
+from rankscope.watch.monitoring.fingerprint import Fingerprint
+from rankscope.watch.monitoring.monitor import Monitor
+from rankscope.watch.monitoring.options import Monitoring
+from rankscope.watch.monitoring.pace import pace_of
+
+COLLECT = 'cat "$RANKSCOPE_FINDING" >> told'
+
+
+def told_in(folder):
+    lines = (folder / "told").read_text().splitlines() if (folder / "told").exists() else []
+    return [json.loads(line) for line in lines]
+
+
+def figures_in(path):
+    families = text_string_to_metric_families(path.read_text()) if path.exists() else ()
+    samples = [sample for family in families for sample in family.samples]
+    return {(sample.name, *sample.labels.values()): sample.value for sample in samples}
+
+
+def finding(kind, *culprits, step=3, line=None):
+    locations = (Location(culprits, "train.py", line, "main"),) if line else ()
+    return Finding(kind, "summary", step, culprits, locations=locations)
+
+
+def slow_rank_1(steps):
+    delays = np.zeros((steps, 4))
+    delays[:, 1] = 40
+    run = data_parallel(delays)
+    for rank in run:
+        rank.process.step = steps
+    return run
+
+
+@pytest.fixture
+def monitor_with(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def monitor_with(clock=None, **options):
+        clock = clock or HandClock()
+        local = LocalRanks(tmp_path, "run", tmp_path, clock)
+        return Monitor(Monitoring(**options), local, Announcer(tmp_path), clock)
+
+    return monitor_with
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_same"),
+    [
+        (finding(Kind.LEAK, 0), finding(Kind.LEAK, 0, 1, step=9, line=5), True),
+        (finding(Kind.LEAK, 0, line=5), finding(Kind.LEAK, 8, line=5), True),
+        (finding(Kind.LEAK, 0, line=5), finding(Kind.LEAK, 0, line=6), False),
+        (finding(Kind.STRAGGLER, 1, line=5), finding(Kind.STRAGGLER, 1, step=900), True),
+        (finding(Kind.STRAGGLER, 1, line=5), finding(Kind.STRAGGLER, 2, line=5), False),
+        (finding(Kind.STALL, 1, line=5), finding(Kind.STALL, 1, line=6), True),
+        (finding(Kind.STALL, 1), finding(Kind.STALL, 1, step=900), False),
+        (finding(Kind.STALL, 1), finding(Kind.CRASH, 1), False),
+    ],
+)
+def test_of_two_hosts_that_find_the_same_only_one_announces_it(tmp_path, first, second, is_same):
+    assert Claims(tmp_path).claim("job", Fingerprint.of(first))
+    assert Claims(tmp_path).claim("job", Fingerprint.of(second)) != is_same
+    assert Claims(tmp_path).claim("another job", Fingerprint.of(second))
+
+
+def test_a_host_without_its_folder_still_announces(tmp_path):
+    assert Claims(tmp_path / "gone").claim("job", Fingerprint.of(finding(Kind.CRASH, 1)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "looks", "confirmed_at"),
+    [
+        (Kind.LEAK, [(0, 20), (59, 900), (60, 900)], [2]),
+        (Kind.LEAK, [(0, 20), (900, 119), (901, 120)], [2]),
+        (Kind.LEAK, [(0, 20), None, (900, 900)], []),
+        (Kind.LEAK, [(0, 0), (60, 0)], [1]),
+        (Kind.NAN, [(0, 20), (5, 20)], [1]),
+        (Kind.MISMATCH, [(0, 20), None, (5, 20)], []),
+        (Kind.STALL, [(0, 20), (900, 20)], []),
+        (Kind.HINT, [(0, 20), (900, 900)], []),
+    ],
+)
+def test_only_what_lasts_is_confirmed(kind, looks, confirmed_at):
+    """A look is a time and a step, or None if it finds nothing."""
+    run, confirmation, confirmed = slow_rank_1(1), Confirmation(), []
+    for number, look in enumerate(looks):
+        now, step = look or (1, 20)
+        for rank in run:
+            rank.process.step = step
+        if confirmation.confirmed(run, [finding(kind, 1)] if look else [], now):
+            confirmed.append(number)
+    assert confirmed == confirmed_at
+
+
+def test_a_host_that_sees_some_ranks_confirms_only_what_convicts():
+    run, confirmation = slow_rank_1(1), Confirmation()
+    del run.ranks[3]
+    findings = [finding(Kind.NAN, 1), dataclasses.replace(finding(Kind.DRIFT), suspects=(1, 2))]
+    assert [confirmation.confirmed(run, findings, now) for now in (0, 5)] == [[], findings[:1]]
+
+
+def test_a_straggler_is_announced_once_while_the_job_runs(monitor_with, tmp_path, capsys):
+    clock = HandClock()
+    monitor, counts = monitor_with(clock, on_finding=COLLECT), []
+    for steps in (30, 40, 60, 90):
+        clock.sleep(100)
+        monitor.survey(lambda steps=steps: slow_rank_1(steps))
+        until(lambda: monitor._surveys.wait(1))
+        monitor.close()
+        counts.append(len(told_in(tmp_path)))
+    monitor.tell(rankscope.analyze(slow_rank_1(120)))
+    monitor.close()
+    (told,) = told_in(tmp_path)
+    assert counts == [0, 0, 1, 1] and (told["kind"], told["culprits"]) == ("straggler", [1])
+    assert capsys.readouterr().err.count("STRAGGLER") == 1
+
+
+def test_a_command_that_hangs_or_fails_holds_up_no_other(
+    monitor_with, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(finding_command, "LIMIT_S", 0.5)
+    hanging = monitor_with(on_finding="sleep 1000; true")
+    hanging.tell([finding(Kind.CRASH, 1)])
+    hanging.close()
+    monkeypatch.setattr(finding_command, "LIMIT_S", 600)
+    os.mkfifo("gate")  # each end waits for the other
+    script = 'if grep -q leak "$RANKSCOPE_FINDING"; then cat gate; else echo > gate; fi; exit 3'
+    failing = monitor_with(on_finding=script)
+    failing.tell([finding(Kind.LEAK, 1), finding(Kind.NAN, 1)])
+    failing.close()
+    said = capsys.readouterr().err
+    assert "crash was killed after" in said and said.count("failed with status 3") == 2
+
+
+def test_a_metrics_folder_that_stalls_holds_up_nothing(monitor_with, tmp_path, monkeypatch):
+    answers, tries, real_rename = threading.Event(), [], os.rename
+
+    def rename(*paths):
+        tries.append(paths)
+        answers.wait()
+        real_rename(*paths)
+
+    monkeypatch.setattr(os, "rename", rename)
+    clock = HandClock()
+    monitor = monitor_with(clock, metrics="job.prom")
+    for _ in range(3):
+        clock.sleep(100)
+        monitor.poll()
+        until(lambda: tries)
+    assert len(tries) == 1 and not (tmp_path / "job.prom").exists()
+    answers.set()
+    assert (
+        until(lambda: figures_in(tmp_path / "job.prom"))["rankscope_findings", "leak", "warning"]
+        == 0
+    )
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_a_straggler_waits_least_also_where_the_host_runs_ahead(on_device):
+    def program(rank, step):
+        yield "kernel" if on_device else "work", 50 if rank == 1 else 20, 5
+        yield Op.ALL_REDUCE, 8
+
+    paces = []
+    for number in range(2):
+        run = PacedRun(2, 30, program, on_device=on_device).run
+        del run.ranks[1 - number]  # it is on another host
+        paces.append(pace_of(run))
+    assert np.array(paces) == pytest.approx(np.array([[0.051, 0.031], [0.051, 0.001]]), abs=1e-3)
+
+
+@pytest.mark.parametrize("path", ["missing/job.prom", "."])
+def test_a_metrics_file_that_cannot_be_written_is_refused(tmp_path, monkeypatch, path):
+    monkeypatch.chdir(tmp_path)
+    reply = rankscope_cli("run", "--metrics", path, "--", "touch", "ran")
+    assert reply.status == 2 and "cannot write metrics" in reply.stderr
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_running_job_has_figures_and_its_crash_stays_text(tmp_path):
+    source = """
+    import rankscope
+    with rankscope.profile() as recording:
+        for _ in range(7):
+            recording.step()
+        raise ValueError(input())
+    """
+    options = ("--on-finding", f"{COLLECT}; echo aside", "--metrics", "job.prom")
+    text, metrics = "'\"; touch ran; $(touch ran)", tmp_path / "job.prom"
+    with live_job(tmp_path, source, run=options, env=AS_RANK) as job:
+        until(lambda: figures_in(metrics).get(("rankscope_step", "0")) == 7)
+        figures = figures_in(metrics)
+        assert figures["rankscope_up", "0"] == 1 and figures["rankscope_step_seconds", "0"] > 0
+        assert ask(job, text) == "" and job.wait() == 1
+    (told,) = told_in(tmp_path)
+    assert told["kind"] == "crash" and text in told["summary"] and not (tmp_path / "ran").exists()
+    figures = figures_in(metrics)
+    assert (figures["rankscope_up", "0"], figures["rankscope_findings", "crash", "error"]) == (0, 1)
+    assert stat.S_IMODE(metrics.stat().st_mode) == stat.S_IMODE((tmp_path / "told").stat().st_mode)
+
+
+def test_the_variables_work_without_run(tmp_path):
+    source = "import rankscope\nwith rankscope.profile() as job: job.step(); input()"
+    variables = {
+        "RANKSCOPE_ON_FINDING": f"cd {tmp_path}; {COLLECT}",
+        "RANKSCOPE_METRICS": "job.prom",
+    }
+    with live_job(tmp_path, source, env=variables) as job:
+        until(lambda: ("rankscope_up", "0") in figures_in(tmp_path / "job.prom"))
+        job.kill()
+        job.communicate()  # the watcher has left too
+    assert [told["kind"] for told in told_in(tmp_path)] == ["crash"]
+
+
+def test_a_stall_is_announced_once_and_the_abort_spares_the_command(tmp_path):
+    source = """
+    import os, signal, torch.distributed as dist
+    def main(rank, world_size):
+        dist.barrier()
+        if rank == 1:
+            with open("pid", "w") as file:
+                print(os.getpid(), file=file)
+            signal.pause()
+        dist.barrier()
+    """
+    command = f"while kill -0 $(cat pid); do sleep 0.1; done; {COLLECT}"
+    job = record_ranks(
+        tmp_path, source, "--hang-after", "2", "--abort-on-hang", "--on-finding", command
+    )
+    assert job.status == 124, job.stderr
+    assert [(told["kind"], told["culprits"]) for told in told_in(tmp_path)] == [("stall", [1])]
