@@ -5,8 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rankscope.core.capture.stalls import unless_stalled
-from rankscope.core.dump.snapshots import refresh_status, write_snapshot
+from rankscope.core.dump.snapshots import write_snapshot
 from rankscope.watch.clock import Clock
+from rankscope.watch.live_copy import LiveCopy
 
 _COPY_EVERY_S = 30.0
 _COPY_IN_TROUBLE_S = 3.0
@@ -19,6 +20,7 @@ class Mirror:
     def __init__(self, target: Path, clock: Clock, *, was_deleted: bool = False) -> None:
         self._clock = clock
         self.target = target
+        self._copy = LiveCopy(target)
         self._lost_while_recording = was_deleted
         self._copied_at = self._status_at = -math.inf
         # Whoever deletes the folder may not have finished, and a new file would make that fail.
@@ -36,14 +38,14 @@ class Mirror:
         if age >= _COPY_EVERY_S or (not is_current and settled and age >= _COPY_IN_TROUBLE_S):
             self._tried_at = now
             try:
-                self._do(lambda: write_snapshot(source, self.target, is_live=True))
+                self._do(lambda: self._copy.update(source))
             except FileNotFoundError:  # the job may be about to make the folder itself
                 self._lost_while_recording |= is_recording
             else:
                 self._copied_at = self._status_at = now
         elif is_current and now - self._status_at >= _STATUS_EVERY_S:
             self._copied_at, copied_at = -math.inf, self._copied_at  # not current if this fails
-            self._do(lambda: refresh_status(source, self.target))
+            self._do(lambda: self._copy.update(source, status_only=True))
             self._copied_at, self._status_at = copied_at, now
 
     def complete(self, source: Path, *, was_recording: bool) -> bool:

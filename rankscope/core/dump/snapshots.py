@@ -17,8 +17,9 @@ from rankscope.core.model.ending_notes import Copied
 from rankscope.core.scratch import private_file
 
 # Whatever is referred to is copied after what refers to it, so no copied record dangles.
-_COPIED_LAST = ("groups", "facts", "calls", "stacks", "strings")
+COPIED_LAST = ("groups", "facts", "calls", "stacks", "strings")
 _FILE_BYTES_AT = 16
+_PAGE_BYTES = 4096
 SECTION_PLACE_AT = 32
 _SPARE_OBSERVATION_BYTES = 8 * layout.TEXT_SLOT_BYTES
 _FILE_LOCK = struct.Struct("hhqqi4x")
@@ -27,7 +28,7 @@ _FILE_LOCK = struct.Struct("hhqqi4x")
 def write_snapshot(source: Path, target: Path, *, is_live: bool) -> None:
     """Replaces `target` in one step. The copy of a finished dump is as small as its records."""
     with (
-        _taking_turns(source),
+        taking_turns(source),
         source.open("rb", buffering=0) as original,
         private_file(target, unique=target.stem) as copy,
     ):
@@ -41,10 +42,8 @@ def write_snapshot(source: Path, target: Path, *, is_live: bool) -> None:
             _copy_compactly(original, copy, list(sections.values()))
             source.stat()  # a dump that is deleted while we shrink it must not come back
             return
-        first = [name for name in sections if name not in _COPIED_LAST]
-        for name in [*first, *_COPIED_LAST]:
-            if name in sections:
-                _copy_section(original, copy, sections[name])
+        for section in in_copying_order(sections):
+            _copy_section(original, copy, section)
         copy.truncate(size)
         if is_live:
             write_observation(copy, Copied.KIND, {})
@@ -57,7 +56,11 @@ def update_copy(source: Path, target: Path, earlier_heads: dict[str, int]) -> di
     """
     if not earlier_heads or not target.exists():
         write_snapshot(source, target, is_live=True)
-    with _source_and_copy(source, target) as (original, copy):
+    with (
+        taking_turns(source),
+        source.open("rb", buffering=0) as original,
+        target.open("r+b") as copy,
+    ):
         (_, sections), (_, copied) = layout_of(original), layout_of(copy)
         for name, section in sections.items():
             if name == "observations" or not earlier_heads:  # the copy has some of its own
@@ -66,40 +69,34 @@ def update_copy(source: Path, target: Path, earlier_heads: dict[str, int]) -> di
                 first = min(earlier_heads.get(name, 0), copied[name].head)
                 _copy_slots(original, copy, section, first)
             else:
-                _copy_bytes(original, copy, section.offset, section.used_bytes)
-            _copy_bytes(original, copy, section.described_at, layout.SECTION_BYTES)
+                _copy_changed_pages(original, copy, section)
+            if section != copied.get(name):
+                _copy_bytes(original, copy, section.described_at, layout.SECTION_BYTES)
         _copy_bytes(original, copy, 0, layout.SECTION_BYTES)
     return {name: section.head for name, section in sections.items()}
 
 
-def refresh_status(source: Path, target: Path) -> None:
-    """Updates a copy's heartbeat, threads and notes, which suffices while the rank is idle."""
-    with _source_and_copy(source, target) as (original, copy):
-        header = original.read(layout.SECTION_BYTES)
-        (_, sections), (_, copied) = layout_of(original), layout_of(copy)
-        for name in sections.keys() & copied.keys() & {"threads", "notes"}:
-            if name == "threads" or sections[name].head != copied[name].head:
-                _copy_section(original, copy, sections[name])
-        # These only grow. The last page may have been incomplete.
-        for name in ("stacks", "strings"):
-            known = max(0, copied[name].used_bytes - 4096)
-            _copy_section(original, copy, sections[name], skip=known)
-        copy.seek(0)
-        copy.write(header)
+def in_copying_order(sections: dict[str, Section]) -> list[Section]:
+    first = [name for name in sections if name not in COPIED_LAST]
+    return [sections[name] for name in (*first, *COPIED_LAST) if name in sections]
+
+
+def read_section(original: BinaryIO, section: Section) -> tuple[int, bytes]:
+    """The head that a copy must show, and the part that is in use."""
+
+    def head() -> int:
+        original.seek(section.described_at + layout.SECTION_HEAD_AT)
+        return int.from_bytes(original.read(8), "little")
+
+    before = head()
+    original.seek(section.offset)
+    records = original.read(section._replace(head=before).used_bytes)
+    # With the later head, the reader distrusts the slots that were overwritten as we copied.
+    return head() if section.kind == SectionKind.WRAPPING else before, records
 
 
 @contextlib.contextmanager
-def _source_and_copy(source: Path, target: Path) -> Iterator[tuple[BinaryIO, BinaryIO]]:
-    with (
-        _taking_turns(source),
-        source.open("rb", buffering=0) as original,
-        target.open("r+b") as copy,
-    ):
-        yield original, copy
-
-
-@contextlib.contextmanager
-def _taking_turns(source: Path) -> Iterator[None]:
+def taking_turns(source: Path) -> Iterator[None]:
     """A rank and its watcher may both copy, and the older copy must not replace the newer.
 
     This lock is independent of the `flock` by which a dump shows that its process is alive.
@@ -149,15 +146,19 @@ def _copy_bytes(original: BinaryIO, copy: BinaryIO, offset: int, size: int) -> N
     copy.write(original.read(max(0, size)))
 
 
-def _copy_section(original: BinaryIO, copy: BinaryIO, section: Section, skip: int = 0) -> None:
-    def head() -> int:
-        original.seek(section.described_at + layout.SECTION_HEAD_AT)
-        return int.from_bytes(original.read(8), "little")
+def _copy_changed_pages(original: BinaryIO, copy: BinaryIO, section: Section) -> None:
+    new, old = (
+        os.pread(file.fileno(), section.used_bytes, section.offset) for file in (original, copy)
+    )
+    for at in range(0, len(new), _PAGE_BYTES) if new != old else ():
+        if (page := new[at : at + _PAGE_BYTES]) != old[at : at + _PAGE_BYTES]:
+            copy.seek(section.offset + at)
+            copy.write(page)
 
-    before = head()
-    used_bytes = section._replace(head=before).used_bytes
-    _copy_bytes(original, copy, section.offset + skip, used_bytes - skip)
-    # With the later head, the reader distrusts the slots that were overwritten as we copied.
-    copied_head = head() if section.kind == SectionKind.WRAPPING else before
+
+def _copy_section(original: BinaryIO, copy: BinaryIO, section: Section) -> None:
+    head, records = read_section(original, section)
+    copy.seek(section.offset)
+    copy.write(records)
     copy.seek(section.described_at + layout.SECTION_HEAD_AT)
-    copy.write(copied_head.to_bytes(8, "little"))
+    copy.write(head.to_bytes(8, "little"))
