@@ -4,7 +4,7 @@ from support.simulation import MILLISECOND, Fault, Simulation
 from support.synthetic_dumps import SECOND
 
 import rankscope
-from rankscope.core.timing.alignment import alignment, error_between
+from rankscope.core.timing.alignment import alignment, error_at_end
 
 
 @pytest.mark.parametrize("drift", [50e-6, -50e-6])
@@ -31,7 +31,7 @@ def test_the_true_offset_lies_within_the_reported_bound(tmp_path, drift, faults)
 def test_ranks_of_one_host_need_no_alignment(tmp_path):
     run = rankscope.load(Simulation(data=4, ranks_per_host=2).write(tmp_path))
     time = int(run.ranks[2].collectives["end"][3])
-    assert error_between(run, 2, 3, time) == 0 < error_between(run, 1, 2, time)
+    assert error_at_end(run, 2, 3, time) == 0 < error_at_end(run, 1, 2, time)
 
 
 def test_hosts_that_no_collective_links_are_not_aligned(tmp_path):

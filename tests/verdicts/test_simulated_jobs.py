@@ -1,49 +1,13 @@
 """On simulated jobs of 2 to 512 ranks, no innocent rank is blamed and no healthy job alarms."""
 
-import random
-
 import pytest
 from support.effort import scaled
-from support.simulation import FAULTS, MILLISECOND, Fault, Simulation
+from support.simulation import FAULTS, Fault, Simulation, random_job
 
 import rankscope
 
 SEEDS = scaled(range(1, 17), range(100))
 """Every hundredth job has 512 ranks."""
-
-
-def random_job(seed, fault_count):
-    chooser = random.Random(f"{seed} {fault_count}")
-    largest = 512 if seed % 100 == 0 else 64 if seed % 10 == 0 else 16
-    while True:
-        sizes = (
-            chooser.choice([1, 1, 2, 4, 8]),
-            chooser.choice([1, 1, 2, 3, 4]),
-            chooser.choice([1, 2, 3, 4, 8, 16]),
-        )
-        world = sizes[0] * sizes[1] * sizes[2]
-        if 2 <= world <= largest and (largest < 512 or world == 512):
-            break
-    faults = tuple(
-        Fault(chooser.choice(FAULTS), rank, chooser.randint(4, 9), chooser.randrange(8))
-        for rank in chooser.sample(range(world), fault_count)
-    )
-    errors = {
-        host: (chooser.randint(-5000, 5000) * MILLISECOND, chooser.uniform(-50e-6, 50e-6))
-        for host in range(64)
-    }
-    job = Simulation(
-        *sizes,
-        steps=20,
-        faults=faults,
-        seed=seed,
-        ring_capacity=chooser.choice([(200, 200), (24, 90)]),
-        clock_errors=errors,
-        connections_break=chooser.random() < 0.5,
-        hides_errors=seed % 3 == 1,
-    )
-    missing = chooser.sample(range(world), chooser.choice([0, 0, 1, world // 4]))
-    return job, missing
 
 
 def alarms(job, folder, missing=()):

@@ -76,6 +76,7 @@ def test_it_needs_neither_steps_nor_the_ends_of_collectives(tmp_path, hidden):
             rank.provide("steps", rank.steps[:0])
         else:
             rank.collectives["end"] = np.int64(-1)
+            rank.provide("collectives", rank.collectives)
     assert [finding.culprits for finding in stragglers(run)] == [(1,)]
 
 
@@ -353,4 +354,5 @@ def test_hosts_alone_say_nothing_about_devices():
     run = on_devices()
     for rank in run:
         rank.collectives["start"] = rank.collectives["end"] = -1
+        rank.provide("collectives", rank.collectives)
     assert blamed(run) == []

@@ -2,9 +2,7 @@
 
 from dataclasses import replace
 
-import numpy as np
-
-from rankscope.core.model.collectives import POINT_TO_POINT
+from rankscope.core.model.columns import is_message
 from rankscope.core.model.finding import Finding, Kind
 from rankscope.core.model.lasting import DIGESTS
 from rankscope.core.model.run import Rank, Run
@@ -38,7 +36,8 @@ def with_earlier_mismatches(run: Run, findings: list[Finding]) -> list[Finding]:
 
 def _has_lost_collectives(rank: Rank) -> bool:
     issued = sum(progress.issued for progress in rank.progress.values())
-    return issued > int(np.count_nonzero(~np.isin(rank.collectives["op"], POINT_TO_POINT)))
+    outline = rank.outline
+    return issued > int(outline.facts["count"][~is_message(outline.kinds)].sum())
 
 
 def _same_cause(earlier: Finding, findings: list[Finding]) -> Finding | None:

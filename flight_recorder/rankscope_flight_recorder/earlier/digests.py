@@ -158,5 +158,5 @@ def _first_new_call(
 
 
 def _still_holds(run: Run, rank: int, group: int, seq: int) -> bool:
-    rows = run.ranks[rank].collectives
-    return bool(((rows["group"] == group) & (rows["seq"] == seq)).any())
+    outline = run.ranks[rank].outline
+    return seq in outline.column("seq", outline.where(outline.kinds["group"] == group))

@@ -11,7 +11,7 @@ from rankscope.core.model.tables import Rows
 from rankscope.core.quoting import quote_stack
 from rankscope.core.text import capitalized, columns, counted, duration, name_ranks
 from rankscope.core.timing.intervals import Intervals
-from rankscope.core.timing.phases import phases
+from rankscope.core.timing.phases import interruptions
 from rankscope.core.timing.sampled_lines import Window, costliest_lines
 
 _LEAST_SHARE = 0.1
@@ -42,7 +42,7 @@ def costly_phases(run: Run, awaited: Collection[Phase]) -> Iterator[Finding]:
 
 def _ended(run: Run, rank: Rank, phase: Phase) -> Rows:
     """One in which the rank hung or died is the verdict's to explain."""
-    rows = phases(run)[rank.number]
+    rows = interruptions(run, rank)
     ended: Rows = rows[(rows["kind"] == phase) & (rows["end"] != rank.process.last_seen)]
     return ended
 

@@ -15,7 +15,7 @@ from rankscope_flight_recorder.stragglers.cpu_limits import confinement
 LEAST_SHARE = 0.08
 """Of the time. A step is slow on a rank that works this much longer in it than its peers."""
 LEAST_COST_NS = 400 * 10**6
-_FEWEST_SLOW_STEPS = 5
+FEWEST_SLOW_STEPS = 5
 _FEWEST_RARE_DELAYS = 8
 _LUCK = 0.8
 """Over n steps, chance explains a further share of this over the root of n."""
@@ -53,13 +53,13 @@ class Episode(NamedTuple):
 
 def episodes(run: Run, times: StepTimes) -> Iterator[Episode]:
     columns = np.flatnonzero(times.is_ordinary)
-    if len(columns) < _FEWEST_SLOW_STEPS:
+    if len(columns) < FEWEST_SLOW_STEPS:
         return
     work, lengths = times.work[:, columns], times.lengths[:, columns]
     for role in roles(run, times.ranks):
         has_replicas = len(role) > 1
         compared = role if has_replicas else list(range(len(times.ranks)))
-        gross = over_peers(work[compared]) if has_replicas else _over_first_steps(work)
+        gross = over_peers(work[compared]) if has_replicas else over_first_steps(work)
         # On a crowded host, any rank may be the one that the kernel keeps off the cores.
         noise = np.maximum(over_peers(times.descheduled[compared][:, columns]), 0)
         net = np.where(gross > 0, np.maximum(gross - noise, 0), gross)
@@ -70,29 +70,29 @@ def episodes(run: Run, times: StepTimes) -> Iterator[Episode]:
             peers = [peer for peer in compared if peer != row]
             is_confined = confinement(times.ranks[row], [times.ranks[peer] for peer in peers])
             excess = gross if is_confined else net
-            stretch = _slow_stretch(excess[at], lengths[row] - (gross[at] - excess[at]))
+            stretch = slow_stretch(excess[at], lengths[row] - (gross[at] - excess[at]))
             if stretch and not _could_be_chance(excess, at, *stretch):
                 inside, is_slow = stretch
                 delays = excess[at, inside]
                 yield Episode(row, peers, has_replicas, columns[inside], delays, is_slow)
 
 
-def _over_first_steps(work: Rows) -> Rows:
+def over_first_steps(work: Rows) -> Rows:
     """What all ranks' work has grown by in proportion, as with longer sequences, is by design."""
-    first = np.maximum(np.median(work[:, :_FEWEST_SLOW_STEPS], axis=1, keepdims=True), 1)
+    first = np.maximum(np.median(work[:, :FEWEST_SLOW_STEPS], axis=1, keepdims=True), 1)
     growth = work / first
     excess: Rows = work - first * np.maximum(growth - over_peers(growth), 1)
     return excess
 
 
-def _slow_stretch(excess: Rows, lengths: Rows) -> tuple[Rows, Rows] | None:
+def slow_stretch(excess: Rows, lengths: Rows) -> tuple[Rows, Rows] | None:
     """The indexes of its steps, and which of them are slow."""
     # The few largest delays may be pauses, which must neither make an episode nor hide one.
-    repeated = np.sort(excess)[-_FEWEST_SLOW_STEPS]
+    repeated = np.sort(excess)[-FEWEST_SLOW_STEPS]
     if repeated <= 0:
         return None
     delays = excess.clip(-repeated, repeated)
-    longest_repeated = np.sort(lengths)[-_FEWEST_SLOW_STEPS]
+    longest_repeated = np.sort(lengths)[-FEWEST_SLOW_STEPS]
     inside = np.flatnonzero((excess <= _APART * repeated) & (lengths <= _APART * longest_repeated))
     usual_length = np.median(lengths - np.maximum(excess, 0))
     lengths = np.minimum(lengths - np.maximum(excess, 0), _APART * usual_length) + delays.clip(0)
@@ -101,7 +101,7 @@ def _slow_stretch(excess: Rows, lengths: Rows) -> tuple[Rows, Rows] | None:
     typical = (behind**2).sum() / max(behind.sum(), 1)  # each weighs itself, so noise counts little
     is_slow = behind > np.maximum(typical / _APART, LEAST_SHARE * lengths[inside])
     slow = inside[is_slow]
-    if len(slow) < _FEWEST_SLOW_STEPS:
+    if len(slow) < FEWEST_SLOW_STEPS:
         return None
     is_between = (inside >= slow[0]) & (inside <= slow[-1])
     inside, is_slow = inside[is_between], is_slow[is_between]

@@ -19,13 +19,14 @@ from rankscope_flight_recorder.stragglers.episodes import (
     Episode,
     episodes,
 )
+from rankscope_flight_recorder.stragglers.screening import may_have_stragglers
 
 _MOST_RANKS = 64
 _MOST_FINDINGS = 4
 
 
 def analyze(run: Run) -> Iterator[Finding]:
-    times = step_times(run)
+    times = step_times(run) if may_have_stragglers(run) else None
     if times is None:
         return
     suspected = sorted(episodes(run, times), key=lambda episode: -episode.delay)

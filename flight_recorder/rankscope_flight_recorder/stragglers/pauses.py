@@ -71,10 +71,11 @@ def _overlap(wait: _Wait, times: Intervals) -> int:
 
 def _long_waits(run: Run, rank: Rank) -> list[_Wait]:
     shortest = run.hang_after_ns or int(DEFAULT_HANG_AFTER * 1e9)
-    rows, reached = rank.collectives, reached_times(rank.collectives)
-    long = np.flatnonzero((reached > 0) & (rows["end"] - reached >= shortest))
-    if not len(long):
+    if rank.outline.facts["longest"].max(initial=0) < shortest:
         return []
+    rows = rank.collectives
+    reached = reached_times(rows)
+    long = np.flatnonzero((reached > 0) & (rows["end"] - reached >= shortest))
     table, calls = arrivals(run)[rank.number][long], rows[long]
     arrival = np.maximum(calls["start"], reached[long]) + table["waiting"]
     on_host = calls["flags"] & CollectiveFlag.ON_DEVICE.value == 0
@@ -91,7 +92,7 @@ def _long_waits(run: Run, rank: Rank) -> list[_Wait]:
 
 
 def _pause(run: Run, waiters: list[_Wait], late: Rank, row: int, absence: Intervals) -> Finding:
-    wait, call = _longest(waiters), late.collectives[row]
+    wait, call = _longest(waiters), late.collective(row)
     victims = ranks_of(waiter.rank.number for waiter in waiters)
     arrived = int(absence.ends[0])
     if call["issued"] > 0 and 2 * (arrived - call["issued"]) > wait.length:
@@ -105,7 +106,7 @@ def _pause(run: Run, waiters: list[_Wait], late: Rank, row: int, absence: Interv
             doing = (
                 f"rank {late.number} was {_activity(late, absence, stack)} at {user_frame(stack)}"
             )
-    operation = wording.operation(wait.rank.collectives[wait.row])
+    operation = wording.operation(wait.rank.collective(wait.row))
     return Finding(
         Kind.PAUSE,
         capitalized(

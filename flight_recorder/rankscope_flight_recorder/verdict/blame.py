@@ -68,7 +68,7 @@ def break_tie(run: Run, row_of: Mapping[int, int]) -> Blame:
     """Between ranks whose calls at these rows conflict. If nothing does, all are suspects."""
     if departed := who_departed(run, row_of):
         return Blame(departed, ground=Ground.HISTORY)
-    calls = [run.ranks[number].collectives[row] for number, row in row_of.items()]
+    calls = [run.ranks[number].collective(row) for number, row in row_of.items()]
     is_message = any(call["op"] in POINT_TO_POINT for call in calls)  # whose ends differ by design
     is_one_group = len({call["group"] for call in calls}) == 1
     if is_one_group and not is_message and (alone := _without_witnesses(run, row_of)):

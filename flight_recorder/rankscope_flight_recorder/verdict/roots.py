@@ -8,7 +8,7 @@ from rankscope.core.model.causes import Cause
 from rankscope.core.model.frames import user_frame
 from rankscope.core.model.process import Capability, Ending, Fate
 from rankscope.core.model.run import Rank
-from rankscope.core.timing.alignment import error_between
+from rankscope.core.timing.alignment import error_at_end
 from rankscope_flight_recorder.verdict.blame import Blame
 from rankscope_flight_recorder.verdict.cycles import WaitCycle, stuck_agent_in, wait_cycle
 from rankscope_flight_recorder.verdict.job_state import JobState, Overdue
@@ -180,7 +180,7 @@ def _blame_for_crash(state: JobState, ranks: list[Rank], crashed: list[Rank]) ->
         return Blame()  # the whole job was killed at one stroke
     # A launcher kills those that are left, so such an end convicts only if it came first.
     is_unordered = first.ending.time > 0 and any(
-        error_between(run, first.number, other.number, first.ending.time) == float("inf")
+        error_at_end(run, first.number, other.number, first.ending.time) == float("inf")
         for other in crashed
     )
     return Blame.on(numbers, is_proven=not is_unordered)

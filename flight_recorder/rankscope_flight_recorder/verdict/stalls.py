@@ -7,7 +7,7 @@ from rankscope.core.model.frames import user_frame
 from rankscope.core.model.kernel_waits import Blocker
 from rankscope.core.model.process import Capability, Fate
 from rankscope.core.model.run import Rank
-from rankscope.core.timing.alignment import alignment
+from rankscope.core.timing.alignment import final_alignment
 from rankscope_flight_recorder.verdict.job_state import JobState
 from rankscope_flight_recorder.verdict.standing.activity import (
     Activity,
@@ -133,8 +133,8 @@ def _is_proven(state: JobState, agent: Agent) -> bool:
         activities = {thread_activity(rank, thread) for thread in helpers_in_user_code(rank)}
         return bool(activities - {Activity.AT_SOCKET})  # at a socket, it may await its client
     is_a_copy = rank.ending.fate is Fate.UNKNOWN and Capability.HEARTBEAT in rank.capabilities
-    if is_a_copy and not alignment(state.run)[rank.number].aligned and len(rank.collectives):
+    if is_a_copy and not final_alignment(state.run)[rank.number].aligned and len(rank.outline):
         # With no common clock, only its own can show that the copy is not simply old.
-        silence = rank.process.last_seen - int(rank.collectives["issued"].max())
+        silence = rank.process.last_seen - int(rank.outline.excerpt["issued"].max())
         return silence >= hang_after_ns(state.run) // 2
     return True

@@ -42,7 +42,7 @@ def payload(run: Run, row: Any) -> str:
 
 def call_at(run: Run, rank: Rank, row: int) -> str:
     """`all_reduce in group default_pg at train.py:7 in main`"""
-    call = rank.collectives[row]
+    call = rank.collective(row)
     frame = user_frame(run.stacks[call["stack"]])
     return f"{operation(call)} in group {run.groups[call['group']].label}" + (
         f" at {frame}" if frame else ""

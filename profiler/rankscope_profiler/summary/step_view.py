@@ -137,14 +137,15 @@ class StepViews:
         """The longest wait for each rank: collectives that are in flight together share one."""
         rank = self._activity.rank
         split = arrivals(self._activity.run)[rank.number]
-        is_late = split["caused"] > 0
+        caused = arrivals(self._activity.run).caused(rank.number)
+        is_late = caused > 0
         chosen = is_late | ((split["last"] != UNKNOWN) & (split["waiting"] > 0))
         rows = rank.collectives[chosen]
         positions = self._steps.position_of(
             np.where(rows["issued"] > 0, rows["issued"], rows["start"])
         )
         ranks = np.where(is_late, rank.number, split["last"])[chosen]
-        times = np.where(is_late, split["caused"], split["waiting"])[chosen]
+        times = np.where(is_late, caused, split["waiting"])[chosen]
         lateness: dict[int, Counter[int]] = defaultdict(Counter)
         for position, last, time in zip(
             positions.tolist(), ranks.tolist(), times.tolist(), strict=True

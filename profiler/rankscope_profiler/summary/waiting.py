@@ -68,7 +68,8 @@ def waiting_figures(activity: Activity) -> Waiting | None:
     chosen, unsplit = is_steady & is_split, Intervals.of(rows, is_steady & ~is_split)
     if not chosen.any():
         return None
-    rows, split = rows[chosen], split[chosen]
+    rows, split = rows.compress(chosen), split.compress(chosen)
+    caused = arrivals(activity.run).caused(activity.rank.number)[chosen]
     errors = split["error"][split["waiting"] > 0]
     span = 0 if len(steps) else Intervals.of(rows).span
     return Waiting(
@@ -77,8 +78,8 @@ def waiting_figures(activity: Activity) -> Waiting | None:
         waited_ns=Intervals.union(rows["start"], rows["start"] + split["waiting"]).total,
         unsplit_ns=unsplit.total,
         # The waits for collectives that are in flight together are one and the same.
-        caused_ns=Intervals.union(rows["start"] - split["caused"], rows["start"]).total,
-        last_in=int(np.count_nonzero(split["caused"])),
+        caused_ns=Intervals.union(rows["start"] - caused, rows["start"]).total,
+        last_in=int(np.count_nonzero(caused)),
         clock_error_ns=median(errors) if len(errors) else 0,
     )
 

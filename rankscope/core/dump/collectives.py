@@ -1,5 +1,6 @@
 """A dump's groups and collectives."""
 
+import functools
 import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -20,12 +21,12 @@ from rankscope.core.model.collectives import (
     State,
     TensorSpec,
 )
-from rankscope.core.model.columns import remap
 from rankscope.core.model.process import Capability
 from rankscope.core.model.run import Gap, Rank, Run
 from rankscope.core.model.tables import COLLECTIVES, UNKNOWN, Rows
 from rankscope.core.model.unseen_ranks import named_members
 
+_CALLS_KEPT = 1024  # most ranks make the same ones
 _GROUP_COLUMNS = {
     "issued": "i8",
     "started": "i8",
@@ -121,24 +122,35 @@ def _comparable_from(joined: list[_Membership]) -> int | None:
 
 def read_collectives(translator: Translator, group_ids: dict[int, int], rank: Rank) -> Rows:
     dump, run = translator.dump, translator.run
+
+    def groups(ids: list[int]) -> list[int]:
+        return [group_ids.get(local, 0) for local in ids]
+
+    def calls(ids: list[int]) -> list[int]:
+        texts = dump.texts("calls", ids)
+        return [run.calls.intern(_parse_call(texts.get(local))) for local in ids]
+
     recent = dump.records("collectives")
-    rows = translator.rows(COLLECTIVES, "collectives", recent)
+    rows = translator.rows(COLLECTIVES, "collectives", recent, group=groups, call=calls)
     overdue = dump.records("overdue", id="u8")
     if len(overdue) and len(recent):
-        older = translator.rows(COLLECTIVES, "overdue", overdue[overdue["id"] < recent[ID][0]])
+        overdue = overdue[overdue["id"] < recent[ID][0]]
+        older = translator.rows(COLLECTIVES, "overdue", overdue, group=groups, call=calls)
         rows = np.concatenate([older, rows])
-    rows["group"] = remap(rows["group"], lambda local: group_ids.get(local, 0))
-    texts = dump.texts("calls", np.unique(rows["call"].astype(np.uint32)).tolist())
-    rows["call"] = remap(
-        rows["call"], lambda local: run.calls.intern(_parse_call(texts.get(local)))
-    )
-    rows["op"][rows["op"] > max(Op)] = Op.UNKNOWN
-    rows["state"][rows["state"] > max(State)] = State.ISSUED
-    _read_marks(rows, are_current=Capability.DEVICE_PROGRESS in rank.capabilities)
-    _infer_states(rows, rank.progress)
-    # The marks enclose the whole graph, and its computing must not count as communication.
-    replayed = (rows["flags"] & CollectiveFlag.REPLAYED != 0) & (rows["state"] == State.DONE)
-    rows["start"][replayed] = rows["end"][replayed] = UNKNOWN
+    # Most rings need none of these steps, and each would be a pass over the whole table.
+    ops, states, flags = (rows[name].copy() for name in ("op", "state", "flags"))
+    any_flags = int(np.bitwise_or.reduce(flags))
+    if ops.max(initial=0) > max(Op) or states.max(initial=0) > max(State):
+        rows["op"][ops > max(Op)] = Op.UNKNOWN
+        rows["state"][states > max(State)] = states[states > max(State)] = State.ISSUED
+    if any_flags & CollectiveFlag.MARKED:
+        _read_marks(rows, are_current=Capability.DEVICE_PROGRESS in rank.capabilities)
+    if any_flags & CollectiveFlag.MARKED or (states == State.ISSUED.value).any():
+        _infer_states(rows, rank.progress)
+    if any_flags & CollectiveFlag.REPLAYED:
+        # The marks enclose the whole graph, and its computing must not count as communication.
+        replayed = (flags & CollectiveFlag.REPLAYED != 0) & (rows["state"] == State.DONE)
+        rows["start"][replayed] = rows["end"][replayed] = UNKNOWN
     return rows
 
 
@@ -189,6 +201,7 @@ def _infer_states(rows: Rows, progress: Mapping[int, Progress]) -> None:
                 rows["state"][silent & on_host] = State.UNFINISHED
 
 
+@functools.lru_cache(_CALLS_KEPT)
 def _parse_call(text: bytes | None) -> Call:
     try:
         inputs, outputs, reduce_op, input_splits, output_splits = json.loads(text or b"")

@@ -3,8 +3,12 @@
 It reads and never maps: a file that shrinks under a mapping would kill the reader.
 """
 
+import contextlib
+import functools
+import io
 import json
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -20,6 +24,7 @@ from rankscope.core.model.tables import Rows
 ID = "_id"
 """The column that holds a record's commit word, which is its id."""
 
+_LAYOUTS_KEPT = 256
 _COLUMN_TYPES = {
     "tick": "<u8",
     "string": "<u4",
@@ -38,6 +43,7 @@ class DumpFile:
 
     def __init__(self, file: InputFile) -> None:
         self.file = file
+        self._path = os.fspath(file.path)
         start = self._read(0, layout.HEADER_BYTES)
         self.header = layout.parse_header(start, file.name)
         self.sections = layout.parse_sections(start, self.header)
@@ -51,44 +57,35 @@ class DumpFile:
         now = DumpFile(self.file)  # it may have been shrunk since
         return now.header.file_bytes == self.header.file_bytes or now.is_cut_short
 
-    def columns(self, name: str) -> dict[str, str]:
+    def columns(self, name: str) -> Mapping[str, str]:
         """Each column's type, up to the first that this release does not know."""
-        columns: dict[str, str] = {}
-        room = self.sections[name].slot_bytes - 8
-        for column in self.sections[name].columns.split(","):
-            title, _, kind = column.partition(":")
-            room -= np.dtype(_COLUMN_TYPES.get(kind, "V9999")).itemsize
-            if room < 0 or title in ("", ID, *columns):
-                break
-            columns[title] = kind
-        return columns
+        return _known_columns(self.sections[name].columns, self.sections[name].slot_bytes)
 
     def records(self, name: str, **required: str) -> Rows:
         """Oldest first. No rows if the ring is absent or lacks a `required` column of that type."""
         columns = self.columns(name) if name in self.sections else None
         if columns is None or not required.items() <= columns.items():
-            return np.zeros(0, _record_type(required))
+            return np.zeros(0, _record_type(tuple(required.items())))
         section = self.sections[name]
-        return self._committed(section, _record_type(columns, section.slot_bytes))
+        return self._committed(section, _record_type(tuple(columns.items()), section.slot_bytes))
 
     def texts(self, name: str, wanted: Iterable[int] | None = None) -> dict[int, bytes]:
         """The whole texts in a ring of text chunks, by id."""
         section = self.sections.get(name)
-        if not section or section.slot_bytes != layout.TEXT_SLOT_BYTES:
+        if not section or not section.head or section.slot_bytes != layout.TEXT_SLOT_BYTES:
             return {}
         chunks = self._committed(section, _TEXT_SLOT)
-        ids, lengths, payload = chunks[ID], chunks["length"], chunks["bytes"]
-        starts = chunks["part"] == 0
+        is_first = chunks["part"] == 0
         if wanted is not None:
-            starts &= np.isin(ids, np.fromiter(wanted, np.uint64))
-        first = np.flatnonzero(starts)
-        parts = np.maximum(1, -(-lengths[first].astype(np.int64) // layout.TEXT_CHUNK_BYTES))
-        last = np.minimum(first + parts - 1, len(chunks) - 1)
-        whole = (ids[last] - ids[first]).astype(np.int64) == parts - 1
-        return {
-            int(ids[begin]): payload[begin : end + 1].tobytes()[: lengths[begin]]
-            for begin, end in zip(first[whole].tolist(), last[whole].tolist(), strict=True)
-        }
+            ids_wanted = np.array([*sorted(wanted), 0], np.uint64)  # no chunk has the id 0
+            is_first &= ids_wanted[ids_wanted[:-1].searchsorted(chunks[ID])] == chunks[ID]
+        ids, lengths, payload = chunks[ID].tolist(), chunks["length"].tolist(), chunks["bytes"]
+        texts = {}
+        for first in np.flatnonzero(is_first).tolist():
+            more = max(lengths[first] - 1, 0) // layout.TEXT_CHUNK_BYTES
+            if first + more < len(ids) and ids[first + more] == ids[first] + more:
+                texts[ids[first]] = payload[first : first + more + 1].tobytes()[: lengths[first]]
+        return texts
 
     def notes(self, name: str) -> list[dict[str, Any]]:
         notes = []
@@ -110,38 +107,67 @@ class DumpFile:
         return self._read(0, section._replace(head=self._head(section)).used_bytes, section)
 
     def _committed(self, section: Section, record_type: np.dtype[Any]) -> Rows:
-        data = self._read(0, section.used_bytes, section)
-        slots = np.frombuffer(data, f"V{section.slot_bytes}", len(data) // section.slot_bytes)
-        wraps = section.kind == SectionKind.WRAPPING
-        # A live writer may have overwritten the oldest slots while we were copying them.
-        oldest = max(self._head(section) - section.capacity, 0) if wraps else 0
-        positions = np.arange(len(slots))
-        if wraps:
-            positions = np.roll(positions, -min(oldest % section.capacity, len(slots)))
-        expected = oldest + (positions - oldest) % section.capacity + 1
-        due = expected <= section.head
-        valid = due & (slots.view(record_type)[ID][positions] == expected.astype(np.uint64))
-        self.torn[section.name] = int(due.sum() - valid.sum())
-        records: Rows = slots[positions[valid]].view(record_type)
+        slots, expected = self._slots_in_order(section)
+        if section.kind == SectionKind.WRAPPING and len(slots):
+            # A live writer may have overwritten the oldest slots while we were copying them.
+            overwritten = max(self._head(section) - section.capacity, 0)
+            first = expected.searchsorted(np.uint64(overwritten), side="right")
+            slots, expected = slots[first:], expected[first:]
+        valid = slots.view(record_type)[ID] == expected
+        self.torn[section.name] = torn = len(valid) - int(np.count_nonzero(valid))
+        records: Rows = (slots[valid] if torn else slots).view(record_type)
         return records
+
+    def _slots_in_order(self, section: Section) -> tuple[Rows, Rows]:
+        """Those that the file holds, oldest first, and the id that each should have."""
+        capacity, slot_bytes = section.capacity, section.slot_bytes
+        dropped = max(section.head - capacity, 0) if section.kind == SectionKind.WRAPPING else 0
+        first = dropped % capacity
+        with self._stream_at(0, section.used_bytes, section) as (stream, size):
+            count = size // slot_bytes
+            older = max(count - first, 0)
+            data = np.empty(count * slot_bytes, np.uint8)
+            for part in (data[older * slot_bytes :], data[: older * slot_bytes]):
+                part[stream.readinto(part.data) :] = 0  # the file may have shrunk meanwhile
+        expected = np.arange(dropped + 1, dropped + 1 + count, dtype=np.uint64)
+        if missing := capacity - first - older if first else 0:  # in a file that was cut
+            expected[older:] += np.uint64(missing)
+        return data.view(f"V{slot_bytes}"), expected
 
     def _head(self, section: Section) -> int:
         now = self._read(section.described_at + layout.SECTION_HEAD_AT, 8)
         return min(max(section.head, int.from_bytes(now, "little")), 1 << 62)
 
     def _read(self, offset: int, size: int, section: Section | None = None) -> bytes:
+        with self._stream_at(offset, size, section) as (stream, available):
+            return stream.read(available)
+
+    @contextlib.contextmanager
+    def _stream_at(
+        self, offset: int, size: int, section: Section | None
+    ) -> Iterator[tuple[io.FileIO | io.BytesIO, int]]:
+        """A stream that stands at the offset, and how many of those bytes it has."""
+        try:
+            if not size or self.file.gzipped:
+                data = self._inflated(offset, size, section) if size else b""
+                yield io.BytesIO(data), len(data)
+                return
+            with io.FileIO(self._path) as stream:  # a buffer would cost more than most reads
+                offset += self._present_offset(stream, section) if section else 0
+                size = min(size, max(0, stream.seek(0, os.SEEK_END) - offset))
+                stream.seek(max(offset, 0))
+                yield stream, size
+        except OSError as error:
+            raise InputError(self.file.name, error.strerror or str(error)) from error
+
+    def _inflated(self, offset: int, size: int, section: Section | None) -> bytes:
         try:
             with self.file.open() as stream:
-                if section:
-                    offset += self._present_offset(stream, section)
-                if not self.file.gzipped:
-                    size = min(size, max(0, stream.seek(0, 2) - offset))
+                offset += self._present_offset(stream, section) if section else 0
                 stream.seek(max(offset, 0))
                 return stream.read(size)
         except DamagedContentError:
             return b""
-        except OSError as error:
-            raise InputError(self.file.name, error.strerror or str(error)) from error
 
     def _present_offset(self, stream: BinaryIO, section: Section) -> int:
         """When its process ends, a dump is replaced by one whose sections lie closer together."""
@@ -150,10 +176,21 @@ class DumpFile:
         return offset if 0 < offset < section.offset else section.offset
 
 
-def _record_type(columns: dict[str, str], slot_bytes: int = 0) -> np.dtype[Any]:
-    packed = np.dtype(
-        [(ID, "<u8"), *((name, _COLUMN_TYPES[kind]) for name, kind in columns.items())]
-    )
-    names = [ID, *columns]
-    formats = [packed[name] for name in names]
-    return np.dtype({"names": names, "formats": formats, "itemsize": slot_bytes or packed.itemsize})
+@functools.lru_cache(_LAYOUTS_KEPT)
+def _known_columns(described: str, slot_bytes: int) -> Mapping[str, str]:
+    columns: dict[str, str] = {}
+    room = slot_bytes - 8
+    for column in described.split(","):
+        title, _, kind = column.partition(":")
+        room -= np.dtype(_COLUMN_TYPES.get(kind, "V9999")).itemsize
+        if room < 0 or title in ("", ID, *columns):
+            break
+        columns[title] = kind
+    return columns
+
+
+@functools.lru_cache(_LAYOUTS_KEPT)
+def _record_type(columns: tuple[tuple[str, str], ...], slot_bytes: int = 0) -> np.dtype[Any]:
+    fields = {ID: "<u8"} | {name: _COLUMN_TYPES[kind] for name, kind in columns}
+    itemsize = slot_bytes or np.dtype([*fields.items()]).itemsize
+    return np.dtype({"names": [*fields], "formats": [*fields.values()], "itemsize": itemsize})

@@ -18,6 +18,7 @@ from rankscope.core.model.ending_notes import Ended, ExecRequested
 from rankscope.core.model.tables import UNKNOWN
 
 T = TypeVar("T")
+_own_boot = functools.cache(boot_id)
 _LOCAL_HOSTS = ("localhost:", "127.", "0.0.0.0:", "::1:", "[::1]:")
 
 
@@ -137,7 +138,7 @@ class RecordedProcess:
         try:
             import fcntl
 
-            if self.get("boot", str) != boot_id() or not path.is_file():
+            if self.get("boot", str) != _own_boot() or not path.is_file():
                 return None
             with path.open("rb") as file:
                 status = os.fstat(file.fileno())

@@ -1,18 +1,23 @@
 """Translates one dump's ticks, strings and stacks into those of the `Run`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rankscope._native import rings
 from rankscope.core.dump.dump_file import DumpFile
 from rankscope.core.dump.tick_clock import TickClock
-from rankscope.core.model.columns import remap
 from rankscope.core.model.frames import Frame, Stack
 from rankscope.core.model.run import Run
 from rankscope.core.model.tables import OPERATORS, SPANS, Rows, SpanKind, Table
 
+TranslateIds = Callable[[list[int]], list[int]]
+"""From a dump's distinct ids to the run's."""
+
+_ID_BYTES = 4
 _DEEPEST_STACK = 1024
 # Under any other type, a damaged dump's numbers would index the run's tables unchecked.
 _INDEX_TYPES = {"name": "string", "module": "string", "shapes": "string", "stack": "stack"}
@@ -26,7 +31,7 @@ class Translator:
         self.dump = dump
         self.clock = clock
         self.run = run
-        self._stack_ids = {0: 0}
+        self._known_stacks = {0: 0}
 
     def table(self, table: Table) -> Rows:
         """All rings that fill this table, as one."""
@@ -37,17 +42,19 @@ class Translator:
         rows = np.concatenate([table.rows(), *parts])
         return rows[np.argsort(rows[(table.dtype.names or ())[0]], kind="stable")]
 
-    def rows(self, table: Table, ring: str, records: Rows) -> Rows:
-        """Columns that only the table has stay unknown; those only the ring has are ignored."""
-        rows = table.rows(len(records))
-        translate: dict[str, Callable[[Rows], Rows]] = {
-            "tick": self.clock.times,
-            "string": self.strings,
-            "stack": self.stacks,
+    def rows(self, table: Table, ring: str, records: Rows, **ids: TranslateIds) -> Rows:
+        """Columns that only the table has stay unknown; those only the ring has are ignored.
+
+        `ids` translates further columns, by their names.
+        """
+        kinds = {
+            column: kind
+            for column, kind in (self.dump.columns(ring).items() if len(records) else ())
+            if column in (table.dtype.names or ()) and _INDEX_TYPES.get(column, kind) == kind
         }
-        for column, kind in self.dump.columns(ring).items() if len(records) else ():
-            if column in (table.dtype.names or ()) and _INDEX_TYPES.get(column, kind) == kind:
-                rows[column] = translate.get(kind, np.asarray)(records[column])
+        is_complete = len(kinds) == len(table.dtype.names or ())
+        rows = np.empty(len(records), table.dtype) if is_complete else table.rows(len(records))
+        self._fill(rows, records, kinds, ids)
         if table in (SPANS, OPERATORS):
             plain = SpanKind.USER if table is SPANS else SpanKind.OPERATOR
             rows["kind"][rows["kind"] > max(SpanKind)] = plain
@@ -55,28 +62,51 @@ class Translator:
             rows["shapes"] = self._shapes(records["shape_number"].astype(np.uint16))
         return rows
 
+    def _fill(
+        self, rows: Rows, records: Rows, kinds: dict[str, str], ids: dict[str, TranslateIds]
+    ) -> None:
+        by_kind = {"string": self._string_ids, "stack": self._stack_ids}
+        copies: list[tuple[Rows, Rows]] = []
+        ticks: list[tuple[Rows, Rows]] = []
+        numbered, translators = [], []
+        for column, kind in kinds.items():
+            source, target = records[column], rows[column]
+            translate = ids.get(column) or by_kind.get(kind)
+            is_alike = source.itemsize == target.itemsize and target.dtype.kind in "iu"
+            is_alike &= source.dtype.kind in "iu"
+            if translate and is_alike and target.itemsize == _ID_BYTES:
+                numbered.append((source, target))
+                translators.append(translate)
+            elif translate:
+                target[:] = _remapped(source.astype(np.uint32), translate)
+            elif is_alike:
+                (ticks if kind == "tick" else copies).append((source, target))
+            else:
+                target[:] = self.clock.times(source) if kind == "tick" else source
+        distinct = rings.convert(copies, ticks, self.clock.native, numbered)
+        translated = [translate(old) for translate, old in zip(translators, distinct, strict=True)]
+        rings.look_up([target for _, target in numbered], translated)
+
     def _shapes(self, numbers: Rows) -> NDArray[np.int32]:
         shapes = self.dump.records("shapes", number="u4", text="string")
         texts = np.zeros(1 << 16, np.uint32)
         texts[shapes["number"].astype(np.uint16)] = shapes["text"]
-        return self.strings(texts[numbers])
-
-    def strings(self, ids: Rows) -> NDArray[np.int32]:
-        data = self.dump.current_bytes("strings")
-        return remap(ids, lambda one: self.run.strings.intern(_string_at(data, one)))
+        return _remapped(texts[numbers], self._string_ids)
 
     def stacks(self, ids: Rows) -> NDArray[np.int32]:
+        return _remapped(ids, self._stack_ids)
+
+    def _string_ids(self, ids: list[int]) -> list[int]:
+        data = self.dump.current_bytes("strings")
+        return [self.run.strings.intern(_string_at(data, string)) for string in ids]
+
+    def _stack_ids(self, ids: list[int]) -> list[int]:
         # The tables are read for each call and not kept: a thousand ranks' would fill the memory.
-        tree: _StackTree | None = None
-
-        def translate(stack: int) -> int:
-            nonlocal tree
-            if stack not in self._stack_ids:
-                tree = tree or _StackTree(self.dump)
-                self._stack_ids[stack] = self.run.stacks.intern(tree.stack(stack))
-            return self._stack_ids[stack]
-
-        return remap(ids, translate)
+        if new := [stack for stack in ids if stack not in self._known_stacks]:
+            tree = _stack_tree(*map(self.dump.current_bytes, ("stacks", "strings")))
+            for stack in new:
+                self._known_stacks[stack] = self.run.stacks.intern(tree.stack(stack))
+        return [self._known_stacks[stack] for stack in ids]
 
     def stack(self, stack: object) -> Stack:
         return self.run.stacks[self._stack_id(stack)]
@@ -92,15 +122,18 @@ class Translator:
         return value
 
     def _stack_id(self, stack: object) -> int:
-        valid = type(stack) is int and 0 < stack < 2**32
-        return int(self.stacks(np.array([stack]))[0]) if valid else 0
+        return self._stack_ids([stack])[0] if type(stack) is int and 0 < stack < 2**32 else 0
+
+
+def _remapped(ids: Rows, translate: TranslateIds) -> NDArray[np.int32]:
+    distinct = np.unique(ids)
+    return np.array(translate(distinct.tolist()), np.int32)[np.searchsorted(distinct, ids)]
 
 
 class _StackTree:
-    def __init__(self, dump: DumpFile) -> None:
-        data = dump.current_bytes("stacks")
-        self._nodes = np.frombuffer(data, _STACK_NODE, len(data) // _STACK_NODE.itemsize)
-        self._strings = dump.current_bytes("strings")
+    def __init__(self, nodes: bytes, strings: bytes) -> None:
+        self._nodes = np.frombuffer(nodes, _STACK_NODE, len(nodes) // _STACK_NODE.itemsize)
+        self._strings = strings
         self._stacks: dict[int, Stack] = {0: ()}
 
     def stack(self, innermost: int) -> Stack:
@@ -120,6 +153,12 @@ class _StackTree:
         for node, frame in reversed(path):
             stack = self._stacks[node] = (frame, *stack[:_DEEPEST_STACK])
         return stack
+
+
+@functools.lru_cache(maxsize=4)
+def _stack_tree(nodes: bytes, strings: bytes) -> _StackTree:
+    """Each table of a rank needs it, and neighbouring ranks often have the same one."""
+    return _StackTree(nodes, strings)
 
 
 def _string_at(data: bytes, string: int) -> str:

@@ -1,11 +1,13 @@
 """Whole-column operations on event tables."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rankscope.core.model.collectives import POINT_TO_POINT
 from rankscope.core.model.run import Run
 from rankscope.core.model.tables import UNKNOWN, Rows
 
@@ -54,11 +56,31 @@ def remap(ids: Rows, translate: Callable[[int], int]) -> NDArray[np.int32]:
     return translated[np.searchsorted(distinct, ids)]
 
 
+def count_distinct(values: Rows) -> int:
+    """Quick for values that are nearly in order, as steps are."""
+    ordered = np.sort(values, kind="stable")
+    return int(np.count_nonzero(ordered[1:] != ordered[:-1])) + bool(len(values))
+
+
+def among(codes: Rows, wanted: tuple[int, ...]) -> Rows:
+    """`numpy.isin` for one-byte codes, in a tenth of its time."""
+    return _lookup_table(wanted).take(codes)
+
+
+@functools.cache
+def _lookup_table(wanted: tuple[int, ...]) -> Rows:
+    table = np.zeros(256, bool)
+    table[list(wanted)] = True
+    return table
+
+
 def of_kind(rows: Rows, *kinds: int) -> Rows:
     """Which rows are of one of these kinds."""
-    wanted = np.zeros(256, bool)
-    wanted[list(kinds)] = True
-    return wanted.take(rows["kind"])
+    return among(rows["kind"], kinds)
+
+
+def is_message(collectives: Rows) -> Rows:
+    return among(collectives["op"], POINT_TO_POINT)
 
 
 def percentile(values: Rows, percent: float) -> int:

@@ -13,13 +13,17 @@ from rankscope.core.model.frames import Stack
 from rankscope.core.model.interning import Interner
 from rankscope.core.model.lookalikes import Lookalikes
 from rankscope.core.model.notes import Note, RawNote
+from rankscope.core.model.outline import Outline
 from rankscope.core.model.process import Capability, Ending, Process, Quote, ThreadState
+from rankscope.core.model.table_cache import TableCache
 from rankscope.core.model.tables import Rows, Table
 from rankscope.core.model.unseen_ranks import first_unseen, named_members
 
 T = TypeVar("T")
 NoteT = TypeVar("NoteT", bound=Note)
 TableLoader = Callable[[Table], Rows]
+
+MOST_RANKS_READ_WHOLE = 64
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ def typed_notes(raw_notes: list[RawNote], kind: type[NoteT]) -> list[NoteT]:
 
 
 class Rank:
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, cache: TableCache) -> None:
         self.number = number
         self.process = Process()
         self.capabilities = Capability.NONE
@@ -73,12 +77,19 @@ class Rank:
         """The log lines that say where the rank waited."""
         self.facts = Facts()
         self._loaders: dict[str, TableLoader] = {}
-        self._decoded: dict[str, Rows] = {}
+        self._held: dict[str, Rows] = {}
+        self._cache = cache
+        self._outline: Outline | None = None
 
     def provide(self, name: str, rows: Rows | TableLoader) -> None:
         """Sets a table, or the function that decodes it on first use."""
-        self._decoded.pop(name, None)
+        self._held.pop(name, None)
+        self._cache.drop((self.number, name))
         self._loaders[name] = rows if callable(rows) else lambda _: rows
+        if not callable(rows):
+            self._held[name] = rows
+        if name == tables.COLLECTIVES.name:
+            self._outline = None
 
     def notes_of(self, kind: type[NoteT]) -> list[NoteT]:
         return typed_notes(self.notes, kind)
@@ -88,16 +99,44 @@ class Rank:
 
     def table(self, table: Table, *, keep: bool = True) -> Rows:
         """No rows if the input lacks it. `keep=False` bounds the memory of a pass over ranks."""
-        rows = self._decoded.get(table.name)
+        if table.name in self._held:
+            return self._held[table.name]
+        if not self.has(table):
+            return table.rows()
+        rows = self._cache.get((self.number, table.name))
         if rows is None:
-            rows = self._loaders[table.name](table) if self.has(table) else table.rows()
-            if keep:
-                self._decoded[table.name] = rows
+            rows = self._decode(table)
+            if keep and table is tables.STEPS:  # small, and needed in every pass
+                self._held[table.name] = rows
+            elif keep:
+                self._cache.put((self.number, table.name), rows)
+        return rows
+
+    def _decode(self, table: Table) -> Rows:
+        rows = self._loaders[table.name](table)
+        if table is not tables.COLLECTIVES:
+            return rows
+        if self._outline is not None:
+            return self._outline.restored(rows)
+        self._outline = Outline(rows)
         return rows
 
     @property
     def collectives(self) -> Rows:
+        """A large run must decode them again. A pass over all ranks should ask the `outline`."""
         return self.table(tables.COLLECTIVES)
+
+    @property
+    def outline(self) -> Outline:
+        if self._outline is None:
+            rows = self.collectives  # decoding them makes it
+            self._outline = Outline(rows) if self._outline is None else self._outline
+        return self._outline
+
+    def collective(self, index: int) -> Any:
+        """One row of `collectives`."""
+        row = self.outline.kept_row(index)
+        return self.collectives[index] if row is None else row
 
     @property
     def spans(self) -> Rows:
@@ -155,6 +194,7 @@ class Run:
         self.lookalikes = Lookalikes()
         self.facts = Facts()
         self._computed: dict[object, Any] = {}
+        self._cache = TableCache()
 
     def once(self, compute: Callable[["Run"], T]) -> T:
         """`compute(run)`, kept for all later callers. Only for a run that is fully read."""
@@ -166,7 +206,7 @@ class Run:
     def rank(self, number: int) -> Rank:
         """The rank of that number, added if it is new."""
         if number not in self.ranks:
-            self.ranks[number] = Rank(number)
+            self.ranks[number] = Rank(number, self._cache)
         return self.ranks[number]
 
     def __iter__(self) -> Iterator[Rank]:
@@ -174,6 +214,11 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<Run of {len(self.ranks)} ranks from {', '.join(self.formats)}>"
+
+    @property
+    def is_large(self) -> bool:
+        """Then a quick look at every rank decides whether all of their tables must be read."""
+        return len(self.ranks) > MOST_RANKS_READ_WHOLE
 
     @property
     def missing_ranks(self) -> list[int]:

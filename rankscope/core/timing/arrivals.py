@@ -5,12 +5,14 @@ nothing, since a host that reads a result is late without delaying anybody.
 """
 
 import functools
+import threading
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from rankscope.core.model.collectives import POINT_TO_POINT, RENDEZVOUS, CollectiveFlag, Op, State
-from rankscope.core.model.columns import grouped
+from rankscope.core.model.collectives import RENDEZVOUS, CollectiveFlag, Op, State
+from rankscope.core.model.columns import grouped, is_message
 from rankscope.core.model.device_marks import DEVICE_TIME_ERROR_NS
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import Rows, Table
@@ -23,7 +25,6 @@ ARRIVALS = Table(
         [
             ("waiting", "<i8"),  # from the collective's start until the last rank's
             ("error", "<i8"),  # the most by which clocks can make `waiting` wrong
-            ("caused", "<i8"),  # on the last rank: how long the others waited, on average
             ("lead", "<i8"),  # from `reached_times` until the last rank's, waited for or not
             ("meeting", "<i8"),  # equal on all ranks that take part
             ("last", "<i4"),  # the rank that came last, if the clocks can tell
@@ -91,18 +92,38 @@ class Arrivals:
                 group = _Group(run, lined, positions)
                 for member, rank in enumerate(lined.ranks):
                     self._memberships.setdefault(rank.number, []).append((group, member))
+        self._for_each_member(_Group.note_arrival)
         self._table_of = functools.lru_cache(_RANKS_KEPT)(self._make_table)
+        self._has_added_up = False
+        self._lock = threading.Lock()
 
     def __getitem__(self, number: int) -> Rows:
         return self._table_of(number)
 
+    def caused(self, number: int) -> Rows:
+        """For each collective that the rank reached last, how long the others waited on average."""
+        with self._lock:
+            if not self._has_added_up:
+                self._for_each_member(_Group.add_waiting)
+                self._has_added_up = True
+        caused = np.zeros(len(self._run.ranks[number].outline), np.int64)
+        for group, member in self._memberships.get(number, ()):
+            group.fill_caused(caused, member)
+        return caused
+
+    def _for_each_member(self, visit: Callable[["_Group", int], None]) -> None:
+        """Rank by rank, so that each table is decoded once."""
+        for number in sorted(self._memberships):
+            for group, member in self._memberships[number]:
+                visit(group, member)
+
     def _make_table(self, number: int) -> Rows:
         rank = self._run.ranks[number]
-        table = ARRIVALS.rows(len(rank.collectives))
+        table = ARRIVALS.rows(len(rank.outline))
         for group, member in self._memberships.get(number, ()):
             group.fill(table, member)
-        rows = rank.collectives
-        messages = np.flatnonzero(np.isin(rows["op"], POINT_TO_POINT) & (reached_times(rows) > 0))
+        rows, kinds = rank.collectives, rank.outline.kinds
+        messages = rank.outline.where(is_message(kinds) & (reached_times(kinds) > 0))
         for channel in grouped(*(rows[name][messages] for name in ("op", "group", "peer", "tag"))):
             _fill_messages(self._run, rank, messages[channel], table)
         return table
@@ -112,12 +133,14 @@ def _usable_positions(lined: LinedUp) -> Rows:
     """Where all ranks made the same call, and it has an end or is a rendezvous."""
     has_all = (lined.rows != ABSENT).all(0)
     is_timed, is_issued = has_all.copy(), has_all.copy()
-    ops = lined.ranks[0].collectives["op"][lined.rows[0]]
+    ops = lined.ranks[0].outline.column("op", lined.rows[0])
     for rank, indexes in zip(lined.ranks, lined.rows, strict=True):
-        rows = rank.collectives.take(indexes)
-        agrees = (rows["op"] == ops) & (rows["state"] != State.FAILED) & (reached_times(rows) > 0)
-        is_timed &= agrees & (rows["end"] > 0)
-        is_issued &= agrees & (rows["end"] <= 0)
+        kinds, kind_of = rank.outline.kinds, rank.outline.kind_of.take(indexes)
+        is_reached = (kinds["state"] != State.FAILED) & (reached_times(kinds) > 0)
+        agrees = (kinds["op"].take(kind_of) == ops) & is_reached.take(kind_of)
+        has_end = (kinds["end"] > 0).take(kind_of)
+        is_timed &= agrees & has_end
+        is_issued &= agrees & ~has_end
     return np.flatnonzero(is_timed | (is_issued & np.isin(ops, RENDEZVOUS)))
 
 
@@ -126,35 +149,47 @@ class _Group:
 
     def __init__(self, run: Run, lined: LinedUp, positions: Rows) -> None:
         self._lined, self._positions = lined, positions
-        domains = list(dict.fromkeys(rank.clock_domain for rank in lined.ranks))
-        self._domains = np.array([domains.index(rank.clock_domain) for rank in lined.ranks])
+        domains: dict[object, int] = {}
+        self._domains = np.array(
+            [domains.setdefault(rank.clock_domain, len(domains)) for rank in lined.ranks]
+        )
         self._clocks = [
-            alignment(run)[rank.number] if domains[1:] else None for rank in lined.ranks
+            alignment(run)[rank.number] if len(domains) > 1 else None for rank in lined.ranks
         ]
         self._is_aligned = all(clock is None or clock.aligned for clock in self._clocks)
-        first = lined.ranks[0].collectives.take(self._rows(0))
+        outline = lined.ranks[0].outline
+        first = outline.kinds.take(outline.kind_of.take(self._rows(0)))
         self._is_rendezvous, self._is_timed = np.isin(first["op"], RENDEZVOUS), first["end"] > 0
         self._error_on_one_clock = 2 * reading_errors(first)
         self._can_split = self._is_timed & (first["start"] > 0)
+        self._numbers = np.array([rank.number for rank in lined.ranks])
+        self._last = np.zeros(len(positions), np.int32)
 
-        members = [self._times(member) for member in range(len(lined.ranks))]
-        self._last = np.zeros(len(positions), np.intp)
-        self._latest = _Times(*map(np.copy, members[0]))
-        self._all_reached = members[0].reached
-        for member, times in enumerate(members):
-            is_later = times.start > self._latest.start
-            self._last[is_later] = member
-            for latest, part in zip(self._latest, times, strict=True):
-                np.copyto(latest, part, where=is_later)
-            self._all_reached = np.maximum(self._all_reached, times.reached)
-        self._last_numbers = np.array([rank.number for rank in lined.ranks])[self._last]
-        self._last_rows = lined.rows[self._last, positions]
-        waited, is_sure = np.zeros(len(positions), np.int64), self._can_split.copy()
-        for member, times in enumerate(members):
-            waiting, errors = self._split(member, times)
-            waited += waiting
-            is_sure &= (self._last == member) | (self._latest.start - times.start > errors)
-        self._caused = np.where(is_sure, waited // (len(members) - 1), 0)
+    def note_arrival(self, member: int) -> None:
+        """For each member in turn, before anything else."""
+        times = self._times(member)
+        if member == 0:
+            self._latest, self._all_reached = _Times(*map(np.copy, times)), times.reached
+            return
+        later = np.flatnonzero(times.start > self._latest.start)
+        self._last[later] = member
+        for latest, part in zip(self._latest, times, strict=True):
+            latest[later] = part[later]
+        self._all_reached = np.maximum(self._all_reached, times.reached)
+
+    def add_waiting(self, member: int) -> None:
+        """For each member in turn, before `fill_caused`."""
+        if member == 0:
+            self._waited = np.zeros(len(self._positions), np.int64)
+            self._is_sure = self._can_split.copy()
+        times = self._times(member)
+        waiting, errors = self._split(member, times)
+        self._waited += waiting
+        self._is_sure &= (self._last == member) | (self._latest.start - times.start > errors)
+
+    def fill_caused(self, caused: Rows, member: int) -> None:
+        was_last = self._is_sure & (self._last == member)
+        caused[self._rows(member)[was_last]] = self._waited[was_last] // (len(self._numbers) - 1)
 
     def fill(self, table: Rows, member: int) -> None:
         times, rows, can_split = self._times(member), self._rows(member), self._can_split
@@ -164,15 +199,15 @@ class _Group:
         proven_lead = np.maximum(self._all_reached - times.reached - errors, 0)
         table["lead"][rows] = np.where(self._is_timed, lead, proven_lead)
         table["meeting"][rows] = _OF_A_GROUP | self._lined.group << 32 | self._positions
-        table["caused"][rows] = np.where(self._last == member, self._caused, 0)
         table["waiting"][rows[can_split]] = waiting[can_split]
         table["error"][rows[can_split]] = np.minimum(errors, times.end - times.start)[can_split]
         has_waited = can_split & (waiting > errors)
-        table["last"][rows[has_waited]] = self._last_numbers[has_waited]
-        table["last_row"][rows[has_waited]] = self._last_rows[has_waited]
+        last = self._last[has_waited]
+        table["last"][rows[has_waited]] = self._numbers[last]
+        table["last_row"][rows[has_waited]] = self._lined.rows[last, self._positions[has_waited]]
 
     def _rows(self, member: int) -> Rows:
-        rows: Rows = self._lined.rows[member, self._positions]
+        rows: Rows = self._lined.rows[member].take(self._positions).astype(np.intp)
         return rows
 
     def _times(self, member: int) -> _Times:

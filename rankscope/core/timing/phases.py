@@ -1,5 +1,6 @@
 """Start-up, evaluations and checkpoints, and the ordinary steps that hold none of them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +18,7 @@ PHASES = Table(
 )
 """As recorded, these are only the calls that give a phase away. `phases` gives the whole."""
 
+_NO_PHASES = PHASES.rows()
 _SLOW_START = 2
 """One of the first steps is start-up if it takes this many times as long as those after it."""
 _MOST_STARTUP_STEPS = 3
@@ -38,6 +40,15 @@ class PhaseCost:
 def phases(run: Run) -> dict[int, Rows]:
     """PHASES of each rank, in order and without overlap. One that is still open ends last."""
     return run.once(_phases_of_all)
+
+
+def interruptions(run: Run, rank: Rank) -> Rows:
+    """Its evaluations and checkpoints among those."""
+    if not rank.has(PHASES):
+        return _NO_PHASES
+    rows = phases(run)[rank.number]
+    later: Rows = rows[rows["kind"] != Phase.STARTUP]
+    return later
 
 
 def phase_at(run: Run, rank: Rank, time: int) -> Phase | None:
@@ -72,9 +83,15 @@ def without_phases(run: Run, steps: Rows) -> Rows:
     return is_free
 
 
+def without_phases_on_all(run: Run, ranks: Sequence[Rank], numbers: Rows) -> Rows:
+    """The same for the steps of these numbers, on all of these ranks."""
+    startups = [rank.steps["step"][: startup_steps(rank.steps)] for rank in ranks]
+    return ~np.isin(numbers, np.concatenate([run.once(_interrupted_steps), *startups]))
+
+
 def startup_steps(steps: Rows) -> int:
     """How many of the first STEPS are start-up. The last step never is."""
-    times = lengths(steps)
+    times = lengths(steps[: _MOST_STARTUP_STEPS + _NEIGHBOURS])
     count = 0
     for position in range(min(_MOST_STARTUP_STEPS, len(steps) - 1)):
         following = times[position + 1 : position + 1 + _NEIGHBOURS]
@@ -87,9 +104,7 @@ def startup_steps(steps: Rows) -> int:
 def _interrupted_steps(run: Run) -> Rows:
     numbers = [np.zeros(0, np.int32)]
     for rank in run:
-        rows = phases(run)[rank.number]
-        rows = rows[rows["kind"] != Phase.STARTUP]
-        if len(rows):
+        if len(rows := interruptions(run, rank)):
             # Where a step ends with the phase, the other ranks wait for it in their next one.
             steps = rank.steps
             holding = _holding_step(steps, rows["start"])
@@ -107,19 +122,24 @@ def _phases_of_all(run: Run) -> dict[int, Rows]:
 def _phases_of(rank: Rank) -> Rows:
     steps = rank.steps
     warm = startup_steps(steps)
-    rows = _joined(_without_routine(_recorded(rank)))
-    _widen(rows, steps[warm:])
+    rows = rank.table(PHASES, keep=False)
+    if len(rows):
+        rows = _joined(_without_routine(_known(rank, rows)))
+        _widen(rows, steps[warm:])
     if not warm:
         return rows
-    rest = between(int(steps["start"][0]), int(steps["end"][warm - 1])) - Intervals.of(rows)
+    rest = between(int(steps["start"][0]), int(steps["end"][warm - 1]))
+    if len(rows):
+        rest -= Intervals.of(rows)
     startup = PHASES.rows(len(rest))
     startup["start"], startup["end"], startup["step"] = rest.starts, rest.ends, steps["step"][0]
+    if not len(rows):
+        return startup
     rows = np.concatenate([startup, rows])
     return rows[np.argsort(rows["start"], kind="stable")]
 
 
-def _recorded(rank: Rank) -> Rows:
-    rows = rank.table(PHASES, keep=False)
+def _known(rank: Rank, rows: Rows) -> Rows:
     is_known = np.isin(rows["kind"], (Phase.EVALUATION, Phase.CHECKPOINT)) & (rows["start"] > 0)
     kept: Rows = rows[is_known & (rows["end"] != rows["start"])]
     is_open = kept["end"] < kept["start"]
@@ -155,8 +175,10 @@ def _widen(rows: Rows, steps: Rows) -> None:
     Most loops begin a step with the phase and end it with the training, so it grows forwards first.
     """
     holding = _holding_step(steps, rows["start"])
-    plain = np.setdiff1d(np.arange(len(steps)), holding)
-    if not len(plain) or not len(rows):
+    is_plain = np.ones(len(steps) + 1, bool)  # the last stands for UNKNOWN
+    is_plain[holding] = False
+    plain = np.flatnonzero(is_plain[:-1])
+    if not len(plain):
         return
     times = lengths(steps)
     nearby = np.searchsorted(plain, holding)[:, None] + np.arange(_NEIGHBOURS) - _NEIGHBOURS // 2

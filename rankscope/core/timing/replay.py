@@ -82,7 +82,7 @@ def peers_work_by_place(run: Run, times: StepTimes, peers: Sequence[int], column
 
 def _window(times: StepTimes, sizes: Rows) -> slice:
     """As many steps as can be afforded, where they hold most of the change."""
-    calls = sum(len(rank.collectives) for rank in times.ranks)
+    calls = sum(len(rank.outline) for rank in times.ranks)
     count = min(max(len(sizes) * _MOST_EVENTS // calls, _FEWEST_STEPS), len(sizes))
     totals = np.append(0, np.cumsum(sizes))
     first = int(np.argmax(totals[count:] - totals[:-count]))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankscope.core.model.collectives import POINT_TO_POINT
+from rankscope.core.model.columns import count_distinct, is_message
 from rankscope.core.model.frames import user_frame
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import Rows
@@ -27,27 +27,39 @@ class _Traffic(NamedTuple):
     messages: int
 
 
+_NO_TRAFFIC = _Traffic(frozenset(), frozenset(), 0, 0)
+
+
 def roles(run: Run, ranks: Sequence[Rank]) -> list[list[int]]:
     """Indexes into `ranks`, grouped. A pipeline's stages differ; the replicas of a stage do not."""
     places = stages(ranks)
-    paths = [_usual_paths(run, rank) for rank in ranks]
+    usual_stacks = [_usual_stacks(rank) for rank in ranks]
+    paths = {stacks: _paths(run, stacks) for stacks in set(usual_stacks)}
     # A rank that started the others has more frames outside of the code that they share.
-    depth = min((len(path) for rank_paths in paths for path in rank_paths), default=0)
+    depth = min((len(path) for rank_paths in paths.values() for path in rank_paths), default=0)
+    callers = {stacks: frozenset(path[:depth] for path in paths[stacks]) for stacks in paths}
     members: dict[Hashable, list[int]] = {}
     for index, rank in enumerate(ranks):
-        callers = frozenset(path[:depth] for path in paths[index])
-        members.setdefault((places[rank.number], callers), []).append(index)
+        members.setdefault((places[rank.number], callers[usual_stacks[index]]), []).append(index)
     return list(members.values())
 
 
 def over_peers(values: Rows) -> Rows:
     """Each row less the median of the other rows."""
     if len(values) > _MANY_PEERS:
-        excess: Rows = values - np.median(values, axis=0)
+        excess: Rows = values - _medians(values)
         return excess
     return np.array(
         [row - np.median(np.delete(values, at, 0), axis=0) for at, row in enumerate(values)]
     )
+
+
+def _medians(values: Rows) -> Rows:
+    """Of each column. `numpy.median` takes several times as long along this axis."""
+    ordered = values.T.copy()
+    ordered.sort()
+    medians: Rows = (ordered[:, (len(values) - 1) // 2] + ordered[:, len(values) // 2]) / 2
+    return medians
 
 
 def stages(ranks: Sequence[Rank]) -> dict[int, int]:
@@ -73,11 +85,15 @@ def stages(ranks: Sequence[Rank]) -> dict[int, int]:
     return places
 
 
-def _usual_paths(run: Run, rank: Rank) -> set[_CallPath]:
+def _usual_stacks(rank: Rank) -> tuple[int, ...]:
     """Those of most of its collectives. A barrier in a branch now and then is not among them."""
-    counts = np.bincount(rank.collectives["stack"])
+    counts = np.bincount(rank.outline.kinds["stack"], rank.outline.facts["count"])
+    return tuple(np.flatnonzero(counts * 2 > counts.max()).tolist())
+
+
+def _paths(run: Run, stacks: tuple[int, ...]) -> set[_CallPath]:
     paths = set()
-    for index in np.flatnonzero(counts * 2 > counts.max()).tolist():
+    for index in stacks:
         stack = run.stacks[index]
         if innermost := user_frame(stack):
             frames = [frame for frame in stack if frame.is_user_code] or [innermost]
@@ -86,13 +102,18 @@ def _usual_paths(run: Run, rank: Rank) -> set[_CallPath]:
 
 
 def _traffic(rank: Rank) -> _Traffic:
-    messages = rank.collectives[np.isin(rank.collectives["op"], POINT_TO_POINT)]
-    steps, firsts = np.unique(messages["step"], return_index=True)
+    outline = rank.outline
+    messages = outline.where(is_message(outline.kinds))
+    if not len(messages):
+        return _NO_TRAFFIC
+    steps, firsts = np.unique(outline.column("step", messages), return_index=True)
     # A message now and then, as of metrics to rank 0, makes no pipeline.
-    if not len(messages) or 2 * len(steps) < len(np.unique(rank.collectives["step"])):
-        return _Traffic(frozenset(), frozenset(), 0, 0)
-    peers, stacks = (frozenset(np.unique(messages[name]).tolist()) for name in ("peer", "stack"))
-    return _Traffic(peers, stacks, int(messages["op"][firsts[len(firsts) // 2]]), len(messages))
+    if 2 * len(steps) < count_distinct(outline.column("step")):
+        return _NO_TRAFFIC
+    kinds = outline.kinds[is_message(outline.kinds)]
+    peers, stacks = (frozenset(kinds[name].tolist()) for name in ("peer", "stack"))
+    first_op = int(outline.kind(messages[firsts[len(firsts) // 2]])["op"])
+    return _Traffic(peers, stacks, first_op, len(messages))
 
 
 def _is_ring(traffic: list[_Traffic]) -> bool:

@@ -1,5 +1,7 @@
 """How each rank's steps divide into its own work and waiting for the others."""
 
+import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +12,7 @@ from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import DEVICE_MARKS, STEPS, UNKNOWN, Rows
 from rankscope.core.timing.arrivals import reached_times
 from rankscope.core.timing.matching import ABSENT, line_up
-from rankscope.core.timing.phases import without_phases
+from rankscope.core.timing.phases import without_phases_on_all
 from rankscope.core.timing.timeline import Timeline, runs_on_device, timeline
 
 _STRETCHES_WITHOUT_STEPS = 64
@@ -36,7 +38,7 @@ class StepTimes:
     descheduled: Rows
     """Ready to run with no core free, as far as that can have lengthened its work."""
 
-    @property
+    @functools.cached_property
     def lengths(self) -> Rows:
         lengths: Rows = self.end - self.start
         return lengths
@@ -78,15 +80,40 @@ def origins(rank: Rank, events: Timeline) -> tuple[Rows, Rows]:
     return queued, stacks
 
 
+def has_timed_calls(rank: Rank) -> bool:
+    return bool((reached_times(rank.outline.kinds) > 0).any())
+
+
+def covered_steps(rank: Rank, collectives: Rows | None = None) -> Rows:
+    """The rank's last STEPS that its ring of `collectives` still covers, in order."""
+    steps = _in_order(rank.steps)[-_MOST_STEPS:]
+    if runs_on_device(rank):
+        steps = _on_device(rank, rank.collectives if collectives is None else collectives, steps)
+    reached = reached_times(rank.outline.kinds)
+    since = reached[reached > 0][:1].sum()
+    covered: Rows = steps.compress((steps["start"] >= since) & (steps["end"] > steps["start"]))
+    return covered
+
+
+def common_steps(run: Run, ranks: list[Rank], numbers: Iterable[Rows]) -> tuple[Rows, Rows]:
+    """Those that are among each rank's sorted `numbers`, and which of them are ordinary."""
+    common = functools.reduce(_in_both, numbers)
+    return common, without_phases_on_all(run, ranks, common)
+
+
+def _in_both(first: Rows, second: Rows) -> Rows:
+    return first if np.array_equal(first, second) else first[np.isin(first, second)]
+
+
 def _step_times(run: Run) -> StepTimes | None:
-    ranks = [rank for rank in run if (reached_times(rank.collectives) > 0).any()]
+    ranks = [rank for rank in run if has_timed_calls(rank)]
     if len(ranks) < 2:
         return None
     tables = _common_steps(run, ranks) or _stretches(run, ranks)
     if tables is None:
         return None
     steps, is_ordinary = tables
-    start, end = steps["start"], steps["end"]
+    start, end = steps["start"].copy(), steps["end"].copy()
     waiting, descheduled = np.zeros_like(start), np.zeros_like(start)
     for row, rank in enumerate(ranks):
         events = timeline(run, rank, start[row], end[row])
@@ -113,30 +140,24 @@ def _descheduled(rank: Rank, events: Timeline, steps: Rows) -> Rows:
 
 
 def _common_steps(run: Run, ranks: list[Rank]) -> tuple[Rows, Rows] | None:
-    tables, left_out = [], []
-    for rank in ranks:
-        steps = rank.steps
-        left_out.append(steps["step"][~without_phases(run, steps)])
-        steps = _in_order(steps)[-_MOST_STEPS:]
-        steps = _on_device(rank, steps) if runs_on_device(rank) else steps
-        # Only steps that the ring of collectives still covers.
-        reached = reached_times(rank.collectives)
-        is_covered = steps["start"] >= reached[(reached > 0).argmax()]
-        tables.append(steps[is_covered & (steps["end"] > steps["start"])])
-    common = tables[0]["step"]
-    for steps in tables[1:]:
-        common = common[np.isin(common, steps["step"])]
+    tables = [covered_steps(rank) for rank in ranks]
+    common, is_ordinary = common_steps(run, ranks, (steps["step"] for steps in tables))
     if not len(common):
         return None
-    chosen = np.array([steps[np.searchsorted(steps["step"], common)] for steps in tables])
-    return chosen, ~np.isin(common, np.concatenate(left_out))
+    chosen = STEPS.rows(len(ranks) * len(common)).reshape(len(ranks), -1)
+    for row in reversed(range(len(ranks))):
+        steps = tables.pop()
+        steps.take(np.searchsorted(steps["step"], common), out=chosen[row], mode="clip")
+    return chosen, is_ordinary
 
 
 def _in_order(steps: Rows) -> Rows:
     """A job that sets its count back, as after a rollback, keeps the later steps of each number."""
+    if (steps["step"][1:] > steps["step"][:-1]).all():
+        return steps
     lowest_later = np.minimum.accumulate(steps["step"][::-1])[::-1]
-    ordered: Rows = steps[steps["step"] < np.append(lowest_later[1:], np.iinfo(np.int32).max)]
-    return ordered
+    is_latest = steps["step"] < np.append(lowest_later[1:], np.iinfo(np.int32).max)
+    return steps.compress(is_latest)
 
 
 def _step_marks(rank: Rank) -> Rows:
@@ -146,9 +167,9 @@ def _step_marks(rank: Rank) -> Rows:
     return reached
 
 
-def _on_device(rank: Rank, steps: Rows) -> Rows:
+def _on_device(rank: Rank, rows: Rows, steps: Rows) -> Rows:
     """The host may be many steps ahead. Without a mark, a step ends with its last collective."""
-    moved, rows, marks = steps.copy(), rank.collectives, _step_marks(rank)
+    moved, marks = steps.copy(), _step_marks(rank)
     ends = np.full(len(steps) + 1, UNKNOWN)  # the last takes what belongs to no step
 
     def positions(numbers: Rows) -> Rows:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rankscope.core.model.collectives import CollectiveFlag, State
+from rankscope.core.model.columns import count_distinct
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import UNKNOWN, Rows
 from rankscope.core.timing.arrivals import arrivals, reached_times, reading_errors
@@ -51,9 +52,12 @@ class Timeline:
 
 def runs_on_device(rank: Rank) -> bool:
     """Whether most of its steps hold a collective on a device."""
-    rows = rank.collectives
-    on_device = rows["flags"] & CollectiveFlag.ON_DEVICE.value != 0
-    return 2 * len(np.unique(rows["step"][on_device])) > len(np.unique(rows["step"]))
+    outline = rank.outline
+    on_device = outline.where(outline.kinds["flags"] & CollectiveFlag.ON_DEVICE.value != 0)
+    if not len(on_device):
+        return False
+    steps = outline.column("step")
+    return 2 * count_distinct(steps[on_device]) > count_distinct(steps)
 
 
 def timeline(run: Run, rank: Rank, starts: Rows, ends: Rows) -> Timeline:

@@ -70,7 +70,7 @@ def swallowed_error(
 
 def _guards_calls(run: Run, rank: Rank, catcher: Frame) -> bool:
     """Whether the rank's collectives come from that function, at or below the line that raised."""
-    stacks = (run.stacks[stack] for stack in np.unique(rank.collectives["stack"]).tolist())
+    stacks = (run.stacks[stack] for stack in np.unique(rank.outline.kinds["stack"]).tolist())
     return any(
         frame._replace(line=catcher.line) == catcher and frame.line >= catcher.line
         for stack in stacks

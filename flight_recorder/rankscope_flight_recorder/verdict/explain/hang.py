@@ -73,7 +73,7 @@ def _words(state: JobState, wait: Wait, victims: set[int]) -> tuple[str, str]:
             f"every rank called {tables.what(run, wait)}, but it never finished, and {waiting}",
             "Check that the ranks pass the same arguments, and can reach each other.",
         )
-    row = run.ranks[wait.rank].collectives[wait.row]
+    row = run.ranks[wait.rank].collective(wait.row)
     if row["op"] in NEED_ALL and len(_numbers_waited_in(state, victims, row["group"])) > 1:
         return (
             f"{waiting}, but not all in the same collective of their group",
@@ -90,9 +90,9 @@ def _words(state: JobState, wait: Wait, victims: set[int]) -> tuple[str, str]:
 
 def _numbers_waited_in(state: JobState, ranks: set[int], group: int) -> set[int]:
     rows = (
-        state.run.ranks[number].collectives[wait.row]
+        state.run.ranks[number].collective(wait.row)
         for number in ranks
         for wait in state.waits.get(number, ())
-        if wait.kind is WaitKind.COLLECTIVE
+        if wait.row is not None and wait.kind is WaitKind.COLLECTIVE
     )
     return {int(row["seq"]) for row in rows if row["group"] == group}

@@ -236,8 +236,8 @@ def _bystander(position: Position) -> tuple[str, ...]:
 def _details(state: JobState, rank: Rank, wait: Wait | None) -> Iterator[str]:
     if inner := tables.below_user_code(main_stack(rank)):
         yield f"Below that line, rank {rank.number} is in {inner}."
-    if wait and wait.kind is WaitKind.COLLECTIVE:
-        row = state.run.ranks[wait.rank].collectives[wait.row]
+    if wait and wait.row is not None and wait.kind is WaitKind.COLLECTIVE:
+        row = state.run.ranks[wait.rank].collective(wait.row)
         progress = rank.progress.get(int(row["group"]))
         if progress and progress.issued < row["seq"]:
             yield f"Rank {rank.number}'s last collective in that group is number {progress.issued}."

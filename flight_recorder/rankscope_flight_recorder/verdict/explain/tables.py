@@ -20,7 +20,7 @@ _MOST_FRAMES = 4
 def what(run: Run, wait: Wait) -> str:
     """Such as `all_reduce`, `recv from rank 2` or `init_process_group`."""
     if wait.row is not None:
-        return wording.operation(run.ranks[wait.rank].collectives[wait.row])
+        return wording.operation(run.ranks[wait.rank].collective(wait.row))
     if wait.setup:
         return wait.setup.function
     if wait.kind is WaitKind.CONNECTION:
@@ -32,7 +32,7 @@ def described(run: Run, wait: Wait) -> str:
     """`all_reduce (group default_pg, collective 19)`"""
     if wait.row is None:
         return what(run, wait)
-    row = run.ranks[wait.rank].collectives[wait.row]
+    row = run.ranks[wait.rank].collective(wait.row)
     label = run.groups[row["group"]].label
     where = [f"group {label}"] if label != "unknown" else []
     where += [f"{wait.kind.value} {row['seq']}"] if row["seq"] > 0 else []
@@ -68,7 +68,7 @@ def wait_stacks(state: JobState, ranks: Iterable[int]) -> dict[int, Stack]:
 def focus_on(run: Run, wait: Wait, cycle: tuple[int, ...] = ()) -> Focus:
     if wait.row is None:
         return Focus(wait.since, wait.rank, cycle=cycle)
-    row = run.ranks[wait.rank].collectives[wait.row]
+    row = run.ranks[wait.rank].collective(wait.row)
     return Focus(wait.since, wait.rank, int(row["group"]), int(row["seq"]), cycle)
 
 

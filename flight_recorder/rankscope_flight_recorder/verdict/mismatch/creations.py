@@ -59,8 +59,9 @@ def _is_for_new_group(positions: Positions, wait: Wait) -> bool:
         return False
     if wait.setup:
         return wait.setup.function == "new_group" and not wait.setup.is_local
-    is_collective = wait.kind is WaitKind.COLLECTIVE
-    return is_collective and bool(position.rank.collectives["seq"][wait.row] <= 1)
+    if wait.row is None or wait.kind is not WaitKind.COLLECTIVE:
+        return False
+    return bool(position.rank.collective(wait.row)["seq"] <= 1)
 
 
 def _groups_at(

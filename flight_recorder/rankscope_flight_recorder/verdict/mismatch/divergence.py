@@ -54,8 +54,8 @@ class Divergence(Disagreement):
         if row is None:
             return False
         # A host can be far ahead of a device that never got past it.
-        is_open = rank.collectives["state"][row] in OPEN_STATES
-        return is_open or len(rank.collectives) - row <= _COLLECTIVES_THAT_IT_SPOILS
+        is_open = rank.outline.kind(row)["state"] in OPEN_STATES
+        return is_open or len(rank.outline) - row <= _COLLECTIVES_THAT_IT_SPOILS
 
     def row(self, run: Run, rank: int) -> Any:
-        return run.ranks[rank].collectives[self.row_of[rank]]
+        return run.ranks[rank].collective(self.row_of[rank])

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankscope.core.model.collectives import POINT_TO_POINT, CollectiveFlag, Op, State
-from rankscope.core.model.columns import grouped
+from rankscope.core.model.collectives import CollectiveFlag, Op, State
+from rankscope.core.model.columns import grouped, is_message
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import Rows
 from rankscope_flight_recorder.verdict.blame import break_tie
@@ -33,9 +33,11 @@ def message_mismatches(run: Run) -> Iterator[Divergence]:
 
 
 def _channels(run: Run, rank: Rank) -> Iterator[tuple[int, _Channel, Rows]]:
-    rows = rank.collectives
-    indexes = np.flatnonzero(np.isin(rows["op"], POINT_TO_POINT) & (rows["seq"] > 0))
-    keys = np.stack([rows[name][indexes] for name in ("op", "group", "peer", "tag")])
+    outline = rank.outline
+    indexes = outline.where(is_message(outline.kinds) & (outline.kinds["seq"] > 0))
+    if not len(indexes):
+        return
+    keys = np.stack([outline.column(name, indexes) for name in ("op", "group", "peer", "tag")])
     # A receive from any rank takes a message without counting it in the sender's channel.
     uncounted = set(keys[1][keys[2] < 0].tolist())
     for part in grouped(*keys):
@@ -46,16 +48,14 @@ def _channels(run: Run, rank: Rank) -> Iterator[tuple[int, _Channel, Rows]]:
 
 
 def _first_in(run: Run, channel: _Channel, sends: Rows, receives: Rows) -> Divergence | None:
-    sender, receiver = (
-        run.ranks[number].collectives for number in (channel.sender, channel.receiver)
-    )
+    sender, receiver = run.ranks[channel.sender].outline, run.ranks[channel.receiver].outline
     seqs, at_sender, at_receiver = np.intersect1d(
-        sender["seq"][sends], receiver["seq"][receives], return_indices=True
+        sender.column("seq", sends), receiver.column("seq", receives), return_indices=True
     )
     sends, receives = sends[at_sender], receives[at_receiver]
-    pairs = sender["call"][sends].astype(np.int64) << 32 | receiver["call"][receives]
+    pairs = sender.column("call", sends).astype(np.int64) << 32 | receiver.column("call", receives)
     for first in np.sort(np.unique(pairs, return_index=True)[1]).tolist():
-        send, receive = sender[sends[first]], receiver[receives[first]]
+        send, receive = sender.kind(sends[first]), receiver.kind(receives[first])
         _, sent_type, sent, *_ = signature(Op.SEND, run.calls[send["call"]])
         _, expected_type, expected, *_ = signature(Op.RECV, run.calls[receive["call"]])
         if not (isinstance(sent, int) and isinstance(expected, int)):

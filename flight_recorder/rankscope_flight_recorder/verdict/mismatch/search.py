@@ -44,6 +44,8 @@ def find_disagreements(
 def first_divergence(run: Run, lined: LinedUp) -> Divergence | None:
     if len(lined.ranks) < 2:
         return None
+    if lined.is_unanimous(("op", "call", "peer", "stack")):
+        return first_split_mismatch(run, lined)
     checks = (first_argument_mismatch, first_split_mismatch, first_call_site_mismatch)
     divergences = (divergence for check in checks if (divergence := check(run, lined)))
     return min(divergences, key=lambda divergence: divergence.seq, default=None)

@@ -20,11 +20,15 @@ def first_split_mismatch(run: Run, lined: LinedUp) -> Divergence | None:
         Capability.SPLITS in rank.capabilities for rank in lined.ranks
     ):
         return None
+    outline = lined.ranks[0].outline
+    if Op.ALL_TO_ALL not in outline.kinds["op"]:
+        return None
     complete = np.flatnonzero((lined.rows != ABSENT).all(0))
-    is_all_to_all = lined.ranks[0].collectives["op"][lined.rows[0, complete]] == Op.ALL_TO_ALL
+    is_all_to_all = outline.column("op", lined.rows[0, complete]) == Op.ALL_TO_ALL
+    numbers = [rank.number for rank in lined.ranks]
     for position in complete[is_all_to_all][-_LAST_CALLS_CHECKED:].tolist():
-        rows = lined.at(position)
-        calls = [run.calls[rows[member]["call"]] for member in members if member in rows]
+        call_of = dict(zip(numbers, lined.column("call", np.array([position]))[:, 0], strict=True))
+        calls = [run.calls[call_of[member]] for member in members if member in call_of]
         sent = [_pieces(call.inputs, call.input_splits, len(members)) for call in calls]
         expected = [_pieces(call.outputs, call.output_splits, len(members)) for call in calls]
         if len(calls) == len(members) and all(sent) and all(expected):

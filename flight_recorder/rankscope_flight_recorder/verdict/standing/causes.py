@@ -7,7 +7,7 @@ from rankscope.core.model.causes import Cause, Symptom
 from rankscope.core.model.process import Capability, Fate
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.signals import SIGABRT
-from rankscope.core.timing.alignment import alignment, error_between
+from rankscope.core.timing.alignment import error_at_end, final_alignment
 from rankscope_flight_recorder.verdict.standing.positions import Position, Positions
 
 _SAME_MOMENT_NS = 300 * 10**6  # a killed rank's time is that of its last heartbeat
@@ -42,14 +42,14 @@ def settle_causes(positions: Positions) -> dict[int, Cause]:
 
 
 def ended_at(run: Run, rank: Rank) -> int:
-    return int(alignment(run)[rank.number].to_common(rank.ending.time))
+    return int(final_alignment(run)[rank.number].to_common(rank.ending.time))
 
 
 def is_later(run: Run, rank: Rank, than: Rank, margin: int = _SAME_MOMENT_NS) -> bool:
     """False unless it is certain, which it never is between clocks that nothing aligns."""
     if rank.ending.time <= 0 or than.ending.time <= 0:
         return False
-    error = error_between(run, rank.number, than.number, rank.ending.time)
+    error = error_at_end(run, rank.number, than.number, rank.ending.time)
     return ended_at(run, rank) - ended_at(run, than) > margin + error
 
 

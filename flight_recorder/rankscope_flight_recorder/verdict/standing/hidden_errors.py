@@ -6,7 +6,7 @@ from rankscope.core.model.causes import Cause
 from rankscope.core.model.collectives import CollectiveFlag, Op, State
 from rankscope.core.model.process import Fate
 from rankscope.core.model.run import Rank, Run
-from rankscope.core.timing.alignment import alignment
+from rankscope.core.timing.alignment import final_alignment
 from rankscope_flight_recorder.verdict.standing.meetings import NEED_ALL, Meetings
 from rankscope_flight_recorder.verdict.standing.waits import last_to_end
 
@@ -18,9 +18,9 @@ def hidden_cause(meetings: Meetings, rank: Rank) -> Cause | None:
     """TIMEOUT or LOST_PEER, if its last call cannot have succeeded."""
     ending = rank.ending
     from_torch = ending.fate is Fate.EXCEPTION and ending.stack and ending.stack[0].is_framework
-    if ending.fate not in (Fate.EXCEPTION, Fate.EXITED) or from_torch or not len(rank.collectives):
+    if ending.fate not in (Fate.EXCEPTION, Fate.EXITED) or from_torch or not len(rank.outline):
         return None
-    row = rank.collectives[last_to_end(rank)]
+    row = rank.outline.excerpt[last_to_end(rank.outline.excerpt)]
     ended_on_host = row["state"] == State.DONE and not row["flags"] & CollectiveFlag.ON_DEVICE
     if not ended_on_host or not 0 < row["end"] <= ending.time + _END_NOTED_WITHIN_NS:
         return None
@@ -55,7 +55,7 @@ def _needed(run: Run, rank: Rank, row: Any, absent: frozenset[int]) -> frozenset
 
 
 def _receives_from_any(rank: Rank) -> bool:
-    rows = rank.collectives
+    rows = rank.outline.kinds
     return bool(((rows["op"] == Op.RECV) & (rows["peer"] < 0)).any())
 
 
@@ -66,6 +66,6 @@ def _has_ended_by_itself(rank: Rank) -> bool:
 
 def _outlived(run: Run, peer: Rank, rank: Rank, row: Any) -> bool:
     """If not, its record may only be older than the call."""
-    clocks = alignment(run)
+    clocks = final_alignment(run)
     seen = clocks[peer.number].to_common(peer.process.last_seen)
     return bool(seen >= clocks[rank.number].to_common(row["end"]) - _END_NOTED_WITHIN_NS)

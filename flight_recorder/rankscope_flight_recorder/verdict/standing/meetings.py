@@ -14,9 +14,11 @@ from rankscope.core.model.collectives import (
     Op,
     State,
 )
+from rankscope.core.model.columns import is_message
 from rankscope.core.model.lookalikes import WitnessOf
 from rankscope.core.model.process import Fate
 from rankscope.core.model.run import Rank, Run
+from rankscope.core.model.tables import Rows
 from rankscope.core.timing.alignment import alignment
 from rankscope.core.timing.matching import line_up
 from rankscope_flight_recorder.notes import SetupBegan
@@ -84,6 +86,18 @@ class Meetings:
             unseen = unseen.difference(self.run.lookalikes.in_place)
             self._known[key] = Meeting(members, absent, unseen=unseen)
         return self._known[key]
+
+    def is_ahead_of_its_excerpt(self, rank: Rank) -> bool:
+        """Whether the excerpt leaves out a collective that another member has not got past."""
+        outline, excerpt = rank.outline, rank.outline.excerpt
+        if not (excerpt["seq"] > self.issued_by_all[excerpt["group"]]).any():
+            return False
+        limits = self.issued_by_all[outline.kinds["group"]]
+        is_ahead = outline.kept_rows(outline.facts["last_row"])["seq"] >= limits
+        for group, indexes, seqs in outline.by_group(is_ahead & ~is_message(outline.kinds)):
+            if not outline.keeps(indexes[seqs >= self.issued_by_all[group]]).all():
+                return True
+        return False
 
     def _visible(self, number: int) -> Rank | None:
         rank = self.run.ranks.get(number)
@@ -190,23 +204,30 @@ def _is_unlaunched(row: Any) -> bool:
 
 
 def _other_end(peer: Rank, rank: Rank, row: Any) -> Any:
-    rows = peer.collectives
-    return rows[
-        (rows["op"] == (Op.RECV if row["op"] == Op.SEND else Op.SEND))
-        & (rows["group"] == row["group"])
-        & (rows["peer"] == rank.number)
-        & (rows["tag"] == row["tag"])
-        & ((rows["state"] != State.FAILED) | (rows["seq"] > 0))
-    ]
+    """The peer's rows in that channel, as far back as they can answer this one."""
+
+    def in_channel(rows: Rows) -> Rows:
+        chosen: Rows = rows[
+            (rows["op"] == (Op.RECV if row["op"] == Op.SEND else Op.SEND))
+            & (rows["group"] == row["group"])
+            & (rows["peer"] == rank.number)
+            & (rows["tag"] == row["tag"])
+            & ((rows["state"] != State.FAILED) | (rows["seq"] > 0))
+        ]
+        return chosen
+
+    kept = in_channel(peer.outline.excerpt)
+    is_enough = row["seq"] <= 0 or row["seq"] in kept["seq"] or (kept["seq"] < row["seq"]).all()
+    return kept if is_enough else in_channel(peer.collectives)
 
 
 def _may_have_dropped(run: Run, peer: Rank, rank: Rank, row: Any) -> bool:
     """Whether the peer's oldest row is younger than a message that may have ended."""
     is_open = row["end"] <= 0 and row["state"] != State.ISSUED
-    if is_open or not len(peer.collectives) or peer.collectives["seq"][0] == 1:
+    if is_open or not len(peer.outline) or peer.outline.kind(0)["seq"] == 1:
         return False
     clocks = alignment(run)
-    oldest = clocks[peer.number].to_common(peer.collectives["issued"][0])
+    oldest = clocks[peer.number].to_common(peer.outline.kind(0)["issued"])
     return bool(oldest > clocks[rank.number].to_common(row["issued"]))
 
 

@@ -8,7 +8,7 @@ from rankscope.core.model.frames import user_frame
 from rankscope.core.model.process import Capability, Fate
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import UNKNOWN
-from rankscope.core.timing.alignment import alignment
+from rankscope.core.timing.alignment import final_alignment
 from rankscope_flight_recorder.notes import Freeze
 from rankscope_flight_recorder.verdict.standing.activity import (
     Activity,
@@ -113,7 +113,7 @@ class Positions(dict[int, Position]):
 
     def _find_silent_ranks(self) -> None:
         beating = [rank for rank in self.run if Capability.HEARTBEAT in rank.capabilities]
-        clocks = alignment(self.run) if beating else {}
+        clocks = final_alignment(self.run) if beating else {}
         seen = {
             rank: int(clocks[rank.number].to_common(rank.process.last_seen)) for rank in beating
         }

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rankscope.core.model.collectives import OPEN_STATES, POINT_TO_POINT, CollectiveFlag, Op, State
+from rankscope.core.model.columns import among, is_message
 from rankscope.core.model.frames import Stack, user_frame
 from rankscope.core.model.process import Capability, Fate
 from rankscope.core.model.run import Rank
@@ -54,25 +55,25 @@ class Wait:
 
 def host_waits(meetings: Meetings, rank: Rank, *, is_cut_off: bool) -> list[Wait]:
     """Oldest first."""
-    rows = rank.collectives
+    rows, indexes = _unsettled(meetings, rank)
     on_host = rows["flags"] & CollectiveFlag.ON_DEVICE == 0
-    failed = _failed_rows(rank, is_cut_off) & (on_host | (rows["seq"] < 0))
+    failed = _failed_rows(rank, rows, is_cut_off) & (on_host | (rows["seq"] < 0))
     has_ended = is_cut_off or rank.ending.has_failed or _is_after_failure(rank)
-    unfinished = on_host & (_is_open(rows) | _cannot_have_finished(meetings, rank, has_ended))
+    unfinished = on_host & (_is_open(rows) | _cannot_have_finished(meetings, rows, has_ended))
     unfinished |= failed | _is_connecting(rows)
     oldest = _first_of_each_lane(rows, unfinished)
     waits = list(_setup_wait(meetings, rank))
-    for index in oldest:
-        row = rows[index]
+    for position in oldest:
+        row = rows[position]
         activities = _activities_of_issuers(rank, row)
-        is_inside = failed[index] or row["flags"] & CollectiveFlag.IN_CALL
+        is_inside = failed[position] or row["flags"] & CollectiveFlag.IN_CALL
         if not (is_inside or is_cut_off or any(each.may_await_calls for each in activities)):
             continue  # an asynchronous call can be open while its rank is stuck elsewhere
         line = user_frame(meetings.run.stacks[row["stack"]])
         stands_in_it = Activity.COMMUNICATING in activities and line == user_frame(main_stack(rank))
         is_certain = bool(is_inside) or (stands_in_it and len(oldest) == 1)
-        since = _silent_since(rank, row, unfinished)
-        for wait in _wait_in(meetings, rank, index, since, is_certain):
+        since = _silent_since(rank, rows, row, unfinished)
+        for wait in _wait_in(meetings, rank, int(indexes[position]), since, is_certain):
             if stands_in_it or is_inside or not _lacks_only_its_wait(meetings, wait):
                 waits.append(wait)
     return waits
@@ -80,36 +81,44 @@ def host_waits(meetings: Meetings, rank: Rank, *, is_cut_off: bool) -> list[Wait
 
 def device_waits(meetings: Meetings, rank: Rank) -> list[Wait]:
     """The calls that the device is in. Without marks, those that it has not finished."""
-    rows = rank.collectives
+    if not (rank.outline.kinds["flags"] & CollectiveFlag.ON_DEVICE.value).any():
+        return []
+    rows, indexes = _unsettled(meetings, rank)
     on_device = rows["flags"] & CollectiveFlag.ON_DEVICE != 0
     is_followed = Capability.DEVICE_PROGRESS in rank.capabilities
     marked = (rows["flags"] & CollectiveFlag.MARKED != 0) & is_followed
     has_ended = rank.ending.has_failed or _is_after_failure(rank)
-    unfinished = _is_open(rows) | _failed_rows(rank, False)
-    unfinished |= _cannot_have_finished(meetings, rank, has_ended)
+    unfinished = _is_open(rows) | _failed_rows(rank, rows, False)
+    unfinished |= _cannot_have_finished(meetings, rows, has_ended)
     unfinished &= on_device & ~(marked & (rows["state"] == State.QUEUED))
-    indexes = _first_of_each_lane(rows, unfinished)
+    oldest = _first_of_each_lane(rows, unfinished)
     # Where a call's end has no mark, only a peer that has not come shows that it is open.
     endless = on_device & (rows["state"] == State.ISSUED) & (rows["seq"] > 0) & ~unfinished
-    endless &= np.isin(rows["op"], (*NEED_ALL, *POINT_TO_POINT)) & (
-        marked | (rows["op"] == Op.RECV)
-    )
+    endless &= among(rows["op"], (*NEED_ALL, *POINT_TO_POINT)) & (marked | (rows["op"] == Op.RECV))
     newest = [len(rows) - 1 - index for index in _first_of_each_lane(rows[::-1], endless[::-1])]
     waits = []
-    for index in sorted({*indexes, *newest}):
-        row = rows[index]
-        since = row["start"] if marked[index] else _silent_since(rank, row, unfinished)
-        is_certain = not marked[index] or _holds_its_stream(meetings, row)
-        for wait in _wait_in(meetings, rank, index, int(since), is_certain):
-            if not endless[index] or wait.meeting.awaited:
+    for position in sorted({*oldest, *newest}):
+        row = rows[position]
+        since = row["start"] if marked[position] else _silent_since(rank, rows, row, unfinished)
+        is_certain = not marked[position] or _holds_its_stream(meetings, row)
+        for wait in _wait_in(meetings, rank, int(indexes[position]), int(since), is_certain):
+            if not endless[position] or wait.meeting.awaited:
                 waits.append(wait)
     return waits
+
+
+def _unsettled(meetings: Meetings, rank: Rank) -> tuple[Rows, Rows]:
+    """Rows that include every call in which the rank may wait, and their indexes."""
+    outline = rank.outline
+    if meetings.is_ahead_of_its_excerpt(rank):
+        return rank.collectives, np.arange(len(outline))
+    return outline.excerpt, outline.kept
 
 
 def _wait_in(
     meetings: Meetings, rank: Rank, index: int, since: int, is_certain: bool
 ) -> Iterator[Wait]:
-    row = rank.collectives[index]
+    row = rank.collective(index)
     meeting = meetings.of_call(rank, row)
     if rank.number not in meeting.awaited:
         kind = WaitKind.MESSAGE if row["op"] in POINT_TO_POINT else WaitKind.COLLECTIVE
@@ -120,9 +129,9 @@ def _wait_in(
 def _lacks_only_its_wait(meetings: Meetings, wait: Wait) -> bool:
     """gloo shows a message as open until `wait` is called, though its peer has done its part."""
     meeting, ranks = wait.meeting, meetings.run.ranks
-    if wait.kind is not WaitKind.MESSAGE or meeting.awaited or meeting.unseen:
+    if wait.row is None or wait.kind is not WaitKind.MESSAGE or meeting.awaited or meeting.unseen:
         return False
-    has_started = ranks[wait.rank].collectives["state"][wait.row] == State.STARTED
+    has_started = ranks[wait.rank].collective(wait.row)["state"] == State.STARTED
     return bool(has_started) and not ranks[meeting.members[0]].ending.has_failed
 
 
@@ -131,7 +140,7 @@ def _is_after_failure(rank: Rank) -> bool:
 
 
 def _is_open(rows: Rows) -> Rows:
-    return np.isin(rows["state"], OPEN_STATES)
+    return among(rows["state"], OPEN_STATES)
 
 
 def _is_connecting(rows: Rows) -> Rows:
@@ -154,36 +163,34 @@ def _first_of_each_lane(rows: Rows, chosen: Rows) -> list[int]:
     indexes = np.flatnonzero(chosen & (rows["flags"] & CollectiveFlag.CAPTURED == 0))
     calls = rows[indexes]
     channels = (calls["peer"] + 2) * 2 + (calls["op"] == Op.SEND)
-    lanes = np.where(np.isin(calls["op"], POINT_TO_POINT), channels, 0)
+    lanes = np.where(is_message(calls), channels, 0)
     lanes = lanes + (calls["group"].astype(np.int64) << 32)
     return sorted(indexes[np.unique(lanes, return_index=True)[1]].tolist())
 
 
-def last_to_end(rank: Rank) -> int:
-    return int(np.argmax(rank.collectives["end"]))
+def last_to_end(rows: Rows) -> int:
+    return int(np.argmax(rows["end"]))
 
 
-def _failed_rows(rank: Rank, is_cut_off: bool) -> Rows:
+def _failed_rows(rank: Rank, rows: Rows, is_cut_off: bool) -> Rows:
     """gloo reports a collective that timed out as ended, and only the exception tells."""
-    rows = rank.collectives
     failed: Rows = (rows["state"] == State.FAILED) & (rows["seq"] > 0)
     if rank.ending.fate is Fate.RUNNING:
         failed[:] = False  # it caught the error and went on
     if is_cut_off and len(rows) and rank.ending.time > 0:
-        last = last_to_end(rank)
+        last = last_to_end(rows)
         raised_at_once = abs(rank.ending.time - rows["end"][last]) < RAISES_WITHIN_NS
         failed[last] |= raised_at_once or not rank.ending.cause.is_cut_off
     return failed
 
 
-def _cannot_have_finished(meetings: Meetings, rank: Rank, has_ended: bool) -> Rows:
+def _cannot_have_finished(meetings: Meetings, rows: Rows, has_ended: bool) -> Rows:
     """Collectives that need every member, and that one of them is known never to have issued."""
-    rows = rank.collectives
     states = [State.ISSUED, State.RETIRED]
     # In a live job a peer's dump is read a moment apart, and DONE is to be believed over it.
     states += [State.DONE] if has_ended else []
     beyond = rows["seq"] > meetings.issued_by_all[rows["group"]]
-    unfinished: Rows = beyond & np.isin(rows["op"], NEED_ALL) & np.isin(rows["state"], states)
+    unfinished: Rows = beyond & among(rows["op"], NEED_ALL) & among(rows["state"], tuple(states))
     return unfinished
 
 
@@ -194,9 +201,8 @@ def _activities_of_issuers(rank: Rank, row: Any) -> list[Activity]:
     return [host_activity(rank), *(thread_activity(rank, thread) for thread in others)]
 
 
-def _silent_since(rank: Rank, row: Any, unfinished: Rows) -> int:
+def _silent_since(rank: Rank, rows: Rows, row: Any, unfinished: Rows) -> int:
     """A receive that was posted long ago has been waited for only since its thread fell silent."""
-    rows = rank.collectives
     same_thread = rows["thread"] == row["thread"]
     last_end = rows["end"][same_thread & ~unfinished].max(initial=UNKNOWN)
     last_step = rank.steps["end"].max(initial=UNKNOWN)

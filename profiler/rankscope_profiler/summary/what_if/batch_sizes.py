@@ -11,7 +11,6 @@ from rankscope.core.model.columns import sums
 from rankscope.core.model.frames import Frame, Stack, user_frame
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import OPERATORS, Rows, SpanKind
-from rankscope.core.timing.step_times import StepTimes
 
 _FEWEST_STEPS = 3
 _LEAST_SPREAD = 0.1
@@ -32,16 +31,16 @@ class _Operators(NamedTuple):
 
 
 def unequal_batches(
-    run: Run, times: StepTimes, rows: Sequence[int], columns: Rows, work: Rows
+    run: Run, examined: Sequence[Rank], numbers: Rows, work: Rows
 ) -> UnequalBatches | None:
-    """From the detailed steps among these columns. `work` has a row for each of `rows`."""
-    ranks = [_operators(run, times.ranks[row]) for row in rows]
-    is_detailed = np.ones(len(columns), bool)
+    """From the detailed steps among these `numbers`. `work` has a row for each examined rank."""
+    ranks = [_operators(run, rank) for rank in examined]
+    is_detailed = np.ones(len(numbers), bool)
     for operators in ranks:
         # The ring may have lost the front of the oldest step.
         whole = operators.rows["step"][operators.rows["step"] > operators.rows["step"][:1]]
-        is_detailed &= np.isin(times.steps[columns], whole)
-    steps = times.steps[columns[is_detailed]]
+        is_detailed &= np.isin(numbers, whole)
+    steps = numbers[is_detailed]
     if len(steps) < _FEWEST_STEPS:
         return None
     sizes = np.array([_by_step(operators, steps) for operators in ranks], float)

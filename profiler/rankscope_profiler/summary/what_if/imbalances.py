@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import UNKNOWN, Rows
 from rankscope.core.text import duration
 from rankscope.core.timing.roles import over_peers, roles, stages
+from rankscope.core.timing.rough_work import MARGIN, RoughWork
 from rankscope_profiler.summary.hints.loss import Loss
-from rankscope_profiler.summary.what_if.batch_sizes import unequal_batches
-from rankscope_profiler.summary.what_if.judged_steps import JudgedSteps
+from rankscope_profiler.summary.what_if.batch_sizes import UnequalBatches, unequal_batches
+from rankscope_profiler.summary.what_if.judged_steps import FEWEST_STEPS, JudgedSteps, least_worth
 
 _NEARLY_ALWAYS = 10
 """A rank is steadily slower if it is so in all but this percentage of the steps."""
@@ -26,24 +28,50 @@ class Imbalance(NamedTuple):
     loss: Loss
 
 
-def imbalances(steps: JudgedSteps) -> list[Imbalance]:
+def imbalances(steps: JudgedSteps, *, workers: bool) -> list[Imbalance]:
     replicas = [role for role in roles(steps.run, steps.times.ranks) if len(role) > 1]
-    possible = _stages(steps) + (_lengths(steps, replicas) or _workers(steps, replicas))
+    among_replicas = _lengths(steps, replicas)
+    if workers and not among_replicas:
+        among_replicas = _workers(steps, replicas)
+    possible = _stages(steps) + among_replicas
     return [imbalance for imbalance in possible if steps.is_worth(imbalance.loss.saving.ns)]
 
 
-def _stages(steps: JudgedSteps) -> list[Imbalance]:
-    places = stages(steps.times.ranks)
+def may_be_unbalanced(run: Run, rough: RoughWork) -> bool:
+    """In its stages or its lengths."""
+    if len(rough.steps) < FEWEST_STEPS:
+        return False
+    least = least_worth(rough.lengths[0]) / MARGIN
+    replicas = [role for role in rough.roles if len(role) > 1]
+    members = _members_of_stages(rough.ranks)
+    for work in rough.estimates:
+        stage_work = [_work_of_stage(work, rows) for rows in members.values()]
+        if members and max(stage_work) - np.mean(stage_work) >= least:
+            return True
+        if _unequal_batches(run, rough.ranks, rough.steps, work, replicas, least):
+            return True
+    return False
+
+
+def _members_of_stages(ranks: list[Rank]) -> dict[int, list[int]]:
+    """The rows of each stage, if these ranks form a pipeline."""
+    places = stages(ranks)
     members: dict[int, list[int]] = {}
-    for row, rank in enumerate(steps.times.ranks):
+    for row, rank in enumerate(ranks):
         members.setdefault(places[rank.number], []).append(row)
-    if len(members) < 2 or min(members) < 0:
+    return {} if len(members) < 2 or min(members) < 0 else members
+
+
+def _work_of_stage(work: Rows, rows: list[int]) -> float:
+    """That of the quicker half of its replicas, so that one bad worker does not speak for it."""
+    return float(np.percentile(np.median(work[rows], axis=1), 50, method="lower"))
+
+
+def _stages(steps: JudgedSteps) -> list[Imbalance]:
+    members = _members_of_stages(steps.times.ranks)
+    if not members:
         return []
-    # The quicker half of a stage's replicas, so that one bad worker does not speak for it.
-    work = {
-        place: float(np.percentile(np.median(steps.work[rows], axis=1), 50, method="lower"))
-        for place, rows in sorted(members.items())
-    }
+    work = {place: _work_of_stage(steps.work, rows) for place, rows in sorted(members.items())}
     mean, heaviest = float(np.mean(list(work.values()))), max(work, key=work.__getitem__)
     if not steps.is_worth(work[heaviest] - mean):
         return []
@@ -58,21 +86,29 @@ def _stages(steps: JudgedSteps) -> list[Imbalance]:
     return [Imbalance(members[heaviest], loss)]
 
 
-def _lengths(steps: JudgedSteps, replicas: list[list[int]]) -> list[Imbalance]:
-    excess = [steps.work[role] - steps.work[role].mean(0) for role in replicas]
-    spreads = [float(np.mean(each.max(0))) for each in excess]
-    if not steps.is_worth(max(spreads, default=0)):
-        return []
+def _unequal_batches(
+    run: Run, ranks: list[Rank], numbers: Rows, work: Rows, replicas: list[list[int]], least: float
+) -> UnequalBatches | None:
+    """Among the replicas whose work differs most, if by at least so much."""
+    spreads = [float(np.mean(work[role].max(0) - work[role].mean(0))) for role in replicas]
+    if max(spreads, default=0) < least:
+        return None
     role = replicas[int(np.argmax(spreads))]
-    by_work = [role[at] for at in np.argsort(steps.work[role].mean(1)).tolist()]
+    by_work = [role[at] for at in np.argsort(work[role].mean(1)).tolist()]
     examined = list(dict.fromkeys([by_work[-1], *by_work]))[:_RANKS_EXAMINED]
-    batches = unequal_batches(steps.run, steps.times, examined, steps.columns, steps.work[examined])
+    return unequal_batches(run, [ranks[row] for row in examined], numbers, work[examined])
+
+
+def _lengths(steps: JudgedSteps, replicas: list[list[int]]) -> list[Imbalance]:
+    times = steps.times
+    numbers, least = times.steps[steps.columns], least_worth(times.lengths[0, steps.columns])
+    batches = _unequal_batches(steps.run, times.ranks, numbers, steps.work, replicas, least)
     if batches is None:
         return []
     removed: dict[int, Rows] = {}
     peers: dict[int, list[int]] = {}
     for rows in replicas:
-        work = steps.times.work[rows][:, steps.columns]
+        work = times.work[rows][:, steps.columns]
         removed.update(zip(rows, work - work.mean(0), strict=True))
         peers.update(dict.fromkeys(rows, rows))
     advice = "Give the ranks equal work in each step: group samples by length, or pack them."

@@ -13,7 +13,7 @@ from rankscope_profiler.summary.hints.loss import Saving
 
 _WORTH = 0.1
 _LEAST_SAVING_NS = 2 * 10**6
-_FEWEST_STEPS = 8
+FEWEST_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,7 @@ class JudgedSteps:
     """Without the time in which it had no core, which no balance would save."""
 
     def is_worth(self, nanoseconds: float) -> bool:
-        step = self.times.lengths[0, self.columns].mean()
-        return bool(nanoseconds >= max(_WORTH * step, _LEAST_SAVING_NS))
+        return nanoseconds >= least_worth(self.times.lengths[0, self.columns])
 
     def saving(self, removed: Mapping[int, Rows | float], peers: Mapping[int, list[int]]) -> Saving:
         """What the job gains if these rows of the `StepTimes` have so much less work."""
@@ -39,6 +38,11 @@ class JudgedSteps:
         return Saving(int(gain), float(share), True)
 
 
+def least_worth(step_lengths: Rows) -> float:
+    """The smallest saving for each step that is worth a hint."""
+    return max(_WORTH * float(step_lengths.mean()), _LEAST_SAVING_NS)
+
+
 def judged_steps(run: Run, wanted: Rows | None) -> JudgedSteps | None:
     """The ordinary steps, or those of them whose numbers are `wanted`."""
     times = step_times(run)
@@ -46,7 +50,7 @@ def judged_steps(run: Run, wanted: Rows | None) -> JudgedSteps | None:
         return None
     is_wanted = times.is_ordinary & (True if wanted is None else np.isin(times.steps, wanted))
     columns = np.flatnonzero(is_wanted)
-    if len(columns) < _FEWEST_STEPS:
+    if len(columns) < FEWEST_STEPS:
         return None
     # It is not known when in its step a rank had no core, so work and waiting share that time.
     running = 1 - np.minimum(times.descheduled / np.maximum(times.lengths, 1), 1)

@@ -40,9 +40,9 @@ def for_the_whole_job(
             hit = _replayed(steps, hit, rows)
         for number, loss in hit.items():
             result[number].append(loss)
-    for imbalance in imbalances(steps):
+    for imbalance in imbalances(steps, workers=workers):
         numbers = [steps.times.ranks[row].number for row in imbalance.rows]
-        if imbalance.loss.name != "worker" or (workers and not explained.issuperset(numbers)):
+        if imbalance.loss.name != "worker" or not explained.issuperset(numbers):
             start = int(steps.times.start[imbalance.rows[0], steps.columns[0]])
             for number in numbers:
                 result[number].append(replace(imbalance.loss, time=start))

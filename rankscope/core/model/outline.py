@@ -1,0 +1,150 @@
+"""What is kept of a rank's collectives when their table is not: a tenth of its size.
+
+It has every column but the times, and whole rows for the calls that a verdict is about. So the
+ranks of a large job can be lined up and compared without their tables.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from rankscope._native import rings
+from rankscope.core.model.collectives import CollectiveFlag, State
+from rankscope.core.model.tables import UNKNOWN, Rows
+
+TAIL_ROWS = 128
+TIMES = ("issued", "start", "end")
+
+KIND_FACTS = np.dtype(
+    [
+        ("count", np.int64),
+        ("first_row", np.int64),
+        ("last_row", np.int64),
+        ("last_to_end", np.int64),
+        ("latest_end", np.int64),
+        ("longest", np.int64),  # from being reached to its end
+    ]
+)
+
+_IS_SETTLED = np.zeros(256, bool)
+_IS_SETTLED[[State.ISSUED, State.DONE, State.RETIRED]] = True
+
+
+class Outline:
+    def __init__(self, rows: Rows) -> None:
+        kind_of = np.empty(len(rows), np.uint32)
+        seqs, steps = np.empty((2, len(rows)), np.int64)
+        self.facts = np.frombuffer(rings.sort_into_kinds(rows, kind_of, seqs, steps), KIND_FACTS)
+        self.kinds: Rows = rows.take(self.facts["first_row"])
+        """The first row of each kind. Its other rows differ only in `seq`, `step` and the times,
+        and agree on which of `seq` and the times are positive."""
+        self.kind_of: Rows = kind_of.astype(np.min_scalar_type(len(self.kinds)))
+        """For each row."""
+        self._beyond_first = {"seq": _narrowed(seqs), "step": _narrowed(steps)}
+        self.kept = self._rows_to_keep()
+        """The indexes of the `excerpt`."""
+        self.excerpt: Rows = rows.take(self.kept)
+        """The tail, what is open or has failed, and the last of each kind to begin and to end."""
+
+    def __len__(self) -> int:
+        return len(self.kind_of)
+
+    def column(self, name: str, indexes: Rows | slice = slice(None)) -> Rows:
+        """Any but the TIMES."""
+        values: Rows = self.kinds[name].take(self.kind_of[indexes])
+        if name in self._beyond_first:
+            values += self._beyond_first[name][indexes]
+        return values
+
+    def kind(self, index: int) -> Any:
+        return self.kinds[self.kind_of[index]]
+
+    def where(self, chosen_kinds: Rows) -> Rows:
+        """The indexes of the rows of those kinds."""
+        if not chosen_kinds.any():
+            return np.zeros(0, np.intp)
+        first = self.facts["first_row"][chosen_kinds.argmax()]
+        indexes: Rows = first + np.flatnonzero(chosen_kinds.take(self.kind_of[first:]))
+        return indexes
+
+    def by_group(self, chosen_kinds: Rows) -> Iterator[tuple[int, Rows, Rows]]:
+        """Each group among the rows of those kinds, with the indexes and the `seq` of these."""
+        groups = self.kinds["group"].tolist()
+        sizes: Counter[int] = Counter()
+        for kind in np.flatnonzero(chosen_kinds).tolist():
+            sizes[groups[kind]] += int(self.facts["count"][kind])
+        parts = {group: part for part, group in enumerate(sizes)}
+        part_of = [
+            parts[group] if is_chosen else UNKNOWN
+            for group, is_chosen in zip(groups, chosen_kinds.tolist(), strict=True)
+        ]
+        indexes = [np.empty(size, np.int32) for size in sizes.values()]
+        seqs = [np.empty(size, np.int64) for size in sizes.values()]
+        first_seqs, beyond = self.kinds["seq"].tolist(), self._beyond_first["seq"]
+        rings.split(self.kind_of, beyond, part_of, first_seqs, [*zip(indexes, seqs, strict=True)])
+        return zip(sizes, indexes, seqs, strict=True)
+
+    def kept_rows(self, indexes: Rows) -> Rows:
+        """They must all be in the excerpt."""
+        rows: Rows = self.excerpt.take(self.kept.searchsorted(indexes))
+        return rows
+
+    def keeps(self, indexes: Rows) -> Rows:
+        is_kept: Rows = self.kept.take(self.kept.searchsorted(indexes), mode="clip") == indexes
+        return is_kept
+
+    def kept_row(self, index: int) -> Any:
+        """None unless it is in the excerpt."""
+        position = self.kept.searchsorted(index)
+        is_kept = position < len(self.kept) and self.kept[position] == index
+        return self.excerpt[position] if is_kept else None
+
+    def restored(self, read_again: Rows) -> Rows:
+        """The table that was outlined, since rows are known by their indexes.
+
+        A live ring may have changed since. Rows that it has dropped are left without times.
+        """
+        is_whole = len(read_again) == len(self)
+        if is_whole and read_again.take(self.kept).tobytes() == self.excerpt.tobytes():
+            return read_again
+        rows: Rows = self.kinds.take(self.kind_of)
+        for name in self._beyond_first:
+            rows[name] = self.column(name)
+        for name in TIMES:
+            rows[name] = UNKNOWN
+        if len(rows):
+            _copy_times(read_again, rows, int(self.excerpt["issued"][-1]))
+        rows[self.kept] = self.excerpt
+        return rows
+
+    def _rows_to_keep(self) -> Rows:
+        states, in_call = self.kinds["state"], self.kinds["flags"] & CollectiveFlag.IN_CALL.value
+        is_kept = np.zeros(len(self), bool)
+        is_kept[-TAIL_ROWS:] = True
+        is_kept[self.facts["last_row"]] = is_kept[self.facts["last_to_end"]] = True
+        is_kept[self.where(~_IS_SETTLED[states] | (in_call != 0))] = True
+        # A host can be far ahead of its device, and only calls that have ended align clocks.
+        last_done = self.facts["last_row"][states == State.DONE.value].max(initial=0)
+        is_kept[max(last_done - TAIL_ROWS, 0) : last_done] = True
+        return np.flatnonzero(is_kept)
+
+
+def _narrowed(values: Rows) -> Rows:
+    if len(values) and values.min() >= 0 and values.max() < 1 << 16:
+        return values.astype(np.uint16)
+    return values.copy()
+
+
+def _copy_times(source: Rows, target: Rows, last_issued: int) -> None:
+    """Both end with the call of that time, though either may lack rows of the other."""
+    ends = np.flatnonzero(source["issued"] == last_issued)
+    end = int(ends[-1]) + 1 if len(ends) else 0
+    count = min(end, len(target))
+    source, target = source[end - count : end], target[len(target) - count :]
+    is_same = np.ones(count, bool)
+    for name in ("group", "seq", "op", "state"):
+        is_same &= source[name] == target[name]
+    for name in TIMES:
+        target[name][is_same] = source[name][is_same]
