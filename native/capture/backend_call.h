@@ -1,14 +1,12 @@
 // The time for which the host is inside a backend, handing it one collective.
 #pragma once
 
-#include <nanobind/nanobind.h>
-
 #include "device/progress.h"
 #include "torch/user_scopes.h"
 
 namespace rankscope {
 
-// Both need the GIL.
+// On a device, both may block while the launch queue is full, so call them without the GIL.
 class BackendCall {
  public:
   BackendCall(CollectiveLog& log, RecordId id, uint16_t flags)
@@ -16,16 +14,16 @@ class BackendCall {
     if (!(flags & CollectiveRecord::kOnDevice) || flags & CollectiveRecord::kCaptured) return;
     log.change_flags(id, CollectiveRecord::kInCall, 0);
     if (flags & CollectiveRecord::kFollowed && (progress_ = DeviceProgress::current())) {
-      nanobind::gil_scoped_release unlocked;
       progress_->begin_calls(calls_);
     }
   }
+
+  bool marks_device() const { return progress_; }
 
   void end(bool raised) const {
     hand_over_.end(raised);
     // A batch is launched when it is closed, so a mark here would stand before its kernel.
     if (progress_ && !raised && !(flags_ & CollectiveRecord::kCoalesced)) {
-      nanobind::gil_scoped_release unlocked;
       progress_->end_backend_calls(calls_);
     }
     calls_.log->change_flags(calls_.first, 0, CollectiveRecord::kInCall);

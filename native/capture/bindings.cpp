@@ -3,6 +3,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <optional>
 #include <system_error>
 
 #include "capture/backend_call.h"
@@ -17,6 +18,7 @@
 #include "python/stacks.h"
 #include "recorder/step_log.h"
 #include "torch/boxed_reduce_op.h"
+#include "torch/tensor_fields.h"
 #include "torch/user_scopes.h"
 
 namespace nb = nanobind;
@@ -67,6 +69,7 @@ void watch_errors_of(const std::vector<nb::type_object>& types,
 void bind_recorder(nb::module_& module) {
   nb::class_<Ring>(module, "Ring")
       .def_prop_ro("capacity", &Ring::capacity)
+      .def_prop_ro("head", &Ring::head)
       .def("write", &write_record)
       .def("push_text", [](Ring& ring, std::string_view text) { return push_text(ring, text); });
 
@@ -110,6 +113,7 @@ void bind_collective_log(nb::module_& module) {
           "create", [](Recorder& owner) { return new CollectiveLog(owner); }, kBorrowed)
       .def_prop_ro(
           "calls", [](CollectiveLog& self) { return &self.calls; }, kBorrowed)
+      .def_prop_ro("newest", &CollectiveLog::newest)
       .def("add_group", &CollectiveLog::add_group)
       .def("join_group", &CollectiveLog::join_group)
       .def("retire_unobserved", &CollectiveLog::retire_unobserved)
@@ -122,11 +126,18 @@ void bind_collective_log(nb::module_& module) {
       .def("mark", [](CollectiveLog& self, RecordId id,
                       uint8_t state) { self.mark(id, CollectiveState{state}); })
       .def("hand_over", [](CollectiveLog& self, RecordId id, uint16_t flags) {
+        std::optional<nb::gil_scoped_release> unlocked;
+        if (flags & CollectiveRecord::kFollowed) unlocked.emplace();
         return BackendCall(self, id, flags);
       });
   nb::class_<BackendCall>(module, "BackendCall")
       .def(
-          "__call__", [](BackendCall& self, nb::handle, bool raised) { self.end(raised); },
+          "__call__",
+          [](BackendCall& self, nb::handle, bool raised) {
+            std::optional<nb::gil_scoped_release> unlocked;
+            if (self.marks_device()) unlocked.emplace();
+            self.end(raised);
+          },
           nb::arg().none(), nb::arg());
 }
 
@@ -155,6 +166,7 @@ void bind(nb::module_& module) {
   // A ScriptObject's hash is the address of its C++ object.
   module.def("reduce_op_in",
              [](nb::handle boxed) { return torch_abi::reduce_op_in(nb::hash(boxed)); });
+  module.def("find_tensor_fields", &torch_abi::find_tensor_fields);
   module.def("start_user_scopes", &start_user_scopes);
   module.def("stop_user_scopes", &stop_user_scopes);
 }

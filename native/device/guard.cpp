@@ -90,6 +90,23 @@ void exempt_thread_from_cuda_captures() {
 
 }  // namespace
 
+std::optional<bool> cuda_is_capturing() {
+  static auto* const is_capturing = cuda_driver_function<int(void*, int*)>("cuStreamIsCapturing");
+  static auto* const current_stream = [] {
+    void* torch = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+    void* found = torch ? dlsym(torch, "aoti_torch_get_current_cuda_stream") : nullptr;
+    return reinterpret_cast<int32_t (*)(int32_t device, void** stream)>(found);
+  }();
+  constexpr int32_t kCurrentDevice = -1;
+  void* stream = nullptr;
+  int status = 0;
+  if (!is_capturing || !current_stream || current_stream(kCurrentDevice, &stream) ||
+      is_capturing(stream, &status)) {
+    return std::nullopt;
+  }
+  return status != 0;
+}
+
 GuardProbe::GuardProbe(int8_t unused_type) : type_(unused_type) {
   void* none = nullptr;
   void* probe = make_probe(std::make_integer_sequence<int, kMostSlots>());

@@ -11,6 +11,8 @@
 namespace rankscope::torch_abi {
 
 struct Device {
+  static constexpr int8_t kCpu = 0, kCuda = 1;
+
   int8_t type;
   int8_t index;
 };
@@ -50,12 +52,16 @@ class GuardProbe {
   const int8_t type_;
 };
 
+// Whether this thread's work on a CUDA device would go into a graph. Nothing if we cannot tell.
+std::optional<bool> cuda_is_capturing();
+
 // Every call may block, and throws what torch throws.
 class DeviceGuard {
  public:
   // Throws std::runtime_error if the device's type has no guard.
   DeviceGuard(Device device, const GuardSlots& slots);
 
+  Device device() const { return device_; }
   // A new thread must do this first, or CUDA makes a context on GPU 0.
   void enter_thread() const;
   Stream current_stream() const;

@@ -103,6 +103,13 @@ DeviceProgress* DeviceProgress::current() {
   return is_usable && Recorder::active() == &progress->recorder_ ? progress : nullptr;
 }
 
+bool DeviceProgress::follows(Device device) {
+  const DeviceProgress* progress = started;
+  if (!progress) return false;
+  const Device followed = progress->guard_.device();
+  return followed.type == device.type && followed.index == device.index;
+}
+
 void DeviceProgress::pause() {
   ++pauses;
   wait_briefly_until([] { return threads_at_the_device == 0; });

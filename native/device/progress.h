@@ -42,6 +42,8 @@ class DeviceProgress {
   static void stop();
   // Null unless marks can be placed now: not while a graph is captured, nor in a forked child.
   static DeviceProgress* current();
+  // Also while a graph is captured.
+  static bool follows(torch_abi::Device device);
   // Calls nest. `pause` gives a query that is under way a moment to end.
   static void pause();
   static void resume();

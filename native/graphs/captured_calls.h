@@ -7,7 +7,7 @@
 
 namespace rankscope {
 
-// The caller holds the GIL, which also keeps the records of one replay together.
+// The caller holds the GIL.
 class CapturedCalls {
  public:
   explicit CapturedCalls(CollectiveLog& log) : log_(log) {}
@@ -26,12 +26,11 @@ class CapturedCalls {
 
   // Returns the id of the last record.
   RecordId issue(uint16_t flags) {
-    RecordId id = 0;
-    for (const CollectiveRecord& call : calls_) {
-      id = log_.issue({0, 0, 0, 0, call.group, call.call, call.stack, 0, 0, call.peer, call.tag,
-                       call.op, 0, flags});
+    for (CollectiveRecord& call : calls_) {
+      call = {0, 0, 0,         0,        call.group, call.call, call.stack,
+              0, 0, call.peer, call.tag, call.op,    0,         flags};
     }
-    return id;
+    return log_.issue_together(calls_);
   }
 
  private:

@@ -38,6 +38,7 @@ struct Counters {
   CollectiveLog* log = nullptr;
   StatusDump dump = nullptr;
   std::map<RecordId, Group> groups;
+  std::map<RecordId, NumberSource> number_sources;
   bool paused = false;
   uint64_t generation = 0;  // a thread ends once this is no longer its own
 };
@@ -119,6 +120,17 @@ void forget_progress(Counters& state) {
   for (const auto& [id, group] : state.groups) state.log->set_progress(id, kUnknown, kUnknown);
 }
 
+// The caller holds `state.mutex`.
+bool add_open_call(Counters& state, RecordId id, uint64_t backend, int64_t number) {
+  const CollectiveRecord* record = state.log ? state.log->recent(id) : nullptr;
+  if (!record || record->seq <= 0) return !record;
+  Group& group =
+      state.groups.try_emplace(record->group, Group{backend, record->seq - 1, {}}).first->second;
+  if (group.open.size() == kMostOpen) group.open.pop_front();
+  group.open.push_back({id, record->seq, number});
+  return true;
+}
+
 }  // namespace
 
 StatusDump find_status_dump() {
@@ -145,6 +157,7 @@ void stop_counters() {
   std::lock_guard lock(state.mutex);
   forget_progress(state);
   state.groups.clear();
+  state.number_sources.clear();
   state.log = nullptr;
   ++state.generation;
   state.wake.notify_all();
@@ -153,13 +166,22 @@ void stop_counters() {
 bool follow_collective(RecordId id, uint64_t backend, int64_t number) {
   Counters& state = counters();
   std::lock_guard lock(state.mutex);
-  const CollectiveRecord* record = state.log ? state.log->recent(id) : nullptr;
-  if (!record || record->seq <= 0) return !record;
-  Group& group =
-      state.groups.try_emplace(record->group, Group{backend, record->seq - 1, {}}).first->second;
-  if (group.open.size() == kMostOpen) group.open.pop_front();
-  group.open.push_back({id, record->seq, number});
-  return true;
+  return add_open_call(state, id, backend, number);
+}
+
+void set_number_source(RecordId group, const NumberSource& source) {
+  Counters& state = counters();
+  std::lock_guard lock(state.mutex);
+  state.number_sources[group] = source;
+}
+
+void follow_native_call(RecordId id, RecordId group) {
+  Counters& state = counters();
+  std::lock_guard lock(state.mutex);
+  const auto entry = state.number_sources.find(group);
+  if (entry == state.number_sources.end()) return;
+  const NumberSource& source = entry->second;
+  add_open_call(state, id, source.backend, source.last_number(source.object));
 }
 
 void abandon_group(RecordId group) {
@@ -167,6 +189,7 @@ void abandon_group(RecordId group) {
   std::lock_guard reading(state.reading);
   take_reading(state);
   std::lock_guard lock(state.mutex);
+  state.number_sources.erase(group);
   if (state.groups.erase(group)) state.log->set_progress(group, kUnknown, kUnknown);
 }
 
@@ -175,6 +198,7 @@ void abort_group(RecordId group) {
   std::lock_guard reading(state.reading);
   take_reading(state);
   std::lock_guard lock(state.mutex);
+  state.number_sources.erase(group);
   const auto entry = state.groups.extract(group);
   if (!entry) return;
   for (const OpenCall& call : entry.mapped().open) {

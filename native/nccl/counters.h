@@ -24,6 +24,16 @@ void stop_counters();
 // ours: torch gives one to a whole coalesced batch, and one to each call that a graph captures.
 // False if a graph captured the call. Replays are not counted, so the counters then fall behind.
 bool follow_collective(RecordId id, uint64_t backend, int64_t number);
+// From now on `follow_native_call` asks `source` for the numbers of the group's calls. The group
+// must keep `source.object` alive.
+struct NumberSource {
+  uint64_t backend;
+  void* object;
+  uint64_t (*last_number)(void* object);
+};
+void set_number_source(RecordId group, const NumberSource& source);
+// For a call that no graph captures, once the backend has it. Does nothing without a source.
+void follow_native_call(RecordId id, RecordId group);
 // Takes a last reading. Whatever the group has open or issues later is unknown.
 void abandon_group(RecordId group);
 // Before the job aborts a group. Its kernels then exit, and would count as finished.

@@ -1,7 +1,6 @@
 #include "module.h"
 #include "operators/module_names.h"
 #include "operators/operator_log.h"
-#include "operators/shapes.h"
 
 namespace nb = nanobind;
 
@@ -23,7 +22,6 @@ nb::list frame_owners() {
 
 void bind(nb::module_& module) {
   module.def("start", &start_operators);
-  module.def("find_tensor_fields", &find_tensor_fields);
   module.def("stack_of_node", &stack_of_node);
   module.def("record_shapes", &record_shapes);
   module.def("stop", &stop_operators);

@@ -8,6 +8,7 @@
 #include "python/frame_walk.h"
 #include "python/stacks.h"
 #include "recorder/step_log.h"
+#include "torch/tensor_fields.h"
 
 namespace rankscope {
 namespace {

@@ -1,7 +1,8 @@
 #include "operators/shapes.h"
 
 #include <charconv>
-#include <iterator>
+
+#include "torch/tensor_fields.h"
 
 namespace rankscope {
 namespace {
@@ -10,32 +11,11 @@ using torch_abi::Argument;
 using torch_abi::TensorBody;
 
 constexpr size_t kMostTensors = 4, kMostDimensions = 8;
-constexpr size_t kLatestBodyOffset = 96;
-constexpr uint16_t kFloat64 = 7;
-
-// By c10::ScalarType, whose numbers are fixed because saved models hold them.
-constexpr std::string_view kTypeNames[] = {"uint8",           "int8",
-                                           "int16",           "int32",
-                                           "int64",           "float16",
-                                           "float32",         "float64",
-                                           "complex32",       "complex64",
-                                           "complex128",      "bool",
-                                           "qint8",           "quint8",
-                                           "qint32",          "bfloat16",
-                                           "quint4x2",        "quint2x4",
-                                           "bits1x8",         "bits2x4",
-                                           "bits4x2",         "bits8",
-                                           "bits16",          "float8_e5m2",
-                                           "float8_e4m3fn",   "float8_e5m2fnuz",
-                                           "float8_e4m3fnuz", "uint16",
-                                           "uint32",          "uint64"};
 
 struct ShapeRecord {
   uint32_t number;
   StringId text;
 };
-
-std::atomic<size_t> body_offset{0};
 
 // Operators run where nothing may allocate.
 class TextBuffer {
@@ -54,7 +34,8 @@ class TextBuffer {
 
 // `float32[8, 16]`
 void describe(const TensorBody& body, TextBuffer& buffer) {
-  buffer.add(body.type < std::size(kTypeNames) ? kTypeNames[body.type] : "tensor");
+  const std::string_view type = type_name(body);
+  buffer.add(type.empty() ? "tensor" : type);
   buffer.add("[");
   for (size_t axis = 0; axis < std::min(body.dimensions, kMostDimensions); ++axis) {
     if (axis) buffer.add(", ");
@@ -64,20 +45,6 @@ void describe(const TensorBody& body, TextBuffer& buffer) {
 }
 
 }  // namespace
-
-bool find_tensor_fields(uintptr_t tensor) {
-  for (size_t offset = 8; offset <= kLatestBodyOffset; offset += 8) {
-    const auto& body = *reinterpret_cast<const TensorBody*>(tensor + offset);
-    if (body.dimensions != 2 || body.held[0] != 3 || body.held[1] != 5) continue;
-    if (body.strides()[0] != 7 || body.elements != 15 || body.type != kFloat64) break;
-    if (!body.has_device || body.device_type != 0) break;
-    body_offset = offset;
-    return true;
-  }
-  return false;
-}
-
-bool knows_tensor_fields() { return body_offset.load(std::memory_order_relaxed) != 0; }
 
 struct ShapeTable::Tensors {
   const TensorBody* bodies[kMostTensors];
@@ -91,13 +58,12 @@ ShapeTable::ShapeTable(Recorder& recorder)
       numbers_(2 * ring_.capacity()) {}
 
 uint16_t ShapeTable::intern(torch_abi::Arguments arguments) {
-  const size_t offset = body_offset.load(std::memory_order_relaxed);
-  if (!offset) return 0;
+  if (!torch_abi::knows_tensor_fields()) return 0;
   Tensors tensors;
   uint64_t hash = 0;
   for (const Argument& argument : arguments) {
     if (argument.tag != Argument::kTensor) continue;
-    const auto* body = reinterpret_cast<const TensorBody*>(argument.payload + offset);
+    const TensorBody* body = &torch_abi::body_of(argument.payload);
     if (!body->has_device) continue;  // an undefined tensor, such as a missing bias
     hash = mix(hash, body->dimensions << 16 | body->type);
     for (size_t axis = 0; axis < body->dimensions; ++axis) hash = mix(hash, body->sizes()[axis]);

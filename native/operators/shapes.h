@@ -6,11 +6,6 @@
 
 namespace rankscope {
 
-// `tensor` is a c10::TensorImpl on the CPU: float64, of shape (3, 5) and strides (7, 1).
-// Until this has found its fields, no shape is read.
-bool find_tensor_fields(uintptr_t tensor);
-bool knows_tensor_fields();
-
 class ShapeTable {
  public:
   explicit ShapeTable(Recorder& recorder);

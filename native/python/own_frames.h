@@ -40,6 +40,15 @@ inline uint64_t hash_of_own_positions() {
   return mix(5, hash);
 }
 
+// What `sys.exc_info()[1]` would give, or null. Only to compare: we hold no reference.
+inline PyObject* exception_being_handled() {
+  const PyThreadState* thread = PyGILState_GetThisThreadState();
+  for (auto* item = thread ? thread->exc_info : nullptr; item; item = item->previous_item) {
+    if (item->exc_value && item->exc_value != Py_None) return item->exc_value;
+  }
+  return nullptr;
+}
+
 // Calls `visit(code, frame)` from the innermost frame outwards, until it returns true.
 template <class Visit>
 void search_frames(const char* frame, Visit&& visit) {

@@ -2,13 +2,25 @@
 
 #include <pthread.h>
 
+#include <memory>
+
 #include "python/frame_walk.h"
 #include "text/prefix.h"
 
 namespace rankscope {
 namespace {
 
+constexpr char kBackwardFunction[] = "_engine_run_backward";
+
 std::atomic<const std::vector<std::string>*> own_folders{nullptr};
+// The thread that is likeliest to have called `backward`. It may have ended since.
+std::atomic<uint64_t> last_caller_id{1};  // the main thread
+std::atomic<uintptr_t> last_caller_state{0};
+
+void remember_caller(PyThreadState* thread) {
+  last_caller_id.store(PyThreadState_GetID(thread), std::memory_order_relaxed);
+  last_caller_state.store(reinterpret_cast<uintptr_t>(thread), std::memory_order_relaxed);
+}
 
 // Apart, so that its large buffers stay off the fast path's stack frame.
 [[gnu::noinline]] StackId intern_new_stack(Recorder& recorder, uintptr_t thread_state,
@@ -47,11 +59,51 @@ bool add_frames_of_backward_call(PyThreadState* thread, RawStack& stack) {
   walk_frames<DirectMemory>(reinterpret_cast<uintptr_t>(thread), [&](const RawFrame& frame) {
     if (!has_call && frame.code != kCutOff) {
       PyObject* name = reinterpret_cast<PyCodeObject*>(frame.code)->co_name;
-      has_call = PyUnicode_CompareWithASCIIString(name, "_engine_run_backward") == 0;
+      has_call = PyUnicode_CompareWithASCIIString(name, kBackwardFunction) == 0;
     }
     if (has_call && stack.depth < kDeepestStack) stack.frames[stack.depth++] = frame;
   });
   return has_call;
+}
+
+// The caller waits in the engine, so its frames from there outwards stand still for the whole pass.
+struct BackwardCaller {
+  int pass = -1;
+  RawStack stack;
+
+  // Through the kernel, since an error on another thread lets the caller go on, or end.
+  bool read(NameBuffer& names) {
+    const uintptr_t thread = last_caller_state.load(std::memory_order_relaxed);
+    if (!thread || !read_stack<GuardedMemory>(thread, stack)) return false;
+    RawFrame* const end = stack.frames + stack.depth;
+    RawFrame* const call = std::find_if(stack.frames, end, [&](const RawFrame& frame) {
+      const auto name = read_pointer<GuardedMemory>(frame.code + offsetof(PyCodeObject, co_name));
+      return read_name<GuardedMemory>(name, names) == kBackwardFunction;
+    });
+    std::move(call, end, stack.frames);
+    stack.depth = end - call;
+    return stack.depth > 0;
+  }
+};
+
+[[gnu::noinline]] std::optional<StackId> stack_in_backward(Recorder& recorder,
+                                                           PyThreadState* own_thread, int pass) {
+  thread_local const auto caller = std::make_unique<BackwardCaller>();
+  NameBuffer names;
+  if (pass < 0 || pass != caller->pass) {
+    caller->pass = -1;
+    if (!caller->read(names)) return std::nullopt;
+    caller->pass = pass;
+  }
+  RawStack stack;
+  stack.depth = 0;
+  if (own_thread && !read_stack<DirectMemory>(reinterpret_cast<uintptr_t>(own_thread), stack)) {
+    return std::nullopt;
+  }
+  for (size_t index = 0; index < caller->stack.depth && stack.depth < kDeepestStack; ++index) {
+    stack.frames[stack.depth++] = caller->stack.frames[index];
+  }
+  return intern_stack<GuardedMemory>(recorder, stack, StackPriority::kEvidence, names);
 }
 
 // Native threads add their states without the GIL, but only at the head, and remove them with it.
@@ -72,27 +124,39 @@ StackId current_stack(Recorder& recorder, StackPriority priority) {
 }
 
 StackId attributed_stack(Recorder& recorder) {
-  static uint64_t last_caller = 1;  // the main thread
   PyThreadState* own_thread = PyThreadState_Get();
   if (!is_autograd_thread()) {
     if (const StackId id = stack_of(recorder, own_thread, StackPriority::kEvidence)) {
-      last_caller = PyThreadState_GetID(own_thread);
+      remember_caller(own_thread);
       return id;
     }
   }
   RawStack stack;
   if (!read_stack<DirectMemory>(reinterpret_cast<uintptr_t>(own_thread), stack)) return 0;
   const auto add_call = [&](PyThreadState* thread) {
-    return add_frames_of_backward_call(thread, stack);
+    const bool has_call = add_frames_of_backward_call(thread, stack);
+    if (has_call) remember_caller(thread);
+    return has_call;
   };
-  PyThreadState* likely_caller = find_other_thread(
-      own_thread, [](PyThreadState* thread) { return PyThreadState_GetID(thread) == last_caller; });
+  PyThreadState* likely_caller = find_other_thread(own_thread, [](PyThreadState* thread) {
+    return PyThreadState_GetID(thread) == last_caller_id;
+  });
   const bool has_caller =
       (likely_caller && add_call(likely_caller)) || find_other_thread(own_thread, add_call);
   if (!has_caller && !stack.depth)
     return stack_of(recorder, likely_caller, StackPriority::kEvidence);
   NameBuffer names;
   return intern_stack<DirectMemory>(recorder, stack, StackPriority::kEvidence, names);
+}
+
+std::optional<StackId> attributed_stack_without_gil(Recorder& recorder, int (*backward_pass)()) {
+  if (!kFrameLayout.known) return 0;
+  PyThreadState* own_thread = PyGILState_GetThisThreadState();
+  if (is_autograd_thread()) return stack_in_backward(recorder, own_thread, backward_pass());
+  const StackId id = stack_of(recorder, own_thread, StackPriority::kEvidence);
+  if (!id) return std::nullopt;
+  remember_caller(own_thread);
+  return id;
 }
 
 void hide_folders(const std::vector<std::string>& folders) {

@@ -37,6 +37,7 @@ CollectiveLog::CollectiveLog(Recorder& owner)
 RecordId CollectiveLog::add_group() { return groups_.push(GroupRecord{0, -1, -1, 0, 0}); }
 
 void CollectiveLog::join_group(RecordId id, int64_t origin) {
+  const std::lock_guard lock(mutex_);
   if (auto* group = groups_.find<GroupRecord>(id)) {
     origin = std::max(origin, group->issued);
     if (origin == group->issued) return;  // nothing was missed
@@ -58,6 +59,18 @@ int64_t* CollectiveLog::counter_of(const CollectiveRecord& record) {
 }
 
 RecordId CollectiveLog::issue(CollectiveRecord record) {
+  const std::lock_guard lock(mutex_);
+  return append(record);
+}
+
+RecordId CollectiveLog::issue_together(const std::vector<CollectiveRecord>& records) {
+  const std::lock_guard lock(mutex_);
+  RecordId id = 0;
+  for (const CollectiveRecord& record : records) id = append(record);
+  return id;
+}
+
+RecordId CollectiveLog::append(CollectiveRecord record) {
   int64_t* counter = counter_of(record);
   record.seq = counter ? *counter + 1 : -1;
   record.step = recorder.step();
@@ -71,6 +84,7 @@ RecordId CollectiveLog::issue(CollectiveRecord record) {
 }
 
 void CollectiveLog::withdraw(RecordId id) {
+  const std::lock_guard lock(mutex_);
   CollectiveRecord* record = find(id);
   if (!record) return;
   if (int64_t* counter = counter_of(*record); counter && *counter == record->seq) {
@@ -81,6 +95,7 @@ void CollectiveLog::withdraw(RecordId id) {
 }
 
 void CollectiveLog::retire_unobserved() {
+  const std::lock_guard lock(mutex_);
   const RecordId head = ring_.head();
   for (RecordId id = head; id > last_retired_ && head - id < ring_.capacity(); --id) {
     auto* record = ring_.find<CollectiveRecord>(id);

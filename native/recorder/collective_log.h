@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <mutex>
 #include <tuple>
 #include <vector>
 
@@ -61,16 +62,19 @@ class CollectiveLog {
  public:
   explicit CollectiveLog(Recorder& recorder);
 
-  // The caller serialises these five; the GIL does that.
+  // Any thread may call these, but no signal handler.
   RecordId add_group();
   void join_group(RecordId group, int64_t origin);
   RecordId issue(CollectiveRecord record);  // assigns its time, step, thread and sequence number
   void withdraw(RecordId id);               // the call raised, so the peers never saw it
+  // Their ids are consecutive. Returns the last.
+  RecordId issue_together(const std::vector<CollectiveRecord>& records);
   // For when starts are observed again. A call on the host that has none by now may have had it
   // unobserved, and would otherwise seem to be queued for ever.
   void retire_unobserved();
 
-  // Any thread may call these.
+  // These take no lock.
+  RecordId newest() const { return ring_.head(); }
   void mark(RecordId id, CollectiveState state);
   // It finished, but we learnt that later, so now is not its end.
   void mark_done_earlier(RecordId id);
@@ -93,6 +97,7 @@ class CollectiveLog {
     RecordId id;
   };
 
+  RecordId append(CollectiveRecord record);
   int64_t* counter_of(const CollectiveRecord& record);
   CollectiveRecord* find(RecordId id) const;
   void rescue_if_open(RecordId id);
@@ -100,6 +105,7 @@ class CollectiveLog {
   Ring& ring_;
   Ring& overdue_;
   Ring& groups_;
+  std::mutex mutex_;
   RecordId last_retired_ = 0;
   std::map<std::tuple<uint32_t, uint8_t, int32_t, int32_t>, int64_t> message_counts_;
 };

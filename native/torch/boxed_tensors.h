@@ -26,6 +26,25 @@ struct Arguments {
   const Argument* end() const { return first + count; }
 };
 
+// std::vector<c10::IValue>, such as the stack of a boxed call
+struct ArgumentVector {
+  const Argument* first;
+  const Argument* last;
+
+  const Argument* begin() const { return first; }
+  const Argument* end() const { return last; }
+};
+
+// c10::detail::ListImpl
+struct List {
+  char reference_counted[16];
+  ArgumentVector items;
+};
+
+inline const ArgumentVector& items_of(const Argument& list) {
+  return reinterpret_cast<const List*>(list.payload)->items;
+}
+
 // The part of c10::TensorImpl from `sizes_and_strides_` on.
 struct TensorBody {
   static constexpr size_t kInline = 5;

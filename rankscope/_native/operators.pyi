@@ -3,9 +3,6 @@ from types import CodeType
 from typing import Any
 
 def start() -> None: ...
-def find_tensor_fields(tensor_impl: int, /) -> bool:
-    """From a float64 tensor on the CPU, of shape (3, 5) and strides (7, 1)."""
-
 def stack_of_node(sequence_nr: int, /) -> int:
     """The stack that made an autograd node on this thread in a detailed step, or 0."""
 

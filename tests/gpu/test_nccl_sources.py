@@ -70,6 +70,21 @@ with mock.patch.dict(os.environ, TORCH_NCCL_ASYNC_ERROR_HANDLING="0"), group_of_
     dist.all_reduce(torch.ones(1))
     facts["completed_if_errors_are_survived"] = progress("survives")
 
+# A backend in C++ tells its numbers to the native kernel, so Python sees only the first call.
+dist.distributed_c10d.ProcessGroupNCCL = dist.ProcessGroupGloo
+dist.ProcessGroupGloo.uid = CountingBackend.uid
+pretend_nccl(lambda group: group._get_backend(torch.device("cpu")))
+with group_of_one("native"):
+    sessions.current.finish_step()
+    dist.all_reduce(torch.ones(1))
+    with mock.patch.object(NcclCounters, "_backend", None):
+        for _ in range(4):
+            dist.all_reduce(torch.ones(1))
+    deadline = time.monotonic() + 60
+    while progress("native") != 5 and time.monotonic() < deadline:
+        time.sleep(0.05)
+    facts["completed_natively"] = progress("native")
+
 pretend_nccl(lambda group: types.SimpleNamespace(name=lambda: "nccl2"))
 with group_of_one("other_backend"):
     dist.all_reduce(torch.ones(1))
@@ -126,6 +141,10 @@ def test_torchs_own_counters_are_read_until_the_group_is_destroyed(job, facts):
     assert facts["completed_after_destroy"] is None
     run = load(job, "counted")
     assert (run.ranks[0].collectives["state"][0], run.gaps) == (State.DONE, [])
+
+
+def test_calls_that_python_does_not_see_are_followed_too(facts):
+    assert facts["completed_natively"] == 5
 
 
 def test_an_error_of_ours_leaves_no_collective_open(facts):

@@ -1,7 +1,9 @@
 // Compiles only if native/torch/abi.h matches the installed torch's own headers.
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/record_function.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/util/ThreadLocalDebugInfo.h>
+#include <torch/library.h>
 
 #include <torch/csrc/distributed/c10d/Types.hpp>
 #include <type_traits>
@@ -10,6 +12,7 @@
 #include "torch/abi.h"
 #include "torch/boxed_reduce_op.h"
 #include "torch/boxed_tensors.h"
+#include "torch/dispatcher.h"
 
 namespace ours = rankscope::torch_abi;
 using Theirs = at::RecordFunctionCallback;
@@ -52,6 +55,40 @@ static_assert(sizeof(at::RecordFunction::inputs_) == sizeof(ours::Arguments));
 static_assert(offsetof(at::RecordFunction, inputs_) ==
               offsetof(at::RecordFunction, sequence_nr_) + 8);
 static_assert(int(c10::ScalarType::BFloat16) == 15 && int(c10::ScalarType::UInt64) == 29);
+
+static_assert(offsetof(c10::detail::ListImpl, list) == offsetof(ours::List, items));
+static_assert(std::is_same_v<decltype(c10::detail::ListImpl::list), std::vector<c10::IValue>>);
+static_assert(int8_t(c10::kCPU) == ours::Device::kCpu && int8_t(c10::kCUDA) == ours::Device::kCuda);
+
+using Key = c10::DispatchKey;
+using Kernel = c10::KernelFunction;
+using Signature = std::optional<c10::impl::CppSignature>;
+constexpr uint64_t bits_of(Key key) { return c10::DispatchKeySet(key).repr_; }
+static_assert(sizeof(Key) == sizeof(ours::DispatchKey) && int(Key::Dense) == ours::kDenseKey);
+static_assert(sizeof(c10::DispatchKeySet) == sizeof(ours::KeySet));
+static_assert(std::is_trivially_copyable_v<c10::DispatchKeySet>);
+static_assert(bits_of(Key::Dense) - 1 == c10::full_backend_mask);
+static_assert(bits_of(Key::BackendSelect) - 1 + bits_of(Key::PythonDispatcher) ==
+              c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, Key::BackendSelect).repr_);
+static_assert(Key::Autograd == Key::StartOfAliasKeys);
+static_assert(offsetof(c10::OperatorHandle, operatorDef_) == offsetof(ours::OperatorHandle, entry));
+static_assert(offsetof(c10::Dispatcher::OperatorDef, op) == 0);
+static_assert(offsetof(Kernel, boxed_kernel_func_) == 0);
+static_assert(offsetof(c10::BoxedKernel, functor_) == offsetof(ours::KernelFunction, functor));
+static_assert(offsetof(c10::BoxedKernel, boxed_kernel_func_) ==
+              offsetof(ours::KernelFunction, boxed));
+static_assert(sizeof(Kernel) <= sizeof(ours::KernelFunction));
+static_assert(!std::is_trivially_destructible_v<Kernel>);  // so it is passed by its address
+static_assert(std::is_same_v<Kernel::InternalBoxedKernelFunction,
+                             void(c10::OperatorKernel*, const c10::OperatorHandle&,
+                                  c10::DispatchKeySet, std::vector<c10::IValue>*)>);
+static_assert(sizeof(Signature) == sizeof(ours::NoSignature));
+static_assert(std::is_trivially_copyable_v<Signature>);
+static_assert(sizeof(torch::CppFunction) <= ours::kMostCppFunctionBytes);
+static_assert(int(torch::_RegisterOrVerify::REGISTER) == 0);
+static_assert(
+    std::is_same_v<decltype(&c10::impl::OperatorEntry::computeDispatchTableEntry),
+                   const Kernel& (c10::impl::OperatorEntry::*)(const c10::Dispatcher&, Key) const>);
 
 using Guard = c10::impl::DeviceGuardImplInterface;
 static_assert(sizeof(c10::Device) == sizeof(ours::Device));

@@ -12,7 +12,9 @@ from rankscope.core.model.collectives import CollectiveFlag, Op, State
 from rankscope_flight_recorder.capture.c10d.calls import CallWriter
 from rankscope_flight_recorder.capture.c10d.groups import Groups, KnownGroup
 from rankscope_flight_recorder.capture.c10d.kernels import KERNELS, Finish
+from rankscope_flight_recorder.capture.c10d.native_kernels import prepare_native_kernels
 from rankscope_flight_recorder.capture.c10d.operators import Operator, tensors_at
+from rankscope_flight_recorder.capture.c10d.routes import Routes
 from rankscope_flight_recorder.capture.device_progress import DeviceProgress
 from rankscope_flight_recorder.notes import CallWhileHandling
 
@@ -21,6 +23,10 @@ _ON_DEVICE = CollectiveFlag.ON_DEVICE.value
 _CAPTURED = CollectiveFlag.CAPTURED.value
 _COALESCED = CollectiveFlag.COALESCED.value
 _FOLLOWED = CollectiveFlag.FOLLOWED.value
+
+# The most that the native kernels record before Python counts: in a job with steps, only at those.
+_MOST_UNCOUNTED_CALLS = 1024
+_UNCOUNTED_S_WITHOUT_STEPS, _UNCOUNTED_S_WITH_STEPS = 1.0, 60.0
 
 
 class Collectives(Source):
@@ -44,17 +50,21 @@ class Collectives(Source):
         self._begins, self._issued = self.session.collective_begins, self.session.collective_issued
         self._groups = self.session.kept(Groups)
         self._log = self._groups.log
-        self._issue, self._hand_over = self._log.issue, self._log.hand_over
+        self._routes = self.session.kept(Routes)
+        self._has_steps = False
         self._calls = CallWriter(self._log.calls)
         self._groups.rejoin()
         self.subscribe(self.session.group_created, lambda _: self._groups.discover())
         self.on_stop(KERNELS.remove)
-        if unknown := KERNELS.install(self._observe):
+        if unknown := KERNELS.install(self._observe, native=prepare_native_kernels()):
             self.session.gap(f"the arguments of c10d::{', '.join(unknown)} are not recorded")
+        if KERNELS.are_native:
+            self._routes.start(self)
+            self.subscribe(self.session.step_finished, self._count_at_step)
 
     def _observe(self, operator: Operator, args: tuple[Any, ...]) -> Finish | None:
-        """This runs for every collective, with cold caches, so the usual call takes few turns."""
         if not self.running:
+            self._routes.forget()  # a record of only some calls would give them wrong numbers
             return None
         try:
             process_group = self._unbox(args[operator.process_group])
@@ -79,44 +89,73 @@ class Collectives(Source):
             # A device's backend pairs messages by their order alone.
             tag = 0 if operator.tag is None or flags else args[operator.tag] & 0x7FFFFFFF
             call = self._calls.id_of(operator, args, inputs, outputs)
-            number = self._issue(group, operator.code, call, peer, tag, flags)
+            number = self._log.issue(group, operator.code, call, peer, tag, flags)
             if (error := sys.exc_info()[1]) is not None and id(error) != self._last_handled:
                 self._note_handling(error)
-            if number >= self._next_count:
-                self._next_count = number + 1 + min(number // 24, 63)
-                self.session.collectives_counted.emit(number)
-            if operator.blocks or self._begins.listeners or self._issued.listeners:
-                event = CollectiveCall(
-                    number, operator.op, process_group, group, known.members, peer, inputs,
-                    outputs, _is_async(operator, args),
-                )  # fmt: skip
-                return self._begin_announced(event, operator, flags)
-            return self._hand_over(number, flags)
+            self._count_if_due(number)
+            event = CollectiveCall(
+                number, operator.op, process_group, group, known.members, peer, inputs, outputs,
+                _is_async(operator, args), stays_in_python=known.awaits_attempt_id,
+            )  # fmt: skip
+            return self._begin(event, operator, flags)
         except Exception as error:
+            self._routes.forget()
             self.session.fail(self, error)
             return None
 
-    def _begin_announced(self, event: CollectiveCall, operator: Operator, flags: int) -> Finish:
-        self._begins.emit(event)
+    def _begin(self, call: CollectiveCall, operator: Operator, flags: int) -> Finish:
+        self._routes.begins.emit(call)
+        self._begins.emit(call)
         if operator.blocks:
-            self._log.mark(event.id, State.STARTED)
-            return functools.partial(self._finish_blocking, event.id)
-        return functools.partial(self._finish_announced, self._hand_over(event.id, flags), event)
+            self._log.mark(call.id, State.STARTED)
+            return functools.partial(self._finish_blocking, call, flags)
+        return functools.partial(self._finish, self._log.hand_over(call.id, flags), call, flags)
 
-    def _finish_announced(
-        self, finish: Finish, event: CollectiveCall, result: Any, raised: bool
+    def _finish(
+        self, take_back: Finish, call: CollectiveCall, flags: int, result: Any, raised: bool
     ) -> None:
-        finish(result, raised)
+        take_back(result, raised)
         if not raised:
-            event.work = result[-1] if isinstance(result, tuple) else result
-            self._issued.emit(event)
+            call.work = result[-1] if isinstance(result, tuple) else result
+            self._routes.issued.emit(call)
+            self._issued.emit(call)
+            self._teach(call, flags)
 
-    def _finish_blocking(self, number: int, result: Any, raised: bool) -> None:
-        self._log.mark(number, State.FAILED if raised else State.DONE)
+    def _finish_blocking(self, call: CollectiveCall, flags: int, _: Any, raised: bool) -> None:
+        self._log.mark(call.id, State.FAILED if raised else State.DONE)
+        self._teach(call, flags)
+
+    def _teach(self, call: CollectiveCall, flags: int) -> None:
+        if self.running and not call.stays_in_python and not flags & (_CAPTURED | _COALESCED):
+            self._routes.learn(call, on_device=bool(flags & _ON_DEVICE))
+
+    def _count_at_step(self, _: int) -> None:
+        self._has_steps = True
+        if newest := self._log.newest:
+            self._count_if_due(newest)
+            self._postpone_count(newest)
+
+    def _count_if_due(self, number: int) -> None:
+        hook = self._routes.hook
+        if number >= self._next_count or (hook and hook.is_count_due()):
+            self._next_count = number + 1 + min(number // 24, 63)
+            self._postpone_count(number)
+            self.session.collectives_counted.emit(number)
+
+    def _postpone_count(self, number: int) -> None:
+        if not (hook := self._routes.hook):
+            return
+        if self._has_steps:
+            hook.count_again_after(_MOST_UNCOUNTED_CALLS, _UNCOUNTED_S_WITH_STEPS)
+        else:
+            calls = min(number // 24, _MOST_UNCOUNTED_CALLS)
+            hook.count_again_after(calls, _UNCOUNTED_S_WITHOUT_STEPS)
 
     def _note_handling(self, error: BaseException) -> None:
         """A barrier in a `finally` turns one rank's exception into a hang that hides it."""
         self._last_handled = id(error)
+        if self._routes.hook:
+            self._routes.hook.set_noted_exception(id(error))
         stack = self.session.intern_traceback(error.__traceback__)
         self.session.record(CallWhileHandling(error=repr(error)[:200], stack=stack))
 

@@ -12,6 +12,7 @@ from rankscope.core.capture.torch_support import has_nvidia_driver
 from rankscope.core.capture.wrappers import wrap
 from rankscope.core.model.collectives import POINT_TO_POINT
 from rankscope_flight_recorder.capture.c10d.groups import Groups
+from rankscope_flight_recorder.capture.c10d.routes import Routes
 
 _BUFFER_SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 _ERROR_HANDLING = ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING")
@@ -56,9 +57,10 @@ class NcclCounters(Source):
             raise Unavailable(reason, _EVENTS_TELL, expected=True)
         self._native, self._cuda = nccl, torch.device("cuda")
         self._groups = self.session.kept(Groups)
+        self._routes = self.session.kept(Routes)
         self._followed: dict[int, _Followed | None] = {}
         """By our id of the group. None where its counters are of no use."""
-        self._routes: set[tuple[int, int | None]] = set()
+        self._connected: set[tuple[int, int | None]] = set()
         self._pausing_threads: set[int] = set()
         self._has_seen_counters = False
         try:
@@ -66,12 +68,13 @@ class NcclCounters(Source):
         except RuntimeError as error:
             raise Unavailable(str(error), _EVENTS_TELL, expected=not has_nvidia_driver()) from error
         self.on_stop(nccl.stop_counters)
-        self.subscribe(self.session.collective_begins, self._or_stop(self._before_call))
-        self.subscribe(self.session.collective_issued, self._or_stop(self._after_call))
+        self.subscribe(self._routes.begins, self._or_stop(self._before_call))
+        self.subscribe(self._routes.issued, self._or_stop(self._after_call))
         self.subscribe(self.session.group_created, self._resume)
         c10d = torch.distributed.distributed_c10d
+        self._native_class = getattr(c10d, "ProcessGroupNCCL", None)
         # Every way to make a group names it first, and every way to end one unregisters it.
-        wrap(self, c10d, "_process_group_name", self.guard(self._pause))
+        wrap(self, c10d, "_process_group_name", self.guard(self._before_new_group))
         wrap(self, c10d, "_unregister_process_group", self.guard(self._abandon))
         wrap(self, c10d, "_unregister_all_process_groups", self.guard(self._abandon))
         wrap(self, c10d.ProcessGroup, "abort", self.guard(self._abort_group))
@@ -96,9 +99,9 @@ class NcclCounters(Source):
     def _before_call(self, call: CollectiveCall) -> None:
         is_message = call.op in POINT_TO_POINT
         route = call.group, call.peer if is_message else None
-        if route in self._routes:
+        if route in self._connected:
             return
-        self._routes.add(route)
+        self._connected.add(route)
         self._pause()  # the first call sets up a communicator
         if is_message:
             # Messages have numbers of their own, which torch writes to the same counter.
@@ -109,7 +112,8 @@ class NcclCounters(Source):
 
     def _after_call(self, call: CollectiveCall) -> None:
         if followed := self._followed.get(call.group):
-            number = self._backend(call.process_group)._get_sequence_number_for_group()
+            backend = self._backend(call.process_group)
+            number = backend._get_sequence_number_for_group()
             # Inside a batch the call has no number yet, and torch may not list the group.
             if not self._has_seen_counters and number and self._pausing_threads:
                 if not self._native.is_counted(followed.backend_id):
@@ -118,8 +122,18 @@ class NcclCounters(Source):
             if not self._native.follow_collective(call.id, followed.backend_id, number):
                 self._followed[call.group] = None
                 self._native.abandon_group(call.group)
+            elif not self._follows_natively(call.group, followed, backend, number):
+                call.stays_in_python = True
         if self._pausing_threads:
             self._resume()
+        if self._pausing_threads:  # another thread, whose next call ends its pause
+            call.stays_in_python = True
+
+    def _follows_natively(self, group: int, followed: _Followed, backend: Any, number: int) -> bool:
+        """A subclass in Python would need the GIL to tell its number."""
+        if not self._routes.hook or type(backend) is not self._native_class:
+            return False
+        return self._native.read_numbers_from(group, followed.backend_id, backend, number)
 
     def _follow(self, call: CollectiveCall) -> _Followed | None:
         known = self._groups.known.get(call.process_group)
@@ -160,7 +174,11 @@ class NcclCounters(Source):
                 self._followed[group] = None
                 end(group)
 
-    def _pause(self, *_: object, **__: object) -> None:
+    def _before_new_group(self, *_: object, **__: object) -> None:
+        self._pause()
+        self._routes.forget()  # not every way to make a group says when it is done
+
+    def _pause(self) -> None:
         self._pausing_threads.add(threading.get_ident())
         self._native.pause_counters(True)
 

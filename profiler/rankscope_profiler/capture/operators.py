@@ -3,6 +3,7 @@ from typing import Any
 from rankscope.core.capture.module_paths import ModulePaths
 from rankscope.core.capture.settings import Settings
 from rankscope.core.capture.source import Source
+from rankscope.core.capture.tensor_fields import find_tensor_fields
 
 _SHAPES_EVERY = 7
 """If all steps are detailed. A prime, so as not to follow work that is done every so many steps."""
@@ -23,8 +24,7 @@ class Operators(Source):
         # Not `__call__`, which is the same function until a tracer or the job replaces it.
         call = torch.nn.Module._wrapped_call_impl
         operators.set_module_namer(call.__code__, self.guard(self._name_of))
-        tensor = _known_tensor()
-        operators.find_tensor_fields(tensor._cdata)
+        find_tensor_fields()
         self.on_stop(operators.stop)
         self._record_shapes = operators.record_shapes
         self._chooses_shapes = False
@@ -44,15 +44,3 @@ class Operators(Source):
     def _name_of(self, module: Any) -> int:
         name = self.session.intern(self._paths.path_of(module))
         return -name if self._paths.is_shared(module) else name
-
-
-def _known_tensor() -> Any:
-    import torch
-
-    # The job may have set any mode, or started torch.profiler, before it began to record.
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        torch._C._autograd._enable_record_function(False)
-        try:
-            return torch.empty_strided((3, 5), (7, 1), dtype=torch.float64, device="cpu")
-        finally:
-            torch._C._autograd._enable_record_function(True)

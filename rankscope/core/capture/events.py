@@ -13,12 +13,15 @@ class Signal(Generic[T]):
     def __init__(self) -> None:
         # A tuple that is replaced whole, because other threads may be emitting.
         self.listeners: tuple[Callable[[T], object], ...] = ()
+        self.on_change: Callable[[], None] = lambda: None
 
     def connect(self, listener: Callable[[T], object]) -> None:
         self.listeners += (listener,)
+        self.on_change()
 
     def disconnect(self, listener: Callable[[T], object]) -> None:
         self.listeners = tuple(other for other in self.listeners if other is not listener)
+        self.on_change()
 
     def emit(self, value: T) -> None:
         for listener in self.listeners:
@@ -44,3 +47,5 @@ class CollectiveCall:
     """None where the operator does not say: sends, receives, and everything on an older torch."""
     work: Any = None
     """Once it is issued: the boxed `Work`, which may hold a null pointer."""
+    stays_in_python: bool = False
+    """Set by a listener that must also see the next call like this one."""

@@ -46,7 +46,10 @@ class Session:
         """With the number of finished steps."""
         self.collective_begins: Signal[CollectiveCall] = Signal()
         self.collective_issued: Signal[CollectiveCall] = Signal()
-        """The backend has taken the call, which may still be running."""
+        """The backend has taken the call, which may still be running.
+
+        A listener of either makes every call take the GIL.
+        """
         self.collectives_counted: Signal[int] = Signal()
         """Now and then, with the number so far. Unlike the two above, it slows no usual call."""
         self.group_created: Signal[None] = Signal()

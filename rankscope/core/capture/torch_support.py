@@ -8,14 +8,16 @@ from rankscope.core.capture.source import Unavailable
 
 TESTED_VERSIONS = ("2.4.1", "2.9.1", "2.13.0", "2.14.1")
 """Those that pass tests/matrix/run."""
+KERNEL_TESTED_VERSIONS = ("2.13.0",)
+"""Those that have passed it with the native kernels for collectives."""
 _DRIVER_DEVICES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
 
 
-def require_native_hooks() -> None:
+def require_native_hooks(tested: tuple[str, ...] = TESTED_VERSIONS) -> None:
     import torch
 
     release = re.sub(r"\+.*", "", torch.__version__)
-    if release in TESTED_VERSIONS:
+    if release in tested:
         return
     installation = f"{torch.__version__} {torch.version.git_version} {torch.__file__}"
     if problem := cached_self_test("rankscope.self_test", installation):

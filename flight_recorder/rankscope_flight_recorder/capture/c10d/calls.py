@@ -21,7 +21,7 @@ class CallWriter:
     def __init__(self, ring: "Ring") -> None:
         self._ring = ring
         self._ids: dict[object, int] = {}
-        self._oldest = 0
+        self._recent = ring.capacity // 2
         self._reduce_op_in = _reduce_op_reader()
 
     def id_of(
@@ -36,7 +36,11 @@ class CallWriter:
             () if operator.input_splits is None else tuple(args[operator.input_splits]),
             () if operator.output_splits is None else tuple(args[operator.output_splits]),
         )
-        return self._ids.get(key) or self._write(key)
+        call = self._ids.get(key)
+        # Shapes that keep changing wrap the ring, so an id is reused only while it is recent.
+        if call and self._ring.head - call <= self._recent:
+            return call
+        return self._write(key)
 
     def _write(self, key: tuple[Any, ...]) -> int:
         inputs, outputs, number, *splits = key
@@ -44,12 +48,9 @@ class CallWriter:
         reduce_op = "" if number is None else dict(enumerate(REDUCE_OPS)).get(number, str(number))
         fields = [_run_lengths(inputs), _run_lengths(outputs), reduce_op, *splits]
         call = self._ring.push_text(json.dumps(fields, separators=(",", ":")))
-        # Shapes that keep changing wrap the ring, so an id is reused only while it is recent.
-        if call - self._oldest > self._ring.capacity // 2:
+        if len(self._ids) > self._recent:
             self._ids.clear()
-            self._oldest = call
-        if call:
-            self._ids[key] = call
+        self._ids[key] = call
         return call
 
 

@@ -78,6 +78,7 @@ class Groups:
                     store = _store_of_our_own()
                     if store.check([_ATTEMPT_KEY]):
                         self._session.describe(attempt=store.get(_ATTEMPT_KEY).decode())
+                        known.awaits_attempt_id = False
 
     def add_lane(self, group: Any, lane: str) -> int:
         """A sequence of its own, for calls that no backend of the group carries out."""

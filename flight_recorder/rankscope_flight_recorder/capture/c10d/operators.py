@@ -32,6 +32,14 @@ _OPERATORS = {
 
 REDUCE_OPS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "premul_sum")
 
+_TENSOR_TYPES = ("Tensor", "List[Tensor]", "List[List[Tensor]]")
+_TYPES = {
+    "process_group": "__torch__.torch.classes.c10d.ProcessGroup",
+    "reduce_op": "__torch__.torch.classes.c10d.ReduceOp",
+    **dict.fromkeys(("root_rank", "dst", "src", "tag"), "int"),
+    **dict.fromkeys(("input_split_sizes", "output_split_sizes"), "List[int]"),
+}
+
 
 @dataclass(frozen=True, slots=True)
 class Operator:
@@ -44,7 +52,10 @@ class Operator:
     in_place: bool
     blocks: bool
     """It waits in the call itself, and returns no `Work`."""
+    has_known_types: bool
+    """Native code can read its arguments."""
     redispatch: Any
+    argument_count: int
     reads: int | None
     writes: int | None
     process_group: int
@@ -87,8 +98,10 @@ def describe_operator(
         code=int(op),
         in_place=reads == writes,
         blocks=op is Op.MONITORED_BARRIER,
+        has_known_types=op is not Op.UNKNOWN and _has_known_types(arguments, reads, writes),
         # `redispatch` is a Python frame around this, which would show in every stack.
         redispatch=getattr(overload._handle, "redispatch_boxed", overload.redispatch),
+        argument_count=len(arguments),
         reads=reads,
         writes=writes,
         process_group=at[group_argument],
@@ -98,6 +111,14 @@ def describe_operator(
         input_splits=at.get("input_split_sizes"),
         output_splits=at.get("output_split_sizes"),
         async_op=at.get("async_op"),
+    )
+
+
+def _has_known_types(arguments: list[Any], reads: int | None, writes: int | None) -> bool:
+    types = {argument.name: str(argument.type) for argument in arguments}
+    tensors = [arguments[position or 0].name for position in (0, reads, writes)]
+    return all(types[name] in _TENSOR_TYPES for name in tensors) and all(
+        types.get(name, expected) == expected for name, expected in _TYPES.items()
     )
 
 
