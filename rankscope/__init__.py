@@ -86,11 +86,16 @@ def export(
     """Writes one trace of all ranks: `.pftrace` for Perfetto, `.json` or `.json.gz` for Chrome.
 
     A name that ends in `.speedscope.json` gets flame graphs of the stack samples.
+    Without `ranks`, a trace that would be too large for a viewer is cut, with a warning.
     """
+    import warnings
+
     from rankscope_profiler.export import export as write_trace
 
     _check_path(path)
-    write_trace(run, path, ranks=ranks, steps=steps, findings=analyze(run))
+    written = write_trace(run, path, ranks=ranks, steps=steps, findings=analyze(run))
+    if written.left_out:
+        warnings.warn(written.left_out.replace("--", ""), stacklevel=2)
 
 
 def _checked(run: Run) -> Run:

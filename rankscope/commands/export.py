@@ -4,6 +4,7 @@ examples:
   rankscope export dumps -o trace.pftrace
   rankscope export dumps -o trace.json.gz --ranks 0-3,7 --steps 100-110
 
+Without --ranks, a trace of many ranks is cut to a size that a viewer can open.
 Open a trace at https://ui.perfetto.dev, and a flame graph at https://www.speedscope.app.
 Both read it in your browser.
 """
@@ -40,10 +41,11 @@ def execute(arguments: argparse.Namespace) -> int:
     check_destination(arguments.output)  # before a long load
     run = load_with_progress(arguments.paths, arguments.attempt)
     findings = find_all(run)
-    count = export(
+    count, left_out = export(
         run, arguments.output, ranks=arguments.ranks, steps=arguments.steps, findings=findings
     )
     notes = [f"note: {finding.summary}" for finding in findings if finding.kind == Kind.GAP]
+    notes += [f"note: {left_out}"] if left_out else []
     size = byte_size(os.path.getsize(arguments.output))
     notes.append(f"Wrote {counted(count, 'event')} to {arguments.output} ({size}).")
     is_flame_graph = arguments.output.lower().endswith(".speedscope.json")

@@ -46,8 +46,8 @@ def export_here(run: Run, findings: Sequence[Finding], excerpt: Excerpt) -> str:
     names = (f"rankscope-{number}.pftrace" for number in itertools.count(1))
     path = next(name for name in names if not os.path.lexists(name))
     ranks, steps, window = excerpt
-    export(run, path, ranks=ranks, steps=steps, window=window, findings=findings)
-    return path
+    written = export(run, path, ranks=ranks, steps=steps, window=window, findings=findings)
+    return f"{path} (cut to fit a viewer)" if written.left_out else path
 
 
 def _take_terminal() -> bool:

@@ -36,7 +36,7 @@ class NoDumpYet(InputError):
 
 Progress = Callable[[str, int, int], None]
 Exporter = Callable[[Run, Sequence[Finding], Excerpt], str]
-"""Returns the name of the file that it wrote."""
+"""Returns what to call the file that it wrote."""
 
 
 class Source(Protocol):

@@ -9,7 +9,7 @@ from rankscope.core.model.columns import rows_by_key
 from rankscope.core.model.finding import Finding
 from rankscope.core.model.process import Fate
 from rankscope.core.model.run import Rank, Run
-from rankscope.core.model.tables import HOST_DEVICE, UNKNOWN, Rows
+from rankscope.core.model.tables import HOST_DEVICE, UNKNOWN
 from rankscope_profiler.export import flows, markers, tracks
 from rankscope_profiler.export.model import OPEN, Bounds, Track, Writer, slices_between
 from rankscope_profiler.export.nesting import nested_tracks
@@ -26,19 +26,15 @@ FIRST_PID = 1_000_000
 def draw_run(run: Run, selection: Selection, findings: Sequence[Finding], writer: Writer) -> int:
     bounds = time_bounds(selection)
     ids = flows.FlowIds()
-    keys = {
-        rank.number: flows.collective_keys(
-            run, rank.number, selection.choose(rank, tables.COLLECTIVES)
-        )
-        for rank in selection.ranks
-    }
-    collective_flows = flows.link_collectives(keys, ids)
+    collective_flows = flows.CollectiveFlows(run, ids)
+    for rank in selection.ranks:
+        collective_flows.add(rank.number, selection.choose(rank, tables.COLLECTIVES))
     writer.begin_process(FIRST_PID - 1, "findings", "")
     overall = markers.finding_track(run, selection, findings, bounds), markers.margin_track(bounds)
     count = _write(overall, bounds.first, writer)
     for rank in selection.ranks:
         writer.begin_process(FIRST_PID + rank.number, f"rank {rank.number}", _machine(rank))
-        drawn = _rank_tracks(run, rank, selection, collective_flows[rank.number], ids)
+        drawn = _rank_tracks(run, rank, selection, collective_flows, ids)
         convicting = [finding for finding in findings if rank.number in finding.culprits]
         marks = (
             markers.finding_track(run, selection, convicting, bounds),
@@ -76,11 +72,17 @@ def _ending(rank: Rank, selection: Selection, bounds: Bounds) -> Track | None:
 
 
 def _rank_tracks(
-    run: Run, rank: Rank, selection: Selection, collective_flows: Rows, ids: flows.FlowIds
+    run: Run,
+    rank: Rank,
+    selection: Selection,
+    collective_flows: flows.CollectiveFlows,
+    ids: flows.FlowIds,
 ) -> Iterator[Track]:
     yield from _step_tracks(run, rank, selection)
     collectives = selection.choose(rank, tables.COLLECTIVES)
-    yield from tracks.group_tracks(run, collectives, collective_flows)
+    yield from tracks.group_tracks(
+        run, collectives, collective_flows.slices(rank.number, collectives)
+    )
     operators = selection.choose(rank, tables.OPERATORS)
     events = selection.choose(rank, tables.DEVICE_EVENTS)
     calls, work = (slices_between(chosen.start, chosen.end) for chosen in (operators, events))
@@ -93,7 +95,9 @@ def _rank_tracks(
 
 def _step_tracks(run: Run, rank: Rank, selection: Selection) -> Iterator[Track]:
     steps = selection.choose(rank, tables.STEPS)
-    if len(steps.rows):
+    if rank.number in selection.bystanders:
+        yield from tracks.step_tracks(steps)
+    elif len(steps.rows):
         yield from tracks.step_tracks(steps, StepViews(Activity(run, rank)).of)
 
 

@@ -1,14 +1,27 @@
 """The arrows of a trace: from a launch to its kernels, and along a collective's ranks."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 
 import numpy as np
 
 from rankscope.core.model.collectives import CollectiveFlag, Op
+from rankscope.core.model.columns import grouped
 from rankscope.core.model.run import Run
 from rankscope.core.model.tables import UNKNOWN, DeviceKind, Rows
 from rankscope_profiler.export.model import OPEN, SLICE, FlowRole, slices_between
 from rankscope_profiler.export.selection import Chosen
+
+_Lane = tuple[int, ...]
+"""A group, and for messages their sender and receiver."""
+
+_VISIT = np.dtype(
+    [
+        ("call", "i8"),  # its tag and number
+        ("start", "i8"),
+        ("shortness", "i8"),  # of JSON events that begin together, Perfetto reads the longest first
+        ("place", "i8"),  # the rank and its row
+    ]
+)
 
 
 class FlowIds:
@@ -40,39 +53,61 @@ def link_launches(operators: Chosen, events: Chosen, calls: Rows, work: Rows, id
     work["role"][sinks] = FlowRole.SINK
 
 
-def collective_keys(run: Run, rank: int, chosen: Chosen) -> Rows:
-    """What `link_collectives` needs of a rank. The first five columns say which call a row is."""
-    rows = chosen.rows
-    never = np.iinfo(np.int64).max
-    firsts = [
-        never if group.comparable_from is None else group.comparable_from for group in run.groups
-    ]
-    is_send, is_receive = rows["op"] == Op.SEND, rows["op"] == Op.RECV
-    is_pair = is_send | is_receive
-    comparable = rows["seq"] > np.take(firsts, rows["group"])
-    comparable &= rows["flags"] & CollectiveFlag.CAPTURED.value == 0
-    comparable &= ~is_pair | (rows["peer"] != UNKNOWN)
-    sender = np.select([is_send, is_receive], [rank, rows["peer"]], UNKNOWN)
-    receiver = np.select([is_send, is_receive], [rows["peer"], rank], UNKNOWN)
-    group = np.where(comparable, rows["group"], UNKNOWN)
-    columns = [group, rows["seq"], sender, receiver, rows["tag"] * is_pair, chosen.start]
-    # Of JSON events that begin together, Perfetto reads the longest first.
-    return np.stack([*columns, -_lengths(slices_between(chosen.start, chosen.end))], axis=1)
+class CollectiveFlows:
+    """A flow visits a collective's ranks in the order in which they began it.
 
+    Only its two ends differ from the rest, so only they are kept while the ranks are added.
+    """
 
-def link_collectives(keys: Mapping[int, Rows], ids: FlowIds) -> dict[int, Rows]:
-    """By rank, slices with only their flows. A flow visits the ranks in the order they began."""
-    whole = np.concatenate([np.zeros((0, 7), np.int64), *keys.values()])
-    order = np.lexsort(whole.T[::-1])
-    calls = whole[order, :5]
-    follows = np.zeros(len(order) + 1, bool)
-    follows[1:-1] = (calls[1:] == calls[:-1]).all(axis=1) & (calls[1:, 0] != UNKNOWN)
-    slices = np.zeros(len(order), SLICE)
-    slices["role"][order] = follows[1:] * FlowRole.SOURCE.value | follows[:-1] * FlowRole.SINK.value
-    slices["flow"][order] = ids.take(len(order)) + np.cumsum(~follows[:-1]) - 1
-    slices["branch"] = slices["role"] == FlowRole.SOURCE
-    borders = np.cumsum([len(own) for own in keys.values()], dtype=np.int64)
-    return dict(zip(keys, np.split(slices, borders), strict=False))
+    def __init__(self, run: Run, ids: FlowIds) -> None:
+        never = np.iinfo(np.int64).max
+        firsts = [group.comparable_from for group in run.groups]
+        self._comparable_from = np.array([never if first is None else first for first in firsts])
+        self._ids = ids
+        self._ends: dict[_Lane, tuple[Rows, Rows]] = {}
+        self._first_ids: dict[_Lane, int] = {}
+
+    def add(self, rank: int, chosen: Chosen) -> None:
+        for lane, visits in self._visits(rank, chosen):
+            visits = np.concatenate([*self._ends.get(lane, ()), visits])
+            order = np.lexsort([visits[name] for name in reversed(_VISIT.names or ())])
+            calls = visits["call"][order]
+            is_new = np.append(True, calls[1:] != calls[:-1])
+            self._ends[lane] = visits.take(order[is_new]), visits.take(order[np.roll(is_new, -1)])
+
+    def slices(self, rank: int, chosen: Chosen) -> Rows:
+        """With only their flows. All ranks must have been added."""
+        slices = np.zeros(len(chosen.rows), SLICE)
+        for lane, visits in self._visits(rank, chosen):
+            firsts, lasts = self._ends[lane]
+            if lane not in self._first_ids:
+                self._first_ids[lane] = self._ids.take(len(firsts))
+            flows = np.searchsorted(firsts["call"], visits["call"]).clip(max=len(firsts) - 1)
+            goes_on = lasts["place"][flows] != visits["place"]
+            comes_in = firsts["place"][flows] != visits["place"]
+            rows = np.searchsorted(chosen.indexes, visits["place"] & 0xFFFFFFFF)
+            slices["role"][rows] = goes_on * FlowRole.SOURCE.value | comes_in * FlowRole.SINK.value
+            slices["flow"][rows] = self._first_ids[lane] + flows
+        slices["branch"] = slices["role"] == FlowRole.SOURCE
+        return slices
+
+    def _visits(self, rank: int, chosen: Chosen) -> Iterator[tuple[_Lane, Rows]]:
+        rows = chosen.rows
+        is_send, is_receive = rows["op"] == Op.SEND, rows["op"] == Op.RECV
+        is_pair = is_send | is_receive
+        comparable = rows["seq"] > self._comparable_from[rows["group"]]
+        comparable &= rows["flags"] & CollectiveFlag.CAPTURED.value == 0
+        comparable &= ~is_pair | (rows["peer"] != UNKNOWN)
+        visits = np.empty(len(rows), _VISIT)
+        visits["call"] = (rows["tag"] * is_pair).astype(np.int64) << 32 ^ rows["seq"]
+        visits["start"], visits["place"] = chosen.start, rank << 32 | chosen.indexes
+        visits["shortness"] = -_lengths(slices_between(chosen.start, chosen.end))
+        sender = np.select([is_send, is_receive], [rank, rows["peer"]], UNKNOWN)
+        receiver = np.select([is_send, is_receive], [rows["peer"], rank], UNKNOWN)
+        keys = [key[comparable] for key in (rows["group"], sender, receiver)]
+        visits = visits.compress(comparable)
+        for indexes in grouped(*keys):
+            yield tuple(int(key[indexes[0]]) for key in keys), visits.take(indexes)
 
 
 def _lengths(slices: Rows) -> Rows:

@@ -66,7 +66,7 @@ def finding_track(
     marks = []
     is_partial = selection.steps is not None or selection.window is not None
     for finding in findings:
-        time = _time_of(run, selection, finding)
+        time = time_of(run, selection, finding)
         if time is None:
             time = bounds.last if finding.severity == "error" else bounds.first
         if bounds.first <= time <= bounds.last or not is_partial:
@@ -76,7 +76,8 @@ def finding_track(
     return _track("findings", marks)
 
 
-def _time_of(run: Run, selection: Selection, finding: Finding) -> int | None:
+def time_of(run: Run, selection: Selection, finding: Finding) -> int | None:
+    """On the aligned clock."""
     focus = finding._focus
     concerned = (focus.rank, *finding.culprits, *finding.suspects, *finding.victims, *run.ranks)
     rank = next((run.ranks[number] for number in concerned if number in run.ranks), None)

@@ -28,6 +28,7 @@ _VARINT, _FIXED64, _MESSAGE = 0, 1, 2
 _PADDED = 10  # bytes in a varint of the greatest length
 
 
+@functools.lru_cache(maxsize=1024)
 def _varint(number: int) -> bytes:
     encoded = bytearray()
     while number > 0x7F:
@@ -141,16 +142,9 @@ class PerfettoWriter:
         return self._last_uuid
 
     def _encode(self, look: Look) -> bytes:
-        event = TrackEvent(name_iid=self._intern(self._name_ids, "event_names", look.name))
-        event.category_iids.append(
-            self._intern(self._category_ids, "event_categories", look.category)
-        )
-        for key, value in look.details:
-            if isinstance(value, str):
-                event.debug_annotations.add(name=key, string_value=valid_text(value))
-            else:
-                event.debug_annotations.add(name=key, int_value=value)
-        return bytes(event.SerializeToString())
+        name = self._intern(self._name_ids, "event_names", look.name)
+        category = self._intern(self._category_ids, "event_categories", look.category)
+        return b"".join([_named(name, category), *map(_annotation, look.details)])
 
     def _intern(self, ids: dict[str, int], kind: str, text: str) -> int:
         if text not in ids:
@@ -171,6 +165,19 @@ class PerfettoWriter:
         self._batch += packets
         if len(self._batch) >= _BATCH_BYTES:
             self._flush()
+
+
+# Messages merge when they are joined, and most looks differ from others in one detail only.
+@functools.lru_cache(maxsize=1024)
+def _named(name: int, category: int) -> bytes:
+    return bytes(TrackEvent(name_iid=name, category_iids=[category]).SerializeToString())
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _annotation(detail: tuple[str, str | int]) -> bytes:
+    key, value = detail
+    typed = {"string_value": valid_text(value)} if isinstance(value, str) else {"int_value": value}
+    return bytes(TrackEvent(debug_annotations=[{"name": key, **typed}]).SerializeToString())
 
 
 @functools.lru_cache(maxsize=1024)

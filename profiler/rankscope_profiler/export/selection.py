@@ -1,6 +1,6 @@
 """Which rows of a run go into a trace, and where they lie on the aligned clock."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +34,18 @@ class Chosen(NamedTuple):
     end: Rows
 
 
+class Nearby(NamedTuple):
+    """The events within `reach` of any of some moments on the aligned clock."""
+
+    moments: tuple[int, ...]
+    reach: int
+
+    def distances(self, start: Rows, end: Rows) -> Rows:
+        apart = [np.maximum(start - moment, moment - end) for moment in self.moments]
+        distances: Rows = np.min(apart, axis=0)
+        return distances
+
+
 class Selection:
     def __init__(
         self,
@@ -45,6 +57,11 @@ class Selection:
         self.ranks = _chosen_ranks(run, ranks)
         self.window = window
         self.steps = None if steps is None else whole_numbers(steps, "steps")
+        self.nearby: dict[int, Nearby] = {}
+        """For the ranks of which only a part is wanted."""
+        self.bystanders: set[int] = set()
+        """The ranks whose steps are drawn without details."""
+        self._cut: dict[tuple[int, str], Chosen] = {}
         self._clocks = alignment(run)
         self._step_times: dict[int, Rows] = {}
         if self.steps is not None:
@@ -54,7 +71,9 @@ class Selection:
         return np.asarray(self._clocks[rank.number].to_common(times), np.int64)
 
     def choose(self, rank: Rank, table: Table) -> Chosen:
-        rows = rank.table(table, keep=False)
+        if (rank.number, table.name) in self._cut:
+            return self._cut[rank.number, table.name]
+        rows = rank.table(table, keep=table is tables.COLLECTIVES)
         own_start, own_end = _interval(table, rows)
         start = self.aligned(rank, own_start)
         end = np.where(own_end == UNKNOWN, OPEN, np.maximum(self.aligned(rank, own_end), start))
@@ -69,6 +88,22 @@ class Selection:
             return Chosen(rows, indexes, start, end)
         return Chosen(rows.take(indexes), indexes, start[indexes], end[indexes])
 
+    def keep_nearest(self, rank: Rank, moments: Sequence[int], count: int) -> None:
+        """Only so many of the rank's events: those around these moments and around its end."""
+        chosen = {table.name: self.choose(rank, table) for table in DRAWN_TABLES}
+        starts = np.concatenate([events.start for events in chosen.values()])
+        if len(starts) <= count:
+            return
+        # Stacks go on being sampled long after a rank that hangs has made its last call.
+        last_call = int(chosen[tables.COLLECTIVES.name].start.max(initial=0))
+        nearby = Nearby((*moments, last_call, int(starts.max())), OPEN)
+        distances = [nearby.distances(events.start, events.end) for events in chosen.values()]
+        reach = int(np.partition(np.concatenate(distances), count)[count])
+        self.nearby[rank.number] = nearby._replace(reach=reach)
+        for (name, events), distance in zip(chosen.items(), distances, strict=True):
+            kept = np.flatnonzero(distance <= reach)
+            self._cut[rank.number, name] = Chosen(*(part.take(kept) for part in events))
+
     def _touches_steps(self, rank: Rank, start: Rows, end: Rows) -> Rows:
         steps = self._step_times[rank.number]
         following = np.searchsorted(steps["end"], start)
@@ -82,8 +117,9 @@ class Selection:
             self._step_times[rank.number] = steps[np.isin(steps["step"], wanted)]
             # The step in which a job hung or died never finished.
             for table in (tables.STEPS, tables.COLLECTIVES, tables.SAMPLES, tables.SPANS):
-                known.update(np.unique(rank.table(table, keep=False)["step"]).tolist())
-        known.discard(UNKNOWN)
+                if known.isdisjoint(wanted):
+                    known.update(np.unique(rank.table(table, keep=False)["step"]).tolist())
+                    known.discard(UNKNOWN)
         if not known:
             raise UsageError("the input has no steps to choose from")
         if known.isdisjoint(wanted):

@@ -1,5 +1,6 @@
 """The tracks of one rank: its steps, threads, streams and groups."""
 
+import functools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -101,14 +102,12 @@ def stream_tracks(run: Run, events: Chosen, work: Rows) -> Iterator[Track]:
 def group_tracks(run: Run, collectives: Chosen, slices: Rows) -> Iterator[Track]:
     """`slices` has the flows of `collectives`."""
 
-    def describe(
-        op: int, state: int, group: int, seq: int, call: int, stack: int, peer: int
-    ) -> Look:
+    @functools.cache
+    def unnumbered(op: int, state: int, call: int, stack: int, peer: int) -> Look:
         arguments = run.calls[call]
         return look(
             "collective" if op == Op.UNKNOWN else Op(op).label,
             "collective",
-            seq=seq if run.groups[group].comparable_from is not None else None,
             state=_STATES.get(State(state)),
             inputs=", ".join(map(str, arguments.inputs)),
             outputs=", ".join(map(str, arguments.outputs)),
@@ -117,9 +116,14 @@ def group_tracks(run: Run, collectives: Chosen, slices: Rows) -> Iterator[Track]
             **_lines_of(run, stack),
         )
 
+    def describe(group: int, seq: int, *kind: int) -> Look:
+        name, category, details = unnumbered(*kind)
+        has_number = run.groups[group].comparable_from is not None
+        return Look(name, category, (("seq", seq), *details) if has_number else details)
+
     rows, looks = collectives.rows, list[Look]()
     slices["start"], slices["end"] = collectives.start, collectives.end
-    names = ("op", "state", "group", "seq", "call", "stack", "peer")
+    names = ("group", "seq", "op", "state", "call", "stack", "peer")
     slices["look"] = _looks(looks, describe, *(rows[name] for name in names))
     groups, which = np.unique(rows["group"], return_inverse=True)
     labels = [run.groups[group].label for group in groups.tolist()]

@@ -18,6 +18,8 @@ def write_values(rank: Rank, selection: Selection, origin: int, writer: Writer) 
             wanted &= (selection.window[0] <= times) & (times <= selection.window[1])
         if selection.steps is not None:
             wanted &= np.isin(steps, selection.steps)
+        if nearby := selection.nearby.get(rank.number):
+            wanted &= nearby.distances(times, times) <= nearby.reach
         if wanted.any():
             writer.add_counter("training", name, times[wanted] - origin, values[wanted])
         count += int(wanted.sum())

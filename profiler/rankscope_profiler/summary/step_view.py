@@ -125,33 +125,30 @@ class StepViews:
         return values
 
     def _late_rank(self, position: int, time_ns: int) -> LateRank | None:
-        lateness = self._lateness.get(position)
-        if not lateness:
+        if position not in self._lateness:
             return None
-        rank, waited = lateness.most_common(1)[0]
+        rank, waited = self._lateness[position]
         waited = min(waited, time_ns)
         return LateRank(rank, waited) if waited >= _LEAST_LATENESS * time_ns else None
 
     @cached_property
-    def _lateness(self) -> dict[int, Counter[int]]:
-        """The longest wait for each rank: collectives that are in flight together share one."""
+    def _lateness(self) -> dict[int, tuple[int, int]]:
+        """Each step's longest wait, and for whom. Calls that are in flight together share one."""
         rank = self._activity.rank
         split = arrivals(self._activity.run)[rank.number]
         caused = arrivals(self._activity.run).caused(rank.number)
         is_late = caused > 0
         chosen = is_late | ((split["last"] != UNKNOWN) & (split["waiting"] > 0))
-        rows = rank.collectives[chosen]
+        rows = rank.collectives.compress(chosen)
         positions = self._steps.position_of(
             np.where(rows["issued"] > 0, rows["issued"], rows["start"])
         )
         ranks = np.where(is_late, rank.number, split["last"])[chosen]
         times = np.where(is_late, caused, split["waiting"])[chosen]
-        lateness: dict[int, Counter[int]] = defaultdict(Counter)
-        for position, last, time in zip(
-            positions.tolist(), ranks.tolist(), times.tolist(), strict=True
-        ):
-            lateness[position][last] = max(lateness[position][last], time)
-        return lateness
+        order = np.lexsort((-times, positions))
+        longest = order[np.diff(positions[order], prepend=UNKNOWN - 1) != 0]
+        waits = zip(ranks[longest].tolist(), times[longest].tolist(), strict=True)
+        return dict(zip(positions[longest].tolist(), waits, strict=True))
 
     def _lines(self, position: int) -> list[Contrast]:
         run, period = self._activity.run, self._activity.once(training_samples).period_ns
