@@ -36,7 +36,7 @@ def main(folder):
 
     torch_export()
     run = rankscope.load(theirs)
-    count = export(run, folder / "ours.pftrace")
+    count = export(run, folder / "ours.pftrace").events
     times = interleave(
         5,
         torch=torch_export,

@@ -73,9 +73,9 @@ class Terminal:
         self._child.wait()
         os.close(self._ours)
 
-    def wait_for_verdict(self):
+    def wait_for_verdict(self, kind=b"MISMATCH"):
         seen = b""
-        while b"MISMATCH" not in seen:
+        while kind not in seen:
             seen += os.read(self._ours, 1 << 16)
 
     def press(self, key):
@@ -84,6 +84,10 @@ class Terminal:
     def cpu_seconds(self):
         """Of all threads, past and present: the clock that clock_getcpuclockid(3) names."""
         return time.clock_gettime(~self._child.pid << 3 | 2)
+
+    def peak_bytes(self):
+        status = Path(f"/proc/{self._child.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
     def is_busy(self):
         while select.select([self._ours], [], [], 0)[0]:

@@ -1,87 +1,69 @@
-"""How the verdict scales with the number of ranks, when every collective ring is full."""
+"""`analyze` on many ranks whose rings of collectives are full, against the first release.
 
+python benchmarks/bench_verdict.py [RANKS] [stall] [healthy] [mismatch] [straggler]
+"""
+
+import json
+import shutil
 import statistics
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
-from measuring import paired_ratio, process_cost, report, report_ratio
-
-import rankscope
-from rankscope.core.model.collectives import Op, State
+from measuring import interleave, paired_ratio, process_cost, report, report_ratio
+from released import COMMIT, released_command
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support.synthetic_dumps import COLLECTIVE_COLUMNS, SECOND, SyntheticDump, record_type
+from support.large_jobs import CULPRIT, write_job
 
-COLLECTIVES = 20_000  # more than a ring holds
-PER_STEP = 8
-APART = 5 * 10**6
-CULPRIT = 77
-
-
-def write_job(folder: Path, world: int) -> Path:
-    """Tensor-, data- and world-wide collectives on hosts of 8, until one rank stalls."""
-    folder.mkdir()
-    tensor = 2
-    for rank in range(world):
-        dump = SyntheticDump(rank, world, f"node{rank // 8}", offset=rank // 8 * 10**6)
-        first = rank - rank % tensor
-        shards = dump.group(f"tp{first}", range(first, first + tensor))
-        replicas = dump.group(f"dp{rank % tensor}", range(rank % tensor, world, tensor))
-        everyone = dump.group("0", range(world))
-        index = np.arange(COLLECTIVES - (rank == CULPRIT))
-        rows = np.zeros(len(index), record_type(COLLECTIVE_COLUMNS))
-        place = index % PER_STEP
-        rows["group"] = np.array([shards] * 4 + [replicas] * 3 + [everyone])[place]
-        for group in (shards, replicas, everyone):
-            dump.issued[group] = int((rows["group"] == group).sum())
-            rows["seq"][rows["group"] == group] = np.arange(dump.issued[group]) + 1
-        outer = [("/srv/train.py", line, f"level{line}") for line in range(20)]
-        stacks = [
-            dump.stack(*outer, ("/srv/model.py", line, "forward")) for line in range(PER_STEP)
-        ]
-        rows["stack"] = np.array(stacks)[place]
-        rows["call"] = np.array(
-            [dump.call("float32", (size + 1,), "sum") for size in range(PER_STEP)]
-        )[place]
-        jitter = np.random.default_rng(rank).integers(0, APART // 10, len(index))
-        rows["issued"] = rows["start"] = SECOND + index * APART + jitter
-        rows["end"] = SECOND + index * APART + APART // 2
-        rows["step"], rows["peer"], rows["thread"] = index // PER_STEP, -1, dump.pid
-        rows["op"], rows["state"] = Op.ALL_REDUCE, State.DONE
-        if rank != CULPRIT:
-            rows["state"][-1], rows["end"][-1] = State.STARTED, 0
-        dump.collectives, dump.step = rows, int(rows["step"][-1])
-        ends = SECOND + np.arange(dump.step + 1) * PER_STEP * APART
-        dump.steps = [(ends[step], ends[step + 1], step, 0) for step in range(dump.step)]
-        dump.last_seen = int(rows["issued"][-1]) + 60 * SECOND
-        dump.main_stack = (stacks[0], int(rows["issued"][-1]))
-        dump.write(folder / f"{rank}.rsdump")
-    return folder
+ROUNDS = 3
+TARGETS = {
+    "stall": (0.2, 0.333),
+    "healthy": (1, None),
+    "mismatch": (None, None),
+    "straggler": (None, None),
+}
+"""Time and memory, as shares of the release's."""
 
 
-def main() -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        small, large = (write_job(Path(scratch, str(world)), world) for world in (102, 1024))
-        pairs = [
-            [
-                process_cost([sys.executable, "-m", "rankscope", "analyze", job], ok=[1])
-                for job in (small, large)
-            ]
-            for _ in range(3)
-        ]
-        assert rankscope.analyze(rankscope.load(small))[0].culprits == (CULPRIT,)
-    few, many = ([cost.seconds for cost in costs] for costs in zip(*pairs, strict=True))
-    ratio = paired_ratio(many, few)
-    what = (
-        f"verdict on 1,024 ranks ({statistics.median(many):.1f} s) / on 102 "
-        f"({statistics.median(few):.1f} s)"
+def verdict(command):
+    printed = subprocess.run([*command, "--json"], stdout=subprocess.PIPE, check=False).stdout
+    return [
+        [finding[key] for key in ("kind", "culprits", "suspects")]
+        for finding in json.loads(printed)["findings"]
+        if finding["severity"] != "info"
+    ]
+
+
+def compare(folder, world, kind):
+    job = write_job(folder / kind, world, None if kind == "healthy" else kind)
+    ours = [sys.executable, "-m", "rankscope", "analyze", job]
+    theirs = [released_command(), "analyze", job]
+    expected = [] if kind == "healthy" else [[kind, [CULPRIT], []]]
+    is_right = verdict(ours) == verdict(theirs) == expected
+    report(
+        f"{world:,} ranks, {kind}: the verdict, against {COMMIT}", is_right, "the same", is_right
     )
-    report_ratio(what, ratio, 12)
-    peak = max(large.peak_bytes for _, large in pairs) / 1e9
-    report("  peak memory on 1,024 ranks", f"{peak:.2f} GB", "< 2 GB", peak < 2)
+    costs = interleave(ROUNDS, ours=lambda: process_cost(ours), theirs=lambda: process_cost(theirs))
+    time_target, memory_target = TARGETS[kind]
+    for name, field, unit, scale, target in (
+        ("time", "seconds", "s", 1, time_target),
+        ("processor time", "processor_seconds", "s", 1, None),
+        ("peak memory", "peak_bytes", "MB", 1e6, memory_target),
+    ):
+        sides = [[getattr(cost, field) / scale for cost in costs[side]] for side in costs]
+        figures = " / ".join(f"{statistics.median(side):.1f}" for side in sides)
+        report_ratio(f"  {name} ({figures} {unit})", paired_ratio(*sides), target)
+    shutil.rmtree(job)
+
+
+def main(words):
+    world = int(words.pop(0)) if words and words[0].isdecimal() else 1024
+    with tempfile.TemporaryDirectory() as scratch:
+        for kind in words or TARGETS:
+            compare(Path(scratch), world, kind)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -24,6 +24,7 @@ class Ratio(NamedTuple):
 class Cost(NamedTuple):
     seconds: float
     peak_bytes: int
+    processor_seconds: float = 0
 
     def __str__(self) -> str:
         return f"{self.seconds:.2f} s, {self.peak_bytes / 1e6:.0f} MB"
@@ -85,7 +86,9 @@ def process_cost(command: Sequence[object], ok: Sequence[int] = (0, 1)) -> Cost:
     child.returncode = os.waitstatus_to_exitcode(status)
     if child.returncode not in ok:
         raise subprocess.CalledProcessError(child.returncode, child.args)
-    return Cost(time.perf_counter() - start, usage.ru_maxrss * 1024)
+    return Cost(
+        time.perf_counter() - start, usage.ru_maxrss * 1024, usage.ru_utime + usage.ru_stime
+    )
 
 
 def report(what: str, figure: object, target: str = "", met: bool | None = None) -> None:

@@ -1,6 +1,8 @@
 """The command line: finds the command, runs it, and is the one place that renders errors."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import os
 import signal
@@ -14,6 +16,9 @@ from rankscope.core.scratch import removing_scratch_on_signals
 from rankscope.core.text import printable
 
 BAD_USAGE_OR_INPUT = 2
+
+_READING_COMMANDS = ("analyze", "diff", "export", "pack", "summary")
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 _EXAMPLES = """examples:
   rankscope demo
@@ -61,8 +66,19 @@ def _commands_needed(words: list[str]) -> Sequence[str]:
     return [name for name in catalog.COMMANDS if words[:1] == [name]] or catalog.COMMANDS
 
 
+def _tune_for_reading() -> None:
+    """For a process that reads its input once, and starts no job that would inherit this."""
+    # Nothing here multiplies matrices, and OpenBLAS would start a spinning thread on every core.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    # Nearly all objects live to the end, so collecting often, or at the exit, frees nothing.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    if argv is None and words and words[0] in _READING_COMMANDS:
+        _tune_for_reading()
     try:
         arguments = build_parser(_commands_needed(words)).parse_args(words)
         with removing_scratch_on_signals():

@@ -32,6 +32,9 @@ def sort_into_kinds(collectives: _Array, kinds: _Array, seqs: _Array, steps: _Ar
     Returns KIND_FACTS for each kind.
     """
 
+def codes_in(collectives: _Array, /) -> tuple[list[int], list[int], int]:
+    """Their distinct operations and states, and all flags that any of them has."""
+
 def split(
     kinds: _Array,
     seqs: _Array,

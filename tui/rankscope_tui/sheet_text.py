@@ -36,7 +36,7 @@ _PLACES_END_AT = 52
 def call_at(fold: Fold, position: int) -> Any:
     """None where there is none."""
     row = fold.rows[position]
-    return fold.rank.collectives[row] if fold.rank and row >= 0 else None
+    return fold.rank.collective(row) if fold.rank and row >= 0 else None
 
 
 def fold_title(fold: Fold) -> Text:
@@ -101,7 +101,7 @@ def matching_positions(run: Run, sheet: Sheet, needle: str) -> list[int]:
     for fold in sheet.folds[:_FOLDS_SEARCHED]:
         if fold.rank is None or not len(present := np.flatnonzero(fold.rows >= 0)):
             continue
-        calls = fold.rank.collectives[fold.rows[present]]
+        calls = fold.rank.outline.without_times(fold.rows[present])
         for column, text_of in texts.items():
             values = np.unique(calls[column]).tolist()
             hits = [value for value in values if needle in text_of(value).lower()]

@@ -1,4 +1,5 @@
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <deque>
@@ -103,6 +104,10 @@ nb::bytes kinds_of_array(nb::handle collectives, nb::handle kinds, nb::handle se
   return nb::bytes(facts.data(), facts.size() * sizeof(Kind));
 }
 
+auto codes_in_array(nb::handle collectives) {
+  return codes_in(Columns().source(collectives, sizeof(Collective)));
+}
+
 void split_arrays(nb::handle kinds, nb::handle seqs, const std::vector<int32_t>& part_of_kind,
                   const std::vector<int64_t>& first_seqs, const ArrayPairs& parts) {
   Columns by_row;
@@ -142,6 +147,7 @@ void bind(nb::module_& module) {
   module.def("convert", &convert_arrays);
   module.def("look_up", &look_up_arrays);
   module.def("sort_into_kinds", &kinds_of_array);
+  module.def("codes_in", &codes_in_array);
   module.def("split", &split_arrays);
   module.def("agree", &agree_arrays);
   module.def("time_in_calls", &time_in_calls_of_array);

@@ -3,8 +3,11 @@
 
 #include <cstdint>
 
+#include "parsers/rings/column.h"
+
 namespace rankscope::rings {
 
+#pragma pack(push, 1)  // numpy need not align it
 struct Collective {
   static constexpr uint8_t kFailed = 5;
   static constexpr uint16_t kOnDevice = 4;
@@ -17,7 +20,13 @@ struct Collective {
   bool is_on_device() const { return flags & kOnDevice; }
   int64_t reached() const { return !is_on_device() && issued > 0 ? issued : start; }
 };
+#pragma pack(pop)
 static_assert(sizeof(Collective) == 64);
+
+inline const Collective& collective_at(const Column& rows, size_t row) {
+  return *reinterpret_cast<const Collective*>(rows.data +
+                                              static_cast<ptrdiff_t>(row) * rows.stride);
+}
 
 // The times of a damaged file can be anything, and must not overflow.
 inline int64_t difference(int64_t later, int64_t earlier) {

@@ -1,7 +1,9 @@
 #include "parsers/rings/kinds.h"
 
 #include <algorithm>
+#include <array>
 #include <stdexcept>
+#include <utility>
 
 #include "parsers/rings/collective.h"
 #include "parsers/rings/numbering.h"
@@ -23,14 +25,14 @@ Numbering<4>::Key key_of(const Collective& call) {
 std::vector<Kind> sort_into_kinds(Column collectives, Column kinds, Column seqs, Column steps) {
   Numbering<4> numbering;
   std::vector<Kind> facts;
-  std::vector<Collective> firsts;
+  std::vector<std::pair<int64_t, int64_t>> firsts;  // the seq and the step
   for (size_t row = 0; row < collectives.size; ++row) {
-    const auto call = collectives.get<Collective>(row);
+    const Collective& call = collective_at(collectives, row);
     const auto index = static_cast<int64_t>(row);
     const uint32_t number = numbering.number(key_of(call));
     if (number == facts.size()) {
       facts.push_back({0, index, index, index, call.end, 0});
-      firsts.push_back(call);
+      firsts.push_back({int64_t{call.seq}, int64_t{call.step}});
     }
     Kind& kind = facts[number];
     kind.count += 1;
@@ -42,11 +44,28 @@ std::vector<Kind> sort_into_kinds(Column collectives, Column kinds, Column seqs,
     if (const int64_t reached = call.reached(); reached > 0) {
       kind.longest = std::max(kind.longest, difference(call.end, reached));
     }
+    const auto [first_seq, first_step] = firsts[number];
     kinds.set(row, number);
-    seqs.set(row, difference(call.seq, firsts[number].seq));
-    steps.set(row, difference(call.step, firsts[number].step));
+    seqs.set(row, difference(call.seq, first_seq));
+    steps.set(row, difference(call.step, first_step));
   }
   return facts;
+}
+
+std::tuple<std::vector<int>, std::vector<int>, int> codes_in(Column collectives) {
+  std::array<bool, 256> has_op{}, has_state{};
+  int flags = 0;
+  for (size_t row = 0; row < collectives.size; ++row) {
+    const Collective& call = collective_at(collectives, row);
+    has_op[call.op] = has_state[call.state] = true;
+    flags |= call.flags;
+  }
+  std::vector<int> ops, states;
+  for (int code = 0; code < 256; ++code) {
+    if (has_op[code]) ops.push_back(code);
+    if (has_state[code]) states.push_back(code);
+  }
+  return {ops, states, flags};
 }
 
 void split(Column kinds, Column seqs, const std::vector<int32_t>& part_of_kind,

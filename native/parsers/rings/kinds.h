@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <tuple>
 #include <vector>
 
 #include "parsers/rings/column.h"
@@ -18,6 +19,9 @@ struct Kind {
 
 // Gives each row its kind (u4), and its seq (i8) and step (i8) less those of the kind's first row.
 std::vector<Kind> sort_into_kinds(Column collectives, Column kinds, Column seqs, Column steps);
+
+// The distinct operations and states of some collectives, and all flags that any of them has.
+std::tuple<std::vector<int>, std::vector<int>, int> codes_in(Column collectives);
 
 // Hands out the rows by the part that their kind belongs to, or to none if that is negative: their
 // indexes (i4), and their seqs (i8) from what `sort_into_kinds` gave.

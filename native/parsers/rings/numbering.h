@@ -39,12 +39,13 @@ class Numbering {
 
   // The array's own comparison calls memcmp, which takes longer than all the rest.
   static bool differ(const Key& first, const Key& second) {
-    uint64_t bits = 0;
-    for (size_t word = 0; word < kWords; ++word) bits |= first[word] ^ second[word];
-    return bits != 0;
+    for (size_t word = 0; word < kWords; ++word) {
+      if (first[word] != second[word]) return true;
+    }
+    return false;
   }
 
-  [[gnu::noinline]] uint32_t add(const Key& key, size_t slot) {
+  [[gnu::noinline]] uint32_t add(Key key, size_t slot) {
     keys_.push_back(key);
     slots_[slot] = static_cast<uint32_t>(keys_.size());
     if (keys_.size() * kSlotsPerKey > slots_.size()) {

@@ -42,25 +42,26 @@ class StepTotals {
 };
 
 std::vector<Event> events_of(Column collectives, Column step_ends) {
-  std::vector<Event> events;
-  events.reserve(collectives.size + step_ends.size);
+  std::vector<Event> events(collectives.size + step_ends.size);
+  Event* next = events.data();
   int64_t device_busy_until = 0;
   size_t step = 0;
   for (size_t row = 0; row < collectives.size; ++row) {
-    const auto call = collectives.get<Collective>(row);
+    const Collective& call = collective_at(collectives, row);
     int64_t reached = call.reached();
     if (call.is_on_device()) {
-      device_busy_until = std::max(device_busy_until, call.end);
+      device_busy_until = std::max(device_busy_until, int64_t{call.end});
     } else {
       reached = std::max(reached, device_busy_until);  // a host's wait is free until then
     }
     if (reached <= 0 || call.state == Collective::kFailed) continue;
     for (; step < step_ends.size && step_ends.get<int64_t>(step) < reached; ++step) {
-      events.push_back({step_ends.get<int64_t>(step), 0});
+      *next++ = {step_ends.get<int64_t>(step), 0};
     }
-    events.push_back({reached, call.end > 0 ? call.end : -1});
+    *next++ = {reached, call.end > 0 ? call.end : -1};
   }
-  for (; step < step_ends.size; ++step) events.push_back({step_ends.get<int64_t>(step), 0});
+  for (; step < step_ends.size; ++step) *next++ = {step_ends.get<int64_t>(step), 0};
+  events.resize(next - events.data());
   if (!std::is_sorted(events.begin(), events.end())) std::stable_sort(events.begin(), events.end());
   return events;
 }

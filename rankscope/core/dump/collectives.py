@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rankscope._native import rings
 from rankscope.core.dump.dump_file import ID
 from rankscope.core.dump.recorded_process import RecordedProcess
 from rankscope.core.dump.translator import Translator
 from rankscope.core.inputs.file_names import MOST_RANKS
 from rankscope.core.model.collectives import (
-    POINT_TO_POINT,
     Call,
     CollectiveFlag,
     Group,
@@ -21,6 +21,7 @@ from rankscope.core.model.collectives import (
     State,
     TensorSpec,
 )
+from rankscope.core.model.columns import is_message
 from rankscope.core.model.process import Capability
 from rankscope.core.model.run import Gap, Rank, Run
 from rankscope.core.model.tables import COLLECTIVES, UNKNOWN, Rows
@@ -138,18 +139,18 @@ def read_collectives(translator: Translator, group_ids: dict[int, int], rank: Ra
         older = translator.rows(COLLECTIVES, "overdue", overdue, group=groups, call=calls)
         rows = np.concatenate([older, rows])
     # Most rings need none of these steps, and each would be a pass over the whole table.
-    ops, states, flags = (rows[name].copy() for name in ("op", "state", "flags"))
-    any_flags = int(np.bitwise_or.reduce(flags))
-    if ops.max(initial=0) > max(Op) or states.max(initial=0) > max(State):
-        rows["op"][ops > max(Op)] = Op.UNKNOWN
-        rows["state"][states > max(State)] = states[states > max(State)] = State.ISSUED
+    ops, states, any_flags = rings.codes_in(rows)
+    if max(ops, default=0) > max(Op) or max(states, default=0) > max(State):
+        rows["op"][rows["op"] > max(Op)] = Op.UNKNOWN
+        rows["state"][rows["state"] > max(State)] = State.ISSUED
+        states.append(State.ISSUED)
     if any_flags & CollectiveFlag.MARKED:
         _read_marks(rows, are_current=Capability.DEVICE_PROGRESS in rank.capabilities)
-    if any_flags & CollectiveFlag.MARKED or (states == State.ISSUED.value).any():
+    if any_flags & CollectiveFlag.MARKED or State.ISSUED in states:
         _infer_states(rows, rank.progress)
     if any_flags & CollectiveFlag.REPLAYED:
         # The marks enclose the whole graph, and its computing must not count as communication.
-        replayed = (flags & CollectiveFlag.REPLAYED != 0) & (rows["state"] == State.DONE)
+        replayed = (rows["flags"] & CollectiveFlag.REPLAYED != 0) & (rows["state"] == State.DONE)
         rows["start"][replayed] = rows["end"][replayed] = UNKNOWN
     return rows
 
@@ -175,7 +176,7 @@ def _read_marks(rows: Rows, *, are_current: bool) -> None:
     queued = silent & ((rows["start"] <= 0) | is_behind_another)
     rows["state"][queued], rows["start"][queued] = State.QUEUED, UNKNOWN
     # A group runs its collectives in order.
-    ordered = marked & ~np.isin(rows["op"], POINT_TO_POINT)
+    ordered = marked & ~is_message(rows)
     for group in np.unique(rows["group"][silent & ~queued & ordered]).tolist():
         in_group = ordered & (rows["group"] == group)
         last_done = rows["seq"][in_group & (rows["state"] == State.DONE)].max(initial=0)
@@ -188,7 +189,7 @@ def _infer_states(rows: Rows, progress: Mapping[int, Progress]) -> None:
         in_group = rows["group"] == group
         counted = progress.get(group, Progress(0))
         if counted.completed is not None:
-            chosen = silent & in_group & ~np.isin(rows["op"], POINT_TO_POINT)
+            chosen = silent & in_group & ~is_message(rows)
             seq = rows["seq"][chosen]
             unfinished: Any = State.UNFINISHED
             if counted.started is not None:

@@ -17,7 +17,8 @@ from rankscope.core.model.run import Rank, Run
 def thread_rows(dump: DumpFile) -> list[list[int]]:
     """Each thread's id, its stack's id and the tick since which it has had that stack."""
     rows = dump.records("threads", since="tick", thread="u4", stack="stack")
-    return [list(row) for row in rows[rows["thread"] != 0][["thread", "stack", "since"]].tolist()]
+    columns = (rows[name].tolist() for name in ("thread", "stack", "since"))
+    return [list(row) for row in zip(*columns, strict=True) if row[0]]
 
 
 def read_threads(
@@ -30,14 +31,12 @@ def read_threads(
     except (TypeError, ValueError, OverflowError):
         rows = np.zeros((0, 3), np.uint64)
     pid = process.get("pid", int)
-    stacks, since = translator.stacks(rows[:, 1]), process.clock.times(rows[:, 2])
+    stacks, since = translator.stack_ids(rows[:, 1].tolist()), process.clock.times(rows[:, 2])
     threads = {
         thread: ThreadState(
             thread, names.get(thread, ""), translator.run.stacks[stack], thread == pid, time
         )
-        for thread, stack, time in zip(
-            rows[:, 0].tolist(), stacks.tolist(), since.tolist(), strict=True
-        )
+        for thread, stack, time in zip(rows[:, 0].tolist(), stacks, since.tolist(), strict=True)
     }
     snapshots = [
         note for note in notes if note.kind == "stacks" and note.step == process.dump.header.step

@@ -65,7 +65,7 @@ class Translator:
     def _fill(
         self, rows: Rows, records: Rows, kinds: dict[str, str], ids: dict[str, TranslateIds]
     ) -> None:
-        by_kind = {"string": self._string_ids, "stack": self._stack_ids}
+        by_kind = {"string": self._string_ids, "stack": self.stack_ids}
         copies: list[tuple[Rows, Rows]] = []
         ticks: list[tuple[Rows, Rows]] = []
         numbered, translators = [], []
@@ -93,14 +93,11 @@ class Translator:
         texts[shapes["number"].astype(np.uint16)] = shapes["text"]
         return _remapped(texts[numbers], self._string_ids)
 
-    def stacks(self, ids: Rows) -> NDArray[np.int32]:
-        return _remapped(ids, self._stack_ids)
-
     def _string_ids(self, ids: list[int]) -> list[int]:
         data = self.dump.current_bytes("strings")
         return [self.run.strings.intern(_string_at(data, string)) for string in ids]
 
-    def _stack_ids(self, ids: list[int]) -> list[int]:
+    def stack_ids(self, ids: list[int]) -> list[int]:
         # The tables are read for each call and not kept: a thousand ranks' would fill the memory.
         if new := [stack for stack in ids if stack not in self._known_stacks]:
             tree = _stack_tree(*map(self.dump.current_bytes, ("stacks", "strings")))
@@ -122,7 +119,7 @@ class Translator:
         return value
 
     def _stack_id(self, stack: object) -> int:
-        return self._stack_ids([stack])[0] if type(stack) is int and 0 < stack < 2**32 else 0
+        return self.stack_ids([stack])[0] if type(stack) is int and 0 < stack < 2**32 else 0
 
 
 def _remapped(ids: Rows, translate: TranslateIds) -> NDArray[np.int32]:

@@ -112,9 +112,13 @@ def _sorted_out(results: Iterable[T | InputError]) -> tuple[list[T], list[InputE
     return [one for one in listed if not isinstance(one, InputError)], problems
 
 
-def _workers(files: Sequence[InputFile]) -> int:
+def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min(cores or 1, len(files), _MOST_WORKERS))
+    return cores or 1
+
+
+def _workers(files: Sequence[InputFile]) -> int:
+    return max(1, min(usable_cores(), len(files), _MOST_WORKERS))
 
 
 def _size(file: InputFile) -> int:

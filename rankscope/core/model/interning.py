@@ -1,9 +1,12 @@
 """Tables that give each distinct value a small integer, so that event rows hold only numbers."""
 
+import threading
 from collections.abc import Hashable, Iterator
 from typing import Generic, TypeVar
 
 T = TypeVar("T", bound=Hashable)
+
+_ADDING = threading.Lock()  # ranks are decoded on several threads
 
 
 class Interner(Generic[T]):
@@ -14,10 +17,14 @@ class Interner(Generic[T]):
         self._ids = {unknown: 0}
 
     def intern(self, value: T) -> int:
-        found = self._ids.setdefault(value, len(self._values))
-        if found == len(self._values):
-            self._values.append(value)
-        return found
+        known = self._ids.get(value)
+        if known is not None:
+            return known
+        with _ADDING:
+            if value not in self._ids:
+                self._values.append(value)
+                self._ids[value] = len(self._values) - 1
+            return self._ids[value]
 
     def find(self, value: T) -> int | None:
         return self._ids.get(value)

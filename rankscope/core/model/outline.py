@@ -43,6 +43,7 @@ class Outline:
         self.kind_of: Rows = kind_of.astype(np.min_scalar_type(len(self.kinds)))
         """For each row."""
         self._beyond_first = {"seq": _narrowed(seqs), "step": _narrowed(steps)}
+        self.tail_start = max(len(rows) - TAIL_ROWS, 0)
         self.kept = self._rows_to_keep()
         """The indexes of the `excerpt`."""
         self.excerpt: Rows = rows.take(self.kept)
@@ -58,14 +59,22 @@ class Outline:
             values += self._beyond_first[name][indexes]
         return values
 
+    def without_times(self, indexes: Rows | slice = slice(None)) -> Rows:
+        rows: Rows = self.kinds.take(self.kind_of[indexes])
+        for name, beyond_first in self._beyond_first.items():
+            rows[name] += beyond_first[indexes]
+        for name in TIMES:
+            rows[name] = UNKNOWN
+        return rows
+
     def kind(self, index: int) -> Any:
         return self.kinds[self.kind_of[index]]
 
-    def where(self, chosen_kinds: Rows) -> Rows:
+    def where(self, chosen_kinds: Rows, since: int = 0) -> Rows:
         """The indexes of the rows of those kinds."""
         if not chosen_kinds.any():
             return np.zeros(0, np.intp)
-        first = self.facts["first_row"][chosen_kinds.argmax()]
+        first = max(self.facts["first_row"][chosen_kinds.argmax()], since)
         indexes: Rows = first + np.flatnonzero(chosen_kinds.take(self.kind_of[first:]))
         return indexes
 
@@ -109,11 +118,7 @@ class Outline:
         is_whole = len(read_again) == len(self)
         if is_whole and read_again.take(self.kept).tobytes() == self.excerpt.tobytes():
             return read_again
-        rows: Rows = self.kinds.take(self.kind_of)
-        for name in self._beyond_first:
-            rows[name] = self.column(name)
-        for name in TIMES:
-            rows[name] = UNKNOWN
+        rows = self.without_times()
         if len(rows):
             _copy_times(read_again, rows, int(self.excerpt["issued"][-1]))
         rows[self.kept] = self.excerpt
@@ -122,7 +127,7 @@ class Outline:
     def _rows_to_keep(self) -> Rows:
         states, in_call = self.kinds["state"], self.kinds["flags"] & CollectiveFlag.IN_CALL.value
         is_kept = np.zeros(len(self), bool)
-        is_kept[-TAIL_ROWS:] = True
+        is_kept[self.tail_start :] = True
         is_kept[self.facts["last_row"]] = is_kept[self.facts["last_to_end"]] = True
         is_kept[self.where(~_IS_SETTLED[states] | (in_call != 0))] = True
         # A host can be far ahead of its device, and only calls that have ended align clocks.

@@ -1,19 +1,26 @@
 """A pass over the ranks of a large run, on all cores."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
 
+from rankscope.core.inputs.each_file import usable_cores
 from rankscope.core.model.run import Rank
 
 T = TypeVar("T")
 
+_MOST_THREADS = 4  # a third of the work needs the GIL
 _WORKING_BYTES = 8 << 20
 
 
 def on_all_cores(reduce: Callable[[Rank], T], ranks: Sequence[Rank]) -> list[T]:
+    """`reduce` may decode the tables of its own rank, and must not touch another's."""
     # Once glibc has freed a block of this size, it stops giving smaller ones back to the kernel.
     # Faulting each rank's tables in anew would take as long as decoding them.
     np.empty(_WORKING_BYTES, np.uint8)
-    return [reduce(rank) for rank in ranks]
+    # The first rank goes alone, so that the stacks which it shares always get the same ids.
+    first = [reduce(rank) for rank in ranks[:1]]
+    with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool:
+        return [*first, *pool.map(reduce, ranks[1:])]

@@ -93,10 +93,12 @@ def _divergences(run: Run) -> dict[int, Divergence | None]:
 def _pages(
     run: Run, divergences: dict[int, Divergence | None], is_in_flight: bool
 ) -> dict[Page, str]:
-    waits = [
-        wait for waits in job_state(run).waits.values() for wait in waits if wait.row is not None
-    ]
-    waited_in = {int(run.ranks[wait.rank].collectives["group"][wait.row]) for wait in waits}
+    waited_in = {
+        int(run.ranks[wait.rank].collective(wait.row)["group"])
+        for waits in job_state(run).waits.values()
+        for wait in waits
+        if wait.row is not None
+    }
     pages: dict[Page, str] = {}
 
     def prominence(index: int) -> tuple[bool, bool, int]:

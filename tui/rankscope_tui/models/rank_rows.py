@@ -58,15 +58,16 @@ def current_row(run: Run, rank: Rank) -> int:
     row = state.main_wait(rank.number).row if rank.number in state.waits else None
     if row is not None:
         return row
-    unfinished = np.flatnonzero(np.isin(rank.collectives["state"], OPEN_STATES))
-    return int(unfinished[0]) if len(unfinished) else len(rank.collectives) - 1
+    outline = rank.outline
+    unfinished = outline.where(np.isin(outline.kinds["state"], OPEN_STATES))
+    return int(unfinished[0]) if len(unfinished) else len(outline) - 1
 
 
 def _row(run: Run, rank: Rank, state: str) -> RankRow:
     memory, step, collective, group = memory_figures(rank), rank.process.step, "", ""
     focus = None
     if (index := current_row(run, rank)) >= 0:
-        row = rank.collectives[index]
+        row = rank.collective(index)
         collective = wording.operation(row) + (f" #{row['seq']}" if row["seq"] > 0 else "")
         if row["state"] in OPEN_STATES:
             collective = f"{'was in' if state == 'exited' else 'in'} {collective}"
@@ -106,5 +107,5 @@ def _host_activity(run: Run, position: Position) -> str:
 
 
 def _waiting_in(run: Run, wait: Wait) -> str:
-    seq = 0 if wait.row is None else run.ranks[wait.rank].collectives["seq"][wait.row]
+    seq = 0 if wait.row is None else run.ranks[wait.rank].collective(wait.row)["seq"]
     return f"in {what(run, wait)}" + (f" #{seq}" if seq > 0 else "")

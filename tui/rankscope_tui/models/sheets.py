@@ -96,14 +96,14 @@ def own_order_sheet(
     """It has sends and receives too, and shows the order in which a rank used its groups."""
     anchors = {rank.number: current_row(run, rank) for rank in run}
     anchors |= divergence.row_of if divergence else {}
-    after = max(len(run.ranks[number].collectives) - 1 - at for number, at in anchors.items())
+    after = max(len(run.ranks[number].outline) - 1 - at for number, at in anchors.items())
     before = min(max(anchors.values()), _CALLS_BEFORE)
     offsets = np.arange(-before, min(after, _CALLS_AFTER) + 1)
     rows_of = {}
     for number, anchor in anchors.items():
         rows = anchor + offsets
         rows_of[number] = np.where(
-            (rows >= 0) & (rows < len(run.ranks[number].collectives)), rows, NO_RECORD
+            (rows >= 0) & (rows < len(run.ranks[number].outline)), rows, NO_RECORD
         )
     folds = _fold(run, rows_of, slice(None), roles)
     folds.sort(key=lambda fold: set(first).isdisjoint(fold.numbers) if first else 0)
@@ -137,8 +137,8 @@ def _fold(
         fold.numbers.append(number)
         if rank and fold.rank and rank is not fold.rank:
             both = np.flatnonzero((rows >= 0) & (fold.rows >= 0))
-            calls = rank.collectives["call"][rows[both]]
-            fold.varies[both[calls != fold.rank.collectives["call"][fold.rows[both]]]] = True
+            calls = rank.outline.column("call", rows[both])
+            fold.varies[both[calls != fold.rank.outline.column("call", fold.rows[both])]] = True
             if (rows >= 0).sum() > (fold.rows >= 0).sum():
                 fold.rank, fold.rows = rank, rows
     for fold in folds.values():
@@ -157,7 +157,7 @@ class _Fingerprints:
     def of(self, rank: Rank | None, rows: Rows) -> bytes:
         digest = hashlib.blake2b(np.minimum(rows, 0).astype(np.int8).tobytes(), digest_size=16)
         if rank and (rows >= 0).any():
-            calls = rank.collectives.take(rows[rows >= 0])
+            calls = rank.outline.without_times(rows[rows >= 0])
             for column in (
                 _mapped(calls["call"].astype(np.int64) << 8 | calls["op"], self._signature),
                 _mapped(calls["stack"], self._site),

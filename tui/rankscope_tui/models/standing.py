@@ -55,7 +55,7 @@ def last_progress(run: Run, rank: Rank) -> int:
     """When its host last ended a step or made a call, or its device last moved."""
     device = job_state(run).positions[rank.number].device
     times = [*rank.steps["end"][-1:].tolist(), device.moved_at if device else UNKNOWN]
-    calls = rank.collectives[-64:]
+    calls = rank.outline.excerpt
     return int(max(*times, calls["issued"].max(initial=UNKNOWN), calls["end"].max(initial=UNKNOWN)))
 
 

@@ -65,7 +65,7 @@ class CollectivesView(View[Collectives]):
         return self._page
 
     def prepare(self, reading: Reading, wanted: Page | None) -> Collectives:
-        if not any(len(rank.collectives) for rank in reading.run):
+        if not any(len(rank.outline) for rank in reading.run):
             raise NothingToShow(
                 "The input has no collectives.\n\nRecord the job: rankscope run -- COMMAND\n"
                 "Or open its Flight Recorder dumps or torch.profiler traces."
@@ -99,7 +99,7 @@ class CollectivesView(View[Collectives]):
         """Its first call."""
         fold = next((fold for fold in (self.fold, *self.sheet.folds) if fold.rank), self.fold)
         present = np.flatnonzero(fold.rows >= 0)
-        steps = fold.rank.collectives["step"][fold.rows[present]] if fold.rank else present[:0]
+        steps = fold.rank.outline.column("step", fold.rows[present]) if fold.rank else present[:0]
         return self._rows.move_to_match(present[steps == step][:1].tolist(), 0)
 
     def search(self, needle: str, direction: int) -> bool:
@@ -268,7 +268,7 @@ class CollectivesView(View[Collectives]):
 
 def _step_width(sheet: Sheet) -> int:
     """0 where the calls have no steps."""
-    calls = (fold.rank.collectives for fold in sheet.folds if fold.rank)
+    calls = (fold.rank.outline.excerpt for fold in sheet.folds if fold.rank)
     last = max((int(rows["step"][-1]) for rows in calls if len(rows)), default=-1)
     return max(len(str(last)), _STEP_DIGITS) + 1 if last >= 0 else 0
 

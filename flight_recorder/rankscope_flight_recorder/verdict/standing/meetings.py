@@ -89,13 +89,17 @@ class Meetings:
 
     def is_ahead_of_its_excerpt(self, rank: Rank) -> bool:
         """Whether the excerpt leaves out a collective that another member has not got past."""
-        outline, excerpt = rank.outline, rank.outline.excerpt
-        if not (excerpt["seq"] > self.issued_by_all[excerpt["group"]]).any():
-            return False
-        limits = self.issued_by_all[outline.kinds["group"]]
-        is_ahead = outline.kept_rows(outline.facts["last_row"])["seq"] >= limits
-        for group, indexes, seqs in outline.by_group(is_ahead & ~is_message(outline.kinds)):
-            if not outline.keeps(indexes[seqs >= self.issued_by_all[group]]).all():
+        outline = rank.outline
+        latest = outline.kept_rows(outline.facts["last_row"])
+        is_numbered = ~is_message(latest) & (latest["seq"] > 0)
+        is_ahead = is_numbered & (latest["seq"] > self.issued_by_all[latest["group"]])
+        for group in set(latest["group"][is_ahead].tolist()):
+            in_group, limit = is_numbered & (latest["group"] == group), self.issued_by_all[group]
+            indexes = outline.where(in_group, since=outline.tail_start)
+            if len(indexes) and outline.column("seq", indexes[:1])[0] <= limit:
+                continue
+            indexes = outline.where(in_group)
+            if not outline.keeps(indexes[outline.column("seq", indexes) >= limit]).all():
                 return True
         return False
 
