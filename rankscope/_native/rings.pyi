@@ -55,3 +55,15 @@ def time_in_calls(
 
     `open`: any call was open. `still`: from the rank's last call or step until the end of a call.
     """
+
+def timeline(
+    collectives: _Array,
+    lead: _Array,
+    error: _Array,
+    starts: _Array,
+    ends: _Array,
+    events: Sequence[_Array],
+    waits: Sequence[_Array],
+    /,
+) -> tuple[int, int]:
+    """Fills in the columns of native/parsers/rings/timeline.h, and returns their lengths."""

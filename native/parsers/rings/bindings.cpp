@@ -1,3 +1,4 @@
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -10,6 +11,7 @@
 #include "parsers/rings/conversion.h"
 #include "parsers/rings/kinds.h"
 #include "parsers/rings/time_in_calls.h"
+#include "parsers/rings/timeline.h"
 
 namespace nb = nanobind;
 
@@ -139,6 +141,24 @@ size_t time_in_calls_of_array(nb::handle collectives, nb::handle starts, nb::han
   return time_in_calls(calls, start, end, open_time, still_time);
 }
 
+auto timeline_of_arrays(nb::handle collectives, nb::handle lead, nb::handle error,
+                        nb::handle starts, nb::handle ends, const std::array<nb::object, 5>& events,
+                        const std::array<nb::object, 3>& waits) {
+  Columns by_call, by_step, by_event;
+  const CallColumns calls{by_call.source(collectives, sizeof(Collective)), by_call.source(lead, 8),
+                          by_call.source(error, 8)};
+  const WaitColumns wait{by_call.target(waits[0], 8), by_call.target(waits[1], 8),
+                         by_call.target(waits[2], 8)};
+  const Column start = by_step.source(starts, 8), end = by_step.source(ends, 8);
+  const auto event = [&](size_t index) { return by_event.target(events[index], 8); };
+  const EventColumns chain{event(0), event(1), event(2), event(3), event(4)};
+  if (by_event.rows() <= by_call.rows() + by_step.rows()) {
+    throw std::invalid_argument("there is too little room for the events");
+  }
+  nb::gil_scoped_release released;
+  return make_timeline(calls, start, end, chain, wait);
+}
+
 void bind(nb::module_& module) {
   nb::class_<TickClock>(module, "TickClock")
       .def(nb::init<uint64_t, int64_t, std::vector<double>, std::vector<double>>())
@@ -150,6 +170,7 @@ void bind(nb::module_& module) {
   module.def("codes_in", &codes_in_array);
   module.def("split", &split_arrays);
   module.def("agree", &agree_arrays);
+  module.def("timeline", &timeline_of_arrays);
   module.def("time_in_calls", &time_in_calls_of_array);
 }
 

@@ -1,6 +1,7 @@
 // A row of COLLECTIVES in rankscope/core/model/tables.py.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "parsers/rings/column.h"
@@ -32,5 +33,26 @@ inline const Collective& collective_at(const Column& rows, size_t row) {
 inline int64_t difference(int64_t later, int64_t earlier) {
   return static_cast<int64_t>(static_cast<uint64_t>(later) - static_cast<uint64_t>(earlier));
 }
+
+inline int64_t sum(int64_t first, int64_t second) {
+  return static_cast<int64_t>(static_cast<uint64_t>(first) + static_cast<uint64_t>(second));
+}
+
+// A backend's thread may note the end of a call a fifth of it after the caller has gone on.
+inline int64_t surely_open_until(int64_t reached, int64_t end) { return end - (end - reached) / 5; }
+
+// A host that waits for other hosts costs nothing while its device has work.
+class DeviceBacklog {
+ public:
+  // From when each of a rank's calls, in their order, can hold it up.
+  int64_t waits_from(const Collective& call) {
+    if (!call.is_on_device()) return std::max(call.reached(), busy_until_);
+    busy_until_ = std::max(busy_until_, int64_t{call.end});
+    return call.reached();
+  }
+
+ private:
+  int64_t busy_until_ = 0;
+};
 
 }  // namespace rankscope::rings

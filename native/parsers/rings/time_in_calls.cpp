@@ -9,9 +9,6 @@
 namespace rankscope::rings {
 namespace {
 
-// A backend's thread may note the end of a call a fifth of it after the caller has gone on.
-constexpr int64_t kLateEnd = 5;
-
 // A call that the rank reached, or the end of a step.
 struct Event {
   int64_t time;
@@ -44,16 +41,11 @@ class StepTotals {
 std::vector<Event> events_of(Column collectives, Column step_ends) {
   std::vector<Event> events(collectives.size + step_ends.size);
   Event* next = events.data();
-  int64_t device_busy_until = 0;
+  DeviceBacklog backlog;
   size_t step = 0;
   for (size_t row = 0; row < collectives.size; ++row) {
     const Collective& call = collective_at(collectives, row);
-    int64_t reached = call.reached();
-    if (call.is_on_device()) {
-      device_busy_until = std::max(device_busy_until, int64_t{call.end});
-    } else {
-      reached = std::max(reached, device_busy_until);  // a host's wait is free until then
-    }
+    const int64_t reached = backlog.waits_from(call);
     if (reached <= 0 || call.state == Collective::kFailed) continue;
     for (; step < step_ends.size && step_ends.get<int64_t>(step) < reached; ++step) {
       *next++ = {step_ends.get<int64_t>(step), 0};
@@ -89,7 +81,7 @@ size_t time_in_calls(Column collectives, Column starts, Column ends, Column open
     if (end > time && time > 0) {
       if (end > open_until) open_totals.add(std::max(time, open_until), end);
       open_until = std::max(open_until, end);
-      const size_t after = last_before(events, index, end - (end - time) / kLateEnd);
+      const size_t after = last_before(events, index, surely_open_until(time, end));
       still_until[after] = std::max(still_until[after], end);
     }
     if (still_until[index] && index + 1 < events.size()) {

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 from rankscope.core.model.tables import Rows
 
-MOST_BYTES = 128 << 20
+MOST_BYTES = 96 << 20
 
 
 class TableCache:

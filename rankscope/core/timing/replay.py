@@ -115,15 +115,17 @@ class _Player:
         meetings = np.where(rows == UNKNOWN, UNKNOWN, table["meeting"][rows])
         self.meetings: list[int] = meetings[meetings != UNKNOWN].tolist()
         columns = (played, removed[played], meetings, table["lead"][rows])
-        self._events = list(zip(*(column.tolist() for column in columns), strict=True))
+        self._events = zip(*(column.tolist() for column in columns), strict=True)
         self._waits: dict[int, list[tuple[int, int]]] = {}
         waits = events.waits
-        chosen = np.isin(waits.after, played) & (waits.arrival != UNKNOWN)
+        first, last = played[[0, -1]] if len(played) else (0, -1)
+        chosen = np.flatnonzero((waits.after >= first) & (waits.after <= last))
+        chosen = chosen[waits.arrival[chosen] != UNKNOWN]
         after = waits.after[chosen]
         waited = (waits.arrival[chosen] - events.time[after]).tolist()
         awaited = table["meeting"][waits.row[chosen]].tolist()
-        for event, *wait in zip(after.tolist(), awaited, waited, strict=True):
-            self._waits.setdefault(event, []).append((wait[0], wait[1]))
+        for event, meeting, length in zip(after.tolist(), awaited, waited, strict=True):
+            self._waits.setdefault(event, []).append((meeting, length))
 
     def play(self, meetings: "_Meetings") -> Iterator[int]:
         """Yields each meeting that it needs to be complete before it can go on."""

@@ -11,6 +11,7 @@ from rankscope.core.model.device_marks import MarkKind
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import DEVICE_MARKS, STEPS, UNKNOWN, Rows
 from rankscope.core.timing.arrivals import reached_times
+from rankscope.core.timing.each_rank import on_all_cores
 from rankscope.core.timing.matching import ABSENT, line_up
 from rankscope.core.timing.phases import without_phases_on_all
 from rankscope.core.timing.timeline import Timeline, runs_on_device, timeline
@@ -115,10 +116,15 @@ def _step_times(run: Run) -> StepTimes | None:
     steps, is_ordinary = tables
     start, end = steps["start"].copy(), steps["end"].copy()
     waiting, descheduled = np.zeros_like(start), np.zeros_like(start)
-    for row, rank in enumerate(ranks):
+    row_of = {rank: row for row, rank in enumerate(ranks)}
+
+    def split_steps(rank: Rank) -> None:
+        row = row_of[rank]
         events = timeline(run, rank, start[row], end[row])
         waiting[row] = events.held.within(start[row], end[row])
         descheduled[row] = _descheduled(rank, events, steps[row])
+
+    on_all_cores(split_steps, ranks)
     numbers = steps["step"][0].astype(np.int64)
     return StepTimes(ranks, numbers, is_ordinary, start, end, waiting, descheduled)
 
