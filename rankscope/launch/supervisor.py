@@ -24,7 +24,7 @@ from rankscope.core.model.run import Run
 from rankscope.core.scratch import remove_scratch
 from rankscope.core.text import counted
 from rankscope.launch.job import Job, command_id, recording_environment, require_linux
-from rankscope.verdict import find_all
+from rankscope.verdict import find_all, has_error
 from rankscope.watch import housekeeping, recovery
 from rankscope.watch.announcer import Announcer
 from rankscope.watch.host_lock import remove_host_lock, take_host_lock
@@ -175,13 +175,18 @@ class _Watching(threading.Thread):
             time.sleep(1)
             watcher.local.poll()
         findings = find_all(run)
+        is_undecided = has_error(findings) and not any(finding.culprits for finding in findings)
+        if is_undecided and run.missing_ranks and watcher.hang_verdict:
+            for line in watcher.hang_verdict:  # it rested on more than this folder holds
+                self._announcer.say(line)
+            return
         self._announcer.at_the_end(run, findings, after_abort=self.aborted)
         # The leader's host may have died too recently for another to have taken over.
         if leads or next(iter(run)).ending.fate in (Fate.RUNNING, Fate.UNKNOWN):
             watcher.monitor.tell(findings)
 
     def _outcome(self) -> Run:
-        attempts = jobs_among(self._watcher.files.own_attempts(other_hosts=True))
+        attempts = jobs_among(self._watcher.attempts_at_the_end())
         outcome = main_attempt(attempts)
         run = run_of(outcome)
         for attempt in attempts:

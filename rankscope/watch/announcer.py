@@ -29,12 +29,18 @@ class Announcer:
         self._output = output
         self._on_hang = on_hang
         self._printed: set[object] = set()
+        self._said: set[object] = set()
         self.hook: subprocess.Popen[bytes] | None = None
 
     def say(self, message: str) -> None:
         with contextlib.suppress(OSError):  # the terminal may be gone, and the watching must go on
             self._stream.write(f"rankscope: {printable(message)}\n")
             self._stream.flush()
+
+    def say_once(self, key: object, message: str) -> None:
+        if key not in self._said:
+            self._said.add(key)
+            self.say(message)
 
     def is_new(self, findings: Sequence[Finding]) -> bool:
         return any(_identity(finding) not in self._printed for finding in findings)

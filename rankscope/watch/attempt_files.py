@@ -1,7 +1,7 @@
 """Finds the attempt that a watcher's own ranks belong to, among all that its folder holds."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -40,19 +40,26 @@ class AttemptFiles:
         except Stalled:
             return work()
 
-    def own_attempts(self, *, other_hosts: bool) -> list[Attempt]:
+    def own_attempts(
+        self,
+        *,
+        other_hosts: bool,
+        except_for: Container[str] = (),
+        excerpts: Sequence[RecordedProcess] = (),
+    ) -> list[Attempt]:
         """An elastic job has several. The one to watch is last, and the rest are oldest first."""
         output = self._local.output
         answers = not is_stalled(output)
-        paths = {path.name: path for path in dumps_in(output)} if other_hosts and answers else {}
+        in_folder = dumps_in(output) if other_hosts and answers else []
+        paths = {path.name: path for path in in_folder if path.name not in except_for}
         paths |= {
             rank.name: rank.path
             for rank in self._local.all
             if answers or rank.path.parent != output
         }
-        attempts = sort_into_attempts(
-            open_all(path for name, path in paths.items() if name not in self._earlier)
-        )
+        processes = open_all(path for name, path in paths.items() if name not in self._earlier)
+        # Of two records of one process that are equally new, the later one counts.
+        attempts = sort_into_attempts([*excerpts, *processes])
         tokens = {rank.process.token for rank in self._local.all}
         own_attempts = [attempt for attempt in attempts if attempt.tokens & tokens]
         for attempt in attempts:

@@ -63,7 +63,7 @@ def shrink_when_ended(dump: Path) -> None:
 
 
 def _last_verdict(watcher: Watcher) -> tuple[Run, list[Finding]] | None:
-    attempts = watcher.files.own_attempts(other_hosts=True)
+    attempts = watcher.attempts_at_the_end()
     if not attempts:
         return None
     run = run_of(main_attempt(attempts))

@@ -1,15 +1,16 @@
-"""Elects the one watcher that reads every host's dumps: the live one with the lowest rank.
+"""Elects the one watcher that judges the whole job: rank 0's, or another if that is silent.
 
-The others read only the leader's small file, so the load on a shared folder grows with the number
-of hosts and not with its square. No clock is compared between hosts.
+The others read only the leader's small record, so the load grows with the number of hosts and not
+with its square. No clock is compared between hosts.
 """
 
 import contextlib
 import hashlib
-import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Protocol
+
+import msgspec
 
 from rankscope.core.capture.stalls import unless_stalled
 from rankscope.watch.clock import REAL_CLOCK, Clock
@@ -21,62 +22,128 @@ _HEAD_START_S = 2.0
 _DELETION_TAKES_S = 3.0
 
 
+class Request(msgspec.Struct):
+    """For excerpts of the dumps of these ranks."""
+
+    number: int
+    ranks: list[int]
+    whole_rings: bool
+
+
+class News(msgspec.Struct):
+    """What the leader announces."""
+
+    trouble: bool = False
+    request: Request | None = None
+    verdict: list[str] = []
+    """Its headline, and where the rest is."""
+    hangs: bool = False
+    abort: bool = False
+    attempt: str | None = None
+    runs: list[str | None] = []
+    """The ids of the attempt and, in a folder, of the runs that all this is about."""
+
+
+class _Holder(msgspec.Struct):
+    token: str
+    beat: float
+    news: News
+
+
+class Board(Protocol):
+    """Where the leader's record lies. Each method may raise OSError."""
+
+    def read(self) -> bytes: ...
+
+    def write(self, content: bytes) -> None: ...
+
+    def remove(self) -> None: ...
+
+
 class Lease:
-    def __init__(self, output: Path, job: str, clock: Clock = REAL_CLOCK) -> None:
-        """`job` tells apart jobs that write to one folder at the same time."""
-        self.job = job
+    def __init__(self, board: Board, clock: Clock = REAL_CLOCK) -> None:
         self.is_ours = False
-        self.news: dict[str, Any] = {}
-        """What the leader last announced: `trouble`, a `verdict`'s file name, an `abort`,
-        and the ids of the `runs` whose ranks these are about."""
+        self.news = News()
+        self._board = board
         self._clock = clock
-        self._path = output / f".leader-{hashlib.sha256(os.fsencode(job)).hexdigest()[:16]}"
         self._token = os.urandom(8).hex()
         self._content = b""
         self._first_asked = self._changed_at = self._read_at = 0.0
-        self._has_changed = self._is_written = False
-        self._hands_off_until = 0.0
+        self._has_changed = False
 
-    def update(self, lowest_rank: int, *, at_once: bool = False) -> None:
-        now = self._clock.now()
+    def update(self, lowest_rank: int, *, every_s: float = _RENEW_EVERY_S) -> None:
+        if self._clock.now() - self._read_at >= every_s:
+            try:
+                content = self._board.read()
+            except OSError:
+                content = b""
+            self.consider(content, lowest_rank)
+
+    def consider(self, content: bytes, lowest_rank: int | None) -> None:
+        """`content` has just been read from the board. A host without ranks only listens."""
+        now = self._read_at = self._clock.now()
         self._first_asked = self._first_asked or now
-        if now - self._read_at < _RENEW_EVERY_S and not at_once:
-            return
-        self._read_at = now
-        holder = self._read(now)
-        is_live = bool(holder) and now - self._changed_at < _EXPIRES_AFTER_S
-        if holder.get("token") == self._token:
-            self.is_ours = True
-        elif is_live and holder.get("rank", 0) < lowest_rank:
+        if content and content != self._content:
+            self._has_changed = bool(self._content) or now > self._first_asked
+            self._content, self._changed_at = content, now
+        try:
+            holder = msgspec.json.decode(content, type=_Holder)
+        except msgspec.DecodeError:
+            holder = None
+        is_live = now - self._changed_at < _EXPIRES_AFTER_S
+        is_held = holder is not None and holder.token != self._token and is_live
+        if lowest_rank is None or (is_held and lowest_rank != 0):
             self.is_ours = False
-            # A file that has never changed may be what an earlier attempt left behind.
-            self.news = holder.get("news", {}) if self._has_changed else {}
-        else:
-            self.is_ours = lowest_rank == 0 or now - self._first_asked >= _HEAD_START_S
-            self.news = {}
-        if self._is_written and not holder:
-            # The job may be deleting the folder, and a new file would make that fail.
-            self._is_written, self._hands_off_until = False, now + _DELETION_TAKES_S
-        if self.is_ours and (at_once or now >= self._hands_off_until):
-            self._write({"token": self._token, "rank": lowest_rank, "beat": now, "news": self.news})
+            # A record that has never changed may be what an earlier attempt left behind.
+            self.news = holder.news if holder and is_held and self._has_changed else News()
+            return
+        if not self.is_ours:
+            self.news = News()
+        if lowest_rank == 0 or now - self._first_asked >= _HEAD_START_S:
+            # Thousands may claim a vacant lease at once. The one that wrote last has it.
+            is_confirmed = holder is not None and holder.token == self._token
+            self.is_ours |= lowest_rank == 0 or is_confirmed
+            if not self.publish():
+                self.is_ours = True  # with no board, each host is on its own
+
+    def publish(self) -> bool:
+        holder = _Holder(self._token, self._clock.now(), self.news)
+        try:
+            self._board.write(msgspec.json.encode(holder))
+        except OSError:
+            return False
+        return True
 
     def release(self) -> None:
         if self.is_ours:
             with contextlib.suppress(OSError):
-                unless_stalled(self._path.parent, self._path.unlink)
+                self._board.remove()
 
-    def _read(self, now: float) -> dict[str, Any]:
+
+class LeaderFile:
+    """A board in the output folder."""
+
+    def __init__(self, output: Path, job: str, clock: Clock = REAL_CLOCK) -> None:
+        """`job` tells apart jobs that write to one folder at the same time."""
+        self._path = output / f".leader-{hashlib.sha256(os.fsencode(job)).hexdigest()[:16]}"
+        self._clock = clock
+        self._is_written = False
+        self._hands_off_until = 0.0
+
+    def read(self) -> bytes:
         try:
-            content = unless_stalled(self._path.parent, self._path.read_bytes)
-            holder = json.loads(content)
-        except (OSError, ValueError):
-            return {}
-        if content != self._content:
-            self._has_changed = bool(self._content) or self._read_at > self._first_asked
-            self._content, self._changed_at = content, now
-        return holder if isinstance(holder, dict) else {}
+            return unless_stalled(self._path.parent, self._path.read_bytes)
+        except OSError:
+            if self._is_written:
+                # The job may be deleting the folder, and a new file would make that fail.
+                self._is_written = False
+                self._hands_off_until = self._clock.now() + _DELETION_TAKES_S
+            raise
 
-    def _write(self, holder: dict[str, Any]) -> None:
-        with contextlib.suppress(OSError):
-            replace_text(self._path, json.dumps(holder))
+    def write(self, content: bytes) -> None:
+        if self._clock.now() >= self._hands_off_until:
+            replace_text(self._path, content.decode())
             self._is_written = True
+
+    def remove(self) -> None:
+        unless_stalled(self._path.parent, self._path.unlink)

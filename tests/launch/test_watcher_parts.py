@@ -1,10 +1,10 @@
 import pytest
+from support.simulated_cluster import HandClock
 from support.simulation import Fault, Simulation
 
 import rankscope
 from rankscope.core.cgroups import cgroups_of
-from rankscope.watch.clock import Clock
-from rankscope.watch.lease import Lease
+from rankscope.watch.lease import LeaderFile, Lease, News
 from rankscope.watch.oom_kills import oom_counter_in, oom_kills
 from rankscope_flight_recorder.readers import py_spy
 
@@ -39,38 +39,36 @@ def test_a_counted_kill_is_in_the_verdict(tmp_path):
     )
 
 
-def test_the_lowest_rank_leads_and_the_others_hear_its_news(tmp_path):
-    leader, follower = Lease(tmp_path, "job"), Lease(tmp_path, "job")
-    for news in ({}, {"abort": True}):
-        leader.news = news
-        leader.update(0, at_once=True)
-        follower.update(8, at_once=True)
-    assert (leader.is_ours, follower.is_ours, follower.news) == (True, False, {"abort": True})
+def lease_in(folder, clock):
+    return Lease(LeaderFile(folder, "job", clock), clock)
+
+
+def test_rank_0_leads_and_the_others_hear_its_news(tmp_path):
+    clock = HandClock()
+    leader, follower = lease_in(tmp_path, clock), lease_in(tmp_path, clock)
+    for aborts in (False, True):
+        leader.news.abort = aborts
+        leader.update(0)
+        follower.update(8)
+        clock.sleep(1)
+    assert (leader.is_ours, follower.is_ours, follower.news) == (True, False, News(abort=True))
 
 
 def test_an_abort_that_an_earlier_attempt_left_behind_is_not_obeyed(tmp_path):
-    dead, follower = Lease(tmp_path, "job"), Lease(tmp_path, "job")
+    clock = HandClock()
+    dead, follower = lease_in(tmp_path, clock), lease_in(tmp_path, clock)
     dead.update(0)
-    dead.news["abort"] = True
-    dead.update(0, at_once=True)
+    dead.news.abort = True
+    dead.publish()
     for _ in range(2):
-        follower.update(8, at_once=True)
-    assert follower.news == {}
-
-
-class HandClock(Clock):
-    seconds = 100.0
-
-    def now(self):
-        return self.seconds
-
-    def sleep(self, seconds):
-        self.seconds += seconds
+        follower.update(8)
+        clock.sleep(1)
+    assert follower.news == News()
 
 
 def test_the_leader_keeps_out_of_a_folder_that_is_being_emptied(tmp_path):
     clock = HandClock()
-    leader = Lease(tmp_path, "job", clock)
+    leader = lease_in(tmp_path, clock)
 
     def files_after(seconds):
         clock.sleep(seconds)
@@ -82,16 +80,18 @@ def test_the_leader_keeps_out_of_a_folder_that_is_being_emptied(tmp_path):
     assert [files_after(seconds) for seconds in (1, 1, 3)] == [[], [], [file]]
 
 
-def test_the_next_host_takes_over_from_a_leader_that_has_gone_silent(tmp_path):
+def test_one_of_the_other_hosts_takes_over_from_a_leader_that_has_gone_silent(tmp_path):
     clock = HandClock()
-    Lease(tmp_path, "job", clock).update(0)
-    follower = Lease(tmp_path, "job", clock)
-    leads = []
-    for seconds in (0, 9, 2):
+    lease_in(tmp_path, clock).update(0)
+    followers = {rank: lease_in(tmp_path, clock) for rank in (8, 16, 24)}
+    leaders = []
+    for seconds in (0, 9, 2, 1, 1):
         clock.sleep(seconds)
-        follower.update(8)
-        leads.append(follower.is_ours)
-    assert leads == [False, False, True]
+        (record,) = (file.read_bytes() for file in tmp_path.iterdir())
+        for rank, lease in followers.items():  # all at the same moment
+            lease.consider(record, rank)
+        leaders.append([rank for rank, lease in followers.items() if lease.is_ours])
+    assert leaders == [[], [], [], [24], [24]]
 
 
 def test_a_refused_ptrace_says_how_to_allow_it(tmp_path, monkeypatch):

@@ -105,7 +105,7 @@ class Census:
         """Whom it waits for, one rank that waits for it, and each side of its groups."""
         place = self._places[number]
         for peer in (*place.peers, self._awaited_by.get(number)):
-            if peer in self._places and peer not in chosen:
+            if peer is not None and peer in self._places and peer not in chosen:
                 yield peer
         for seat in place.seats:
             sides = self._sides[seat.group]

@@ -1,12 +1,11 @@
-"""Work on a folder whose filesystem may stop answering, for those who must not stop with it."""
+"""Work on a folder or a server that may stop answering, for those who must not stop with it."""
 
 import _thread
 import errno
 import os
 import signal
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -19,12 +18,12 @@ class Stalled(OSError):
         super().__init__(errno.ETIMEDOUT, "its filesystem does not answer")
 
 
-def unless_stalled(folder: Path, work: Callable[[], T]) -> T:
+def unless_stalled(place: Hashable, work: Callable[[], T]) -> T:
     """Raises `Stalled` and leaves the work behind, once it has stood still for some seconds.
 
-    Until that work has ended, further calls for the folder raise at once.
+    Until that work has ended, further calls for that place raise at once.
     """
-    if is_stalled(folder):
+    if is_stalled(place):
         raise Stalled
     errand = _Errand(work)
     # By its processor time, so that work that is merely long, or a busy host, is no stall.
@@ -33,15 +32,15 @@ def unless_stalled(folder: Path, work: Callable[[], T]) -> T:
         used, earlier = errand.processor_ns(), used
         still_for = still_for + 1 if used == earlier else 0
         if still_for == _PATIENCE_S:
-            _abandoned[folder] = errand
+            _abandoned[place] = errand
             raise Stalled
     if errand.error:
         raise errand.error
     return errand.result
 
 
-def is_stalled(folder: Path) -> bool:
-    return folder in _abandoned and _abandoned[folder].unfinished.locked()
+def is_stalled(place: Hashable) -> bool:
+    return place in _abandoned and _abandoned[place].unfinished.locked()
 
 
 class _Errand(Generic[T]):
@@ -80,6 +79,6 @@ class _Errand(Generic[T]):
             self.unfinished.release()
 
 
-_abandoned: dict[Path, _Errand[Any]] = {}
+_abandoned: dict[Hashable, _Errand[Any]] = {}
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_abandoned.clear)

@@ -97,5 +97,14 @@ def parse_sections(data: bytes, header: Header) -> dict[str, Section]:
     return sections
 
 
+def pack_header(header: Header) -> bytes:
+    return _HEADER.pack(*header).ljust(SECTION_BYTES, b"\0")
+
+
+def describe(section: Section) -> bytes:
+    _, *numbers, _, _ = section
+    return _SECTION.pack(section.name.encode(), *numbers, section.columns.encode())
+
+
 def _text(padded: bytes) -> str:
     return padded.partition(b"\0")[0].decode("ascii", "replace")

@@ -1,0 +1,1 @@
+"""How the watchers of a job's hosts talk to each other through the job's own store."""
