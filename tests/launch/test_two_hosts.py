@@ -15,6 +15,7 @@ from support.live_jobs import until
 from support.samples import skip_outside_ci
 
 import rankscope
+from rankscope.core.errors import InputError
 
 JOB = """
 import os, signal, sys, torch, torch.distributed as dist
@@ -168,7 +169,7 @@ def errors(folder):
 
 
 def calls_of_rank_0(dumps):
-    with contextlib.suppress(rankscope.InputError, KeyError):
+    with contextlib.suppress(InputError, KeyError):
         return len(rankscope.load(dumps).ranks[0].collectives)
 
 
