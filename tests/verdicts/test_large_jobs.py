@@ -1,6 +1,7 @@
 """A large job is judged from outlines and estimates. That finds what reading everything finds."""
 
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from rankscope.core.model.collectives import Op
 from rankscope.core.model.finding import as_json
 from rankscope_flight_recorder.stragglers.screening import may_have_stragglers
 
+RECORDED_FAULTS = Path(__file__).parents[1] / "contract" / "dumps" / "faults.tar.gz"
 WORLD = 80
 SHORT_RINGS = {"calls": 1200, "ring_capacity": 1024}
 
@@ -58,6 +60,13 @@ def test_random_programs(both_ways):
         findings, _ = both_ways(lambda: Player(program, seed).run(watchdog=seed % 3 == 0))  # noqa: B023
         with_findings += bool(findings)
     assert with_findings >= len(seeds) // 4
+
+
+@pytest.mark.parametrize("attempt", range(1, 7))
+def test_recorded_faults(attempt, both_ways):
+    """A mismatch, a crash, a NaN, a race, drift and a leak."""
+    findings, _ = both_ways(lambda: rankscope.load(RECORDED_FAULTS, attempt=attempt))
+    assert findings[0]["culprits"] or findings[0]["suspects"]
 
 
 def paced_job(seed):

@@ -76,10 +76,11 @@ def read_groups(processes: Mapping[int, RecordedProcess], run: Run) -> dict[int,
                 None if completed < 0 else completed,
                 None if started < 0 else started,
             )
-    for number, process in processes.items():
-        if not _counts_collectives(process):
+    counting = {number for number, process in processes.items() if _counts_collectives(process)}
+    for number in processes:
+        if number not in counting:
             run.rank(number).progress.clear()
-    _add_members_that_never_joined(processes, run)
+    _add_members_that_never_joined(counting, run)
     return group_ids
 
 
@@ -95,11 +96,11 @@ def _counts_collectives(process: RecordedProcess) -> bool:
     )
 
 
-def _add_members_that_never_joined(processes: Mapping[int, RecordedProcess], run: Run) -> None:
-    counting = {number for number, process in processes.items() if _counts_collectives(process)}
+def _add_members_that_never_joined(counting: set[int], run: Run) -> None:
     for index, group in enumerate(run.groups):
         for number in counting.intersection(group.members):
-            run.rank(number).progress.setdefault(index, Progress(0))
+            if index not in run.rank(number).progress:
+                run.rank(number).progress[index] = Progress(0)
 
 
 def _group_key(fact: dict[str, Any]) -> tuple[Any, ...] | None:

@@ -4,6 +4,7 @@ It has every column but the times, and whole rows for the calls that a verdict i
 ranks of a large job can be lined up and compared without their tables.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -40,7 +41,7 @@ class Outline:
         self.kinds: Rows = rows.take(self.facts["first_row"])
         """The first row of each kind. Its other rows differ only in `seq`, `step` and the times,
         and agree on which of `seq` and the times are positive."""
-        self.kind_of: Rows = kind_of.astype(np.min_scalar_type(len(self.kinds)))
+        self.kind_of: Rows = _shared(kind_of.astype(np.min_scalar_type(len(self.kinds))))
         """For each row."""
         self._beyond_first = {"seq": _narrowed(seqs), "step": _narrowed(steps)}
         self.tail_start = max(len(rows) - TAIL_ROWS, 0)
@@ -138,8 +139,18 @@ class Outline:
 
 def _narrowed(values: Rows) -> Rows:
     if len(values) and values.min() >= 0 and values.max() < 1 << 16:
-        return values.astype(np.uint16)
+        return _shared(values.astype(np.uint16))
     return values.copy()
+
+
+def _shared(values: Rows) -> Rows:
+    """Most ranks of a job make the same calls in the same order, so one array serves them all."""
+    return _array_of(values.tobytes(), values.dtype)
+
+
+@functools.lru_cache(maxsize=64)
+def _array_of(data: bytes, dtype: np.dtype[Any]) -> Rows:
+    return np.frombuffer(data, dtype)
 
 
 def _copy_times(source: Rows, target: Rows, last_issued: int) -> None:
