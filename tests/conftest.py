@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -15,6 +16,9 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+# A shell's background job ignores Ctrl-C, and every job of ours would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Their files take longest, and mostly wait. Started last, they would leave the cores idle.
 FOLDERS_THAT_START_FIRST = ("launch", "verdicts", "docs", "harm", "native", "gpu", "sanitizer")

@@ -8,11 +8,26 @@ import socket
 import sys
 import sysconfig
 
-from support.jobs import finish
+from support.effort import IS_FULL
+from support.jobs import finish, write_script
 from support.samples import ROOT
 
 # Spelled out, so that the fork server recognises them.
 PROGRAMS = {"python": [sys.executable], "rankscope": [sys.executable, "-m", "rankscope"]}
+# torchrun imports torch once more for each rank, so only `make test-full` uses the real one.
+FORKING_TORCHRUN = """
+import os, runpy, sys, torch.multiprocessing
+_, option, size, script = sys.argv
+assert option == "--nproc-per-node"
+
+def start(rank):
+    os.environ["RANK"] = str(rank)
+    runpy.run_path(script, run_name="__main__")
+
+port = os.environ["PET_MASTER_PORT"]
+os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, WORLD_SIZE=size)
+torch.multiprocessing.start_processes(start, nprocs=int(size), start_method="fork")
+"""
 
 
 def follow_docstring(name, folder):
@@ -23,9 +38,12 @@ def follow_docstring(name, folder):
         port = probe.getsockname()[1]
     path = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
     variables = {"PATH": path, "PET_MASTER_PORT": str(port)}
+    programs = dict(PROGRAMS)
+    if not IS_FULL:
+        programs["torchrun"] = [sys.executable, write_script(folder, FORKING_TORCHRUN, "fork.py")]
     stdout = ""
     for line in (line[2:] for line in lines if line.startswith("$ ")):
-        command = [part for word in shlex.split(line) for part in PROGRAMS.get(word, [word])]
+        command = [part for word in shlex.split(line) for part in programs.get(word, [word])]
         job = finish(command, folder / name, variables)
         stdout += job.stdout
         if job.status:

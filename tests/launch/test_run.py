@@ -3,13 +3,12 @@
 import json
 import signal
 import socket
-import subprocess
 import sys
 
 import pytest
 from support.command_line import rankscope_cli
-from support.effort import scaled
-from support.jobs import finish, job_environment, record_script, run_script, under_run, write_script
+from support.effort import IS_FULL, scaled
+from support.jobs import finish, record_script, run_script, under_run, write_script
 from support.live_jobs import AS_RANK, live_job
 
 import rankscope
@@ -163,10 +162,9 @@ def test_it_refuses_before_it_starts_the_job(tmp_path, words, cause):
 
 
 def test_the_demo_finds_its_fault(tmp_path):
-    done = subprocess.run(
-        [sys.executable, "-m", "rankscope", "demo", "-o", tmp_path], capture_output=True, text=True
-    )
-    assert done.returncode == 0
+    command = [sys.executable, "-m", "rankscope", "demo", "-o", tmp_path]
+    done = finish(command, tmp_path / "demo_train.py", fresh=IS_FULL)
+    assert done.status == 0
     assert (
         "MISMATCH at step 7: rank 3 called all_gather where ranks 0-2 called all_reduce"
         in done.stdout
@@ -175,9 +173,7 @@ def test_the_demo_finds_its_fault(tmp_path):
 
 def test_doctor_starts_each_source_and_says_which_are_off(tmp_path):
     command = [sys.executable, "-m", "rankscope", "doctor", "-o", "/proc/nowhere"]
-    done = subprocess.run(
-        command, capture_output=True, text=True, env=job_environment(RANKSCOPE_DISABLE="gc")
-    )
+    done = finish(command, tmp_path / "doctor", {"RANKSCOPE_DISABLE": "gc"}, fresh=IS_FULL)
     states = {line.split()[1]: line.split()[0] for line in done.stdout.splitlines() if " " in line}
     assert [states[name] for name in ("collectives", "scopes", "gc", "output")] == [
         "ok",
@@ -185,7 +181,7 @@ def test_doctor_starts_each_source_and_says_which_are_off(tmp_path):
         "off",
         "FAIL",
     ]
-    assert done.returncode == 1
+    assert done.status == 1
 
 
 def test_a_rank_on_a_host_without_run_gets_a_watcher_that_mirrors_it(tmp_path):

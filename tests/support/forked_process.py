@@ -14,6 +14,7 @@ from pathlib import Path
 ADDRESS_VARIABLE = "TESTS_FORK_SERVER"
 _SERVER_FOLDER = Path(__file__).with_name("fork_server")
 _SERVER_SETTINGS = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(_SERVER_FOLDER)}
+_RANKSCOPE = [sys.executable, "-m", "rankscope"]
 _MAIN_PROGRAM = "/proc/self/fd/200"
 _READ_AT_START = ("LD_", "MALLOC_", "GLIBC_", "OMP_", "MKL_", "PYTHON", "TORCH_", "PYTORCH_", "LC_")
 
@@ -28,18 +29,27 @@ def is_supported():
 
 
 def can_fork(command, folder, environment):
-    """Whether it is `python script.py` that needs torch, by itself or under `rankscope run`."""
-    if command[:4] == [sys.executable, "-m", "rankscope", "run"] and "--" in command:
-        command = command[command.index("--") + 1 :]
-    if command[0] != sys.executable or len(command) < 2 or not command[1].endswith(".py"):
-        return False
+    """Whether it is `python -m rankscope`, or `python script.py` that needs torch."""
     server_environment = {**os.environ, **_SERVER_SETTINGS}
     for name, value in environment.items():
         is_read_at_start = name.startswith(_READ_AT_START) and name != "PYTHONPATH"
         if is_read_at_start and value != server_environment.get(name):
             return False
+    return is_supported() and (command[:3] == _RANKSCOPE or _needs_torch(command, folder))
+
+
+def _needs_torch(command, folder):
+    if command[0] != sys.executable or len(command) < 2 or not command[1].endswith(".py"):
+        return False
     script = Path(folder, command[1])
-    return is_supported() and script.is_file() and b"torch" in script.read_bytes()
+    return script.is_file() and b"torch" in script.read_bytes()
+
+
+def _runs_a_job_that_needs_torch(command, folder):
+    if command[:4] == [*_RANKSCOPE, "demo"]:
+        return True
+    is_run = command[:4] == [*_RANKSCOPE, "run"] and "--" in command[:-1]
+    return is_run and _needs_torch(command[command.index("--") + 1 :], folder)
 
 
 def server_address():
@@ -79,6 +89,7 @@ class ForkedProcess(subprocess.Popen):
         pipes = rest[3:9]
         stdin, _, _, stdout, _, stderr = pipes
         request = {"command": args, "cwd": os.path.abspath(cwd), "environment": env}
+        request["forks_its_job"] = _runs_a_job_that_needs_torch(args, cwd)
         self._server = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._server.connect(server_address())
         message = json.dumps(request, default=os.fspath).encode()

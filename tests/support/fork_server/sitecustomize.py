@@ -1,4 +1,4 @@
-"""Imports torch once, and forks a test job for each request of `support.forked_process`.
+"""Imports torch and rankscope once, and forks a job for each request of `support.forked_process`.
 
 The server lives in the interpreter's start-up. A forked child returns from here, and the
 interpreter then runs the job as its main program. So no frame of ours lies under the job's stack,
@@ -21,12 +21,24 @@ import sys
 import tempfile
 import threading
 import traceback
+import weakref
 
 HERE = os.path.dirname(__file__)
 MAIN_PROGRAM_FD = int(os.path.basename(sys.argv[0]))  # we were started as /proc/self/fd/N
 LARGEST_REQUEST = 1 << 20
-PRELOADED = ("torch", "torch._dynamo", "torch.multiprocessing", "msgspec", "psutil", "rich.console")
-RUN_COMMAND = "import runpy; runpy.run_module('rankscope', run_name='__main__', alter_sys=True)"
+FEW_HOLES, MOST_FILLINGS = 200, 100
+PRELOADED = (
+    *("torch", "torch._dynamo", "torch._dynamo.backends.common", "torch.multiprocessing"),
+    *("numpy.ma", "rankscope.cli", "rankscope.commands.run"),
+)
+# The command's own exit would only copy the server's pages in order to free them.
+RUN_COMMAND = """
+import atexit, os, sys
+from rankscope.cli import main
+status = main()
+atexit._run_exitfuncs()
+os._exit(status)
+"""
 
 
 def preload():
@@ -41,11 +53,32 @@ def preload():
 
     for name in PRELOADED:
         importlib.import_module(name)
+    catalog = sys.modules["rankscope.catalog"]
+    for listing in (catalog.sources, catalog.readers, catalog.analyzers, catalog.explainers):
+        listing()
+    for finalizer in list(weakref.finalize._registry):  # they unregister torch's operators
+        finalizer.atexit = False
     preloaded.update({name: sys.modules[name] for name in set(sys.modules) - early_modules})
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(preloaded))
     libc = ctypes.CDLL(None)
     libc.on_exit(libc._exit, None)  # handlers run newest first, so the job's still run
     gc.freeze()
+    fill_the_heaps_holes(libc)
+
+
+def fill_the_heaps_holes(libc):
+    """A job would copy a page for each hole that it uses, and `mallinfo` would visit them all."""
+
+    class Counters(ctypes.Structure):
+        _fields_ = (("arena", ctypes.c_int), ("holes", ctypes.c_int), ("rest", ctypes.c_int * 8))
+
+    if hasattr(libc, "mallinfo"):
+        libc.mallinfo.restype = Counters
+        for _ in range(MOST_FILLINGS):
+            if (holes := libc.mallinfo().holes) < FEW_HOLES:
+                break
+            for _ in range(max(holes, 2000)):
+                libc.malloc(24)
 
 
 def serve(listener):
@@ -131,29 +164,28 @@ def set_main_program(source, filename, folder):
 
 def become_supervisor(command, environment):
     """`rankscope run` gets a child that waits, and that stands in for its `Popen` of the job."""
-    job_command = command[command.index("--") + 1 :]
     from_supervisor, to_job = os.pipe()
     job_pid = os.fork()
     if not job_pid:
         os.close(to_job)
         with open(from_supervisor) as pipe:
-            job_environment = pipe.read()
-        if not job_environment:
+            request = pipe.read()
+        if not request:
             os._exit(0)
-        become(job_command, json.loads(job_environment))
+        become(*json.loads(request))
         return
     os.close(from_supervisor)
     execute_child = subprocess.Popen._execute_child
 
     def start_job(process, args, executable, preexec_fn, close_fds, pass_fds, cwd, env, *rest):
-        if list(args) != job_command:
+        if "PYTHON_RANKSCOPE" not in (env or ()):
             return execute_child(
                 process, args, executable, preexec_fn, close_fds, pass_fds, cwd, env, *rest
             )
         assert preexec_fn is None, "the fork server cannot run a preexec_fn in the job"
         subprocess.Popen._execute_child = execute_child
         with open(to_job, "w") as pipe:
-            json.dump(env, pipe)
+            json.dump([args, env], pipe)
         process.pid, process._child_created = job_pid, True
         return None
 
@@ -165,7 +197,7 @@ def main():
     sys.path.remove(HERE)
     preload()
     request = serve(socket.socket(fileno=int(sys.argv[1])))
-    start = become_supervisor if request["command"][1] == "-m" else become
+    start = become_supervisor if request["forks_its_job"] else become
     start(request["command"], request["environment"])
 
 
