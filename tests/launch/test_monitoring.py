@@ -5,6 +5,7 @@ import json
 import os
 import stat
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -26,7 +27,7 @@ from rankscope.watch.monitoring.confirmation import Confirmation
 from rankscope.watch.monitoring.fingerprint import Fingerprint
 from rankscope.watch.monitoring.monitor import Monitor
 from rankscope.watch.monitoring.options import Monitoring
-from rankscope.watch.monitoring.pace import pace_of
+from rankscope.watch.monitoring.pace import pace_in
 
 COLLECT = 'cat "$RANKSCOPE_FINDING" >> told'
 
@@ -82,13 +83,29 @@ def monitor_with(tmp_path, monkeypatch):
     ],
 )
 def test_of_two_hosts_that_find_the_same_only_one_announces_it(tmp_path, first, second, is_same):
-    assert Claims(tmp_path).claim("job", Fingerprint.of(first))
-    assert Claims(tmp_path).claim("job", Fingerprint.of(second)) != is_same
-    assert Claims(tmp_path).claim("another job", Fingerprint.of(second))
+    assert Claims(tmp_path).claim("job", None, Fingerprint.of(first))
+    assert Claims(tmp_path).claim("job", None, Fingerprint.of(second)) != is_same
+    assert Claims(tmp_path).claim("another job", None, Fingerprint.of(second))
+
+
+def test_hosts_that_share_no_folder_agree_through_the_store(tmp_path):
+    source = """
+    import torch.distributed as dist
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    print(f"127.0.0.1:{server.port}", flush=True)
+    input()
+    """
+    hosts = [Claims(tmp_path / f"host{number}") for number in range(8)]
+    leak, other = (Fingerprint.of(finding(Kind.LEAK, 0, line=line)) for line in (5, 6))
+    with live_job(tmp_path, source) as job, ThreadPoolExecutor(len(hosts)) as pool:
+        address = job.stdout.readline().strip()
+        for fingerprint in (leak, other):
+            claims = [pool.submit(host.claim, "job", address, fingerprint) for host in hosts]
+            assert sum(claim.result() for claim in claims) == 1
 
 
 def test_a_host_without_its_folder_still_announces(tmp_path):
-    assert Claims(tmp_path / "gone").claim("job", Fingerprint.of(finding(Kind.CRASH, 1)))
+    assert Claims(tmp_path / "gone").claim("job", None, Fingerprint.of(finding(Kind.CRASH, 1)))
 
 
 @pytest.mark.parametrize(
@@ -189,7 +206,7 @@ def test_a_straggler_waits_least_also_where_the_host_runs_ahead(on_device):
     for number in range(2):
         run = PacedRun(2, 30, program, on_device=on_device).run
         del run.ranks[1 - number]  # it is on another host
-        paces.append(pace_of(run))
+        paces.append(pace_in(run))
     assert np.array(paces) == pytest.approx(np.array([[0.051, 0.031], [0.051, 0.001]]), abs=1e-3)
 
 

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Gauge, write_to_textfile
 from rankscope.core.errors import InputError
 from rankscope.core.model.finding import Finding, Kind
 from rankscope.watch.local_ranks import LocalRank
-from rankscope.watch.monitoring.pace import pace_of, read_tails
+from rankscope.watch.monitoring.pace import pace_of
 
 _RANK_GAUGES = {
     "up": "1 while the rank runs and records.",
@@ -53,7 +53,7 @@ def _figures_of(rank: LocalRank) -> dict[str, float]:
     if is_up:
         figures["idle_seconds"] = rank.idle
         with contextlib.suppress(InputError):  # it has just ended
-            if pace := pace_of(read_tails(rank.path)):
+            if pace := pace_of(rank.path):
                 figures["step_seconds"] = pace.step
                 if pace.waiting is not None:
                     figures["waiting_seconds"] = pace.waiting

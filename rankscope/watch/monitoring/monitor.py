@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import re
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -23,6 +24,7 @@ from rankscope.watch.monitoring.options import Monitoring
 _EVERY_S = 5.0
 _COST_SHARE = 0.01  # of one core, for the surveys and again for the metrics
 _LAST_METRICS_S = 4.0
+_TCP_ADDRESS = re.compile(r"[^/]+:\d{1,5}")
 
 
 class Monitor:
@@ -112,22 +114,25 @@ class Monitor:
         ]
 
     def _deliver(self, finding: Finding) -> None:
-        job = self._job_id()
-        if job and not self._claims.claim(job, Fingerprint.of(finding)):
+        if not self._claim(finding):
             return
         with self._lock:
             self._counts[finding.kind] += 1
         if self._command:
             self._command.run(finding)
 
-    def _job_id(self) -> str | None:
-        """The same on all hosts, and new after a restart. None if the job is on this host alone."""
-        seats = [rank.process.seat for rank in self._local.all]
-        for seat in reversed(seats):
-            if seat.published_id:
-                here = sum(other.published_id == seat.published_id for other in seats)
-                return seat.published_id if here < (seat.size or 0) else None
-        return None
+    def _claim(self, finding: Finding) -> bool:
+        """The id that rank 0 published is the same on all hosts, and new after a restart."""
+        processes = [rank.process for rank in self._local.all]
+        for process in reversed(processes):
+            if job := process.seat.published_id:
+                ranks_here = sum(other.seat.published_id == job for other in processes)
+                if ranks_here == process.world_size:
+                    break
+                address = process.get("rendezvous", str)
+                store = address if address and _TCP_ADDRESS.fullmatch(address) else None
+                return self._claims.claim(job, store, Fingerprint.of(finding))
+        return True
 
     def _write_metrics(self) -> None:
         from rankscope.watch.monitoring.metrics import write_metrics

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from rankscope.core.dump.attempts import Attempt
+from rankscope.core.dump.excerpts import Excerpt, excerpt_of
 from rankscope.core.dump.reader import run_of
 from rankscope.core.dump.recorded_process import RecordedProcess
 from rankscope.core.model.device_marks import MarkKind
 from rankscope.core.model.run import Rank, Run
-from rankscope.core.model.tables import COLLECTIVES, DEVICE_MARKS, Rows
+from rankscope.core.model.tables import DEVICE_MARKS, Rows
 from rankscope.core.timing.arrivals import reached_times
 from rankscope.core.timing.timeline import runs_on_device, timeline
 
@@ -26,15 +27,15 @@ class Pace(NamedTuple):
     """None if its collectives are not timed."""
 
 
-def read_tails(dump: Path) -> Run:
-    process = RecordedProcess.at(dump)
-    return run_of(Attempt(process.rank, process))
+def pace_of(dump: Path) -> Pace | None:
+    content = excerpt_of(RecordedProcess.at(dump).dump, _COLLECTIVES)
+    tails = Excerpt(content, dump.name, is_alive=True)
+    return pace_in(run_of(Attempt(tails.rank, tails)))
 
 
-def pace_of(run: Run) -> Pace | None:
+def pace_in(run: Run) -> Pace | None:
     """`run` holds one rank."""
     (rank,) = run
-    rank.provide(COLLECTIVES.name, rank.collectives[-_COLLECTIVES:])
     starts, ends = _newest_steps(rank)
     if not len(ends):
         return None
