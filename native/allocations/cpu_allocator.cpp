@@ -94,6 +94,11 @@ void start_tracking(Ledger& ledger) {
   current_ledger = &ledger;
 }
 
+bool log_tracked_level() {
+  Ledger* ledger = current_ledger;
+  return ledger && &ledger->recorder == Recorder::active() && ledger->log_level();
+}
+
 void stop_tracking() {
   current_ledger = nullptr;
   if (cpu_allocator() == tracking) set_cpu_allocator(inner);

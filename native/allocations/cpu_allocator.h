@@ -8,5 +8,7 @@ namespace rankscope {
 // Throws std::runtime_error if the allocator in place cannot be wrapped.
 void start_tracking(Ledger& ledger);
 void stop_tracking();
+// `Ledger::log_level`, if a ledger is in use.
+bool log_tracked_level();
 
 }  // namespace rankscope

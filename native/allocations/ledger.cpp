@@ -197,19 +197,21 @@ void Ledger::note_failure(size_t requested) {
   failures_.push(Failure{now(), requested, live_bytes(), current_stack(recorder), recorder.step()});
 }
 
-void Ledger::log_level() {
+bool Ledger::log_level() {
   update_site_without_stack();
   const int64_t live = live_bytes(), high = load_relaxed(high_since_level_);
   store_relaxed(high_since_level_, live);
   levels_.push(Level{now(), live, high, kHostDevice, recorder.step()});
   Peak* peak = peak_.find<Peak>(1);
-  if (!peak) return;
+  if (!peak) return false;
   const int64_t highest = load_relaxed(peak->allocated);
   if (high > highest) store_relaxed(peak->allocated, high);
   // Only just after a peak, or creep would raise the bar as fast as it climbs.
   if (load_relaxed(next_peak_) == highest) {
     store_relaxed(next_peak_, highest + highest / kPeakMarginDivisor);
   }
+  const uint32_t number = peak_number();
+  return std::exchange(logged_peak_number_, number) != number;
 }
 
 std::vector<std::pair<StackId, int64_t>> Ledger::sample() {

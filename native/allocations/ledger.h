@@ -36,8 +36,8 @@ class Ledger {
   uint32_t peak_number() const { return load_relaxed(peak_number_); }
   // A live block's stack, and whether it was already live at the peak.
   std::optional<std::pair<StackId, bool>> look_up(const void* pointer) const;
-  // Adds a row to the table "memory".
-  void log_level();
+  // Adds a row to the table "memory". Whether there was a new peak since the last row.
+  bool log_level();
   // Copies the live figures to the sampled ones, and returns by how much stacks have changed.
   std::vector<std::pair<StackId, int64_t>> sample();
 
@@ -71,6 +71,7 @@ class Ledger {
   BlockTable blocks_;
 
   uint64_t live_with_stack_ = 0;
+  uint32_t logged_peak_number_ = 0;
   Ring& sites_;
   Ring& levels_;
   Ring& peak_;

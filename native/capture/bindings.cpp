@@ -6,14 +6,17 @@
 #include <optional>
 #include <system_error>
 
+#include "allocations/cpu_allocator.h"
 #include "capture/backend_call.h"
 #include "capture/collections.h"
 #include "capture/endings.h"
 #include "capture/heartbeat.h"
 #include "capture/native_errors.h"
+#include "capture/optimizer_frames.h"
 #include "capture/shield.h"
 #include "module.h"
 #include "operators/span_marks.h"
+#include "phases/evaluation_log.h"
 #include "python/caught_errors.h"
 #include "python/stacks.h"
 #include "recorder/step_log.h"
@@ -64,6 +67,12 @@ void watch_errors_of(const std::vector<nb::type_object>& types,
   std::vector<std::string> folders;
   for (const auto& folder : ignored) folders.emplace_back(view(folder));
   watch_caught_errors(raw_types, folders);
+}
+
+bool finish_step_natively(int64_t steps_finished) {
+  finish_step(steps_finished);
+  update_made();
+  return log_tracked_level() || detailed();
 }
 
 void bind_recorder(nb::module_& module) {
@@ -150,7 +159,8 @@ void bind(nb::module_& module) {
   module.def("hide_folders", &hide_folders);
   module.def("begin_steps", [](int detail) { begin_steps(static_cast<Detail>(detail)); });
   module.def("end_steps", &end_steps);
-  module.def("finish_step", &finish_step);
+  module.def("finish_step", &finish_step_natively);
+  module.def("count_optimizer_steps", &count_optimizer_steps);
   module.def("detailed", &detailed);
   module.def("start_heartbeat", &start_heartbeat);
   module.def("stop_heartbeat", &stop_heartbeat);

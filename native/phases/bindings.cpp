@@ -10,7 +10,6 @@ void bind(nb::module_& module) {
   module.def("start", [](nb::handle module_call) { start_evaluations(module_call.ptr()); });
   module.def("stop", &stop_evaluations);
   module.def("grad_mode_switched", &grad_mode_switched);
-  module.def("update_made", &update_made);
   module.def("is_evaluating", &is_evaluating);
 }
 

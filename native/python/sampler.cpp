@@ -2,11 +2,14 @@
 
 #include <utility>
 
+#include "python/cached_memory.h"
+
 namespace rankscope {
 namespace {
 
 constexpr int kMostThreads = 4096;  // also ends a walk that a torn list sent round in a circle
 constexpr uint32_t kRepeatsOfAStall = 10;
+constexpr uint64_t kRoundsOfCachedCode = 40;
 
 struct SampleRecord {
   Tick start;
@@ -83,7 +86,7 @@ uint32_t Sampler::id_of(const char* thread_state) const {
 
 void Sampler::sample_all() {
   const FrameLayout& layout = kFrameLayout;
-  ++round_;
+  if (round_++ % kRoundsOfCachedCode == 0) CachedMemory::forget_code();
   uintptr_t address = first_thread();
   for (int count = 0; address && count < kMostThreads; ++count) {
     char buffer[sizeof(PyThreadState)];
@@ -102,15 +105,22 @@ void Sampler::sample_all() {
 void Sampler::forget_all() {
   for (auto& [id, thread] : followed_) release(thread);
   followed_.clear();
+  CachedMemory::forget_code();
 }
 
 void Sampler::sample(uintptr_t thread_state, uint32_t id, Followed& thread) {
   thread.round = round_;
   const int64_t cpu_ns = cpu_time_of(id);
   // A thread that has not run since its last sample cannot have moved.
-  if (cpu_ns >= 0 && cpu_ns == thread.cpu_ns && thread.stack) return record(id, thread, false);
+  const bool stands_still = cpu_ns >= 0 && cpu_ns == thread.cpu_ns && thread.stack;
+  if (stands_still && thread.is_exact) return record(id, thread, false);
+  // A verdict may quote where it stands, so that is read once without the cache.
   uint64_t hash;
-  if (!read_untorn(thread_state, thread, hash)) return;
+  if (!(stands_still ? read_untorn<GuardedMemory>(thread_state, thread, hash)
+                     : read_untorn<CachedMemory>(thread_state, thread, hash))) {
+    return CachedMemory::forget_code();
+  }
+  thread.is_exact = stands_still;
   thread.cpu_ns = cpu_ns;
   if (!stack_.depth) return release(thread);
   thread.repeats = hash == thread.hash ? thread.repeats + 1 : 0;
@@ -122,10 +132,12 @@ void Sampler::sample(uintptr_t thread_state, uint32_t id, Followed& thread) {
 }
 
 // A running thread changes its frames as we read. Such a read seldom ends at the thread's own root.
+template <class Memory>
 bool Sampler::read_untorn(uintptr_t thread_state, Followed& thread, uint64_t& hash) {
   uint64_t earlier = 0;
   for (int attempt = 0; attempt < 3; ++attempt) {
-    if (!read_stack<GuardedMemory>(thread_state, stack_)) continue;
+    CachedMemory::begin_walk();
+    if (!read_stack<Memory>(thread_state, stack_)) continue;
     hash = hash_of(stack_);
     const uint64_t root = stack_.depth ? stack_.frames[stack_.depth - 1].code : 0;
     if (root == thread.root || hash == earlier) {

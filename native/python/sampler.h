@@ -29,11 +29,13 @@ class Sampler {
     StackId stack = 0;
     uint32_t repeats = 0;
     uint64_t round = 0;
+    bool is_exact = false;
   };
 
   uintptr_t first_thread() const;
   uint32_t id_of(const char* thread_state) const;
   void sample(uintptr_t thread_state, uint32_t id, Followed& thread);
+  template <class Memory>
   bool read_untorn(uintptr_t thread_state, Followed& thread, uint64_t& hash);
   void record(uint32_t id, Followed& thread, bool changed);
   void release(Followed& thread);

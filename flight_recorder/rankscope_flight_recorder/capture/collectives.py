@@ -7,6 +7,7 @@ from typing import Any
 
 from rankscope.core.capture.events import CollectiveCall
 from rankscope.core.capture.source import Source, Unavailable
+from rankscope.core.capture.step_signal import Pause
 from rankscope.core.capture.torch_graphs import is_capturing
 from rankscope.core.model.collectives import CollectiveFlag, Op, State
 from rankscope_flight_recorder.capture.c10d.calls import CallWriter
@@ -52,6 +53,7 @@ class Collectives(Source):
         self._log = self._groups.log
         self._routes = self.session.kept(Routes)
         self._has_steps = False
+        self._counted_at_step = self._log.newest, self.session.step_finished.turn
         self._calls = CallWriter(self._log.calls)
         self._groups.rejoin()
         self.subscribe(self.session.group_created, lambda _: self._groups.discover())
@@ -129,11 +131,17 @@ class Collectives(Source):
         if self.running and not call.stays_in_python and not flags & (_CAPTURED | _COALESCED):
             self._routes.learn(call, on_device=bool(flags & _ON_DEVICE))
 
-    def _count_at_step(self, _: int) -> None:
+    def _count_at_step(self, _: int) -> Pause:
+        """Pauses while the calls, at the pace of the last steps, stay far from the limit."""
         self._has_steps = True
-        if newest := self._log.newest:
+        newest, turn = self._log.newest, self.session.step_finished.turn
+        if newest:
             self._count_if_due(newest)
-            self._postpone_count(newest)
+        self._postpone_count(newest)
+        calls, steps = newest - self._counted_at_step[0], turn - self._counted_at_step[1]
+        self._counted_at_step = newest, turn
+        steps_to_limit = _MOST_UNCOUNTED_CALLS * steps // (calls + 1)
+        return Pause(min(steps_to_limit // 4, 2 * steps), _UNCOUNTED_S_WITH_STEPS / 4)
 
     def _count_if_due(self, number: int) -> None:
         hook = self._routes.hook

@@ -5,6 +5,7 @@ import time
 from typing import NamedTuple
 
 from rankscope.core.capture.source import Source
+from rankscope.core.capture.step_signal import Pause
 from rankscope.core.cgroups import CGROUP_ROOT, Cgroup, cgroups_of, read_kernel_file
 from rankscope_flight_recorder.stragglers.cpu_limits import CpuAllowance
 
@@ -33,11 +34,12 @@ class CpuAllowances(Source):
         if self._noted:
             self._look()
 
-    def _look_if_due(self, _: int) -> None:
+    def _look_if_due(self, _: int) -> Pause:
         now = time.monotonic()
         if now >= self._next_look:
             self._next_look = now + max(_SHORTEST_INTERVAL_S, (now - self._began) / _LOOKS_PER_AGE)
             self._look()
+        return Pause(seconds=self._next_look - now)
 
     def _look(self) -> None:
         quota = cpu_quota()

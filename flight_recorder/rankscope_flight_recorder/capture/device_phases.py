@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from rankscope.core.capture.source import Source
+from rankscope.core.capture.step_signal import Pause
 from rankscope.core.capture.wrappers import wrap
 from rankscope.core.model.device_marks import BACKWARD_LABEL, MarkKind
 
@@ -20,11 +21,13 @@ class DevicePhases(Source):
         self._is_hooked = False
         self.subscribe(self.session.step_finished, self._hook_if_on_a_device)
 
-    def _hook_if_on_a_device(self, _: int) -> None:
+    def _hook_if_on_a_device(self, _: int) -> Pause:
+        """Pauses end when a device is first followed."""
         if not self._is_hooked and self._native.is_marking():
             self._is_hooked = True
             before, after = self.guard(self._begin), self.guard(self._end)
             wrap(self, self._torch.autograd, "_engine_run_backward", before, after)
+        return Pause(steps=self.session.step_finished.turn)
 
     def _begin(self, *_: object, **__: object) -> bool:
         """A pass inside another, as of a checkpoint, belongs to the outer one."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rankscope.core.capture.source import Source
+from rankscope.core.capture.step_signal import Pause
 from rankscope.core.capture.torch_graphs import graph_classes, is_capturing
 from rankscope.core.model.device_marks import MarkKind
 from rankscope_flight_recorder.capture.guard_slots import guard_slots
@@ -51,13 +52,16 @@ class DeviceProgress(Source):
         device_type = self._module.current_stream(device).device_type
         self._native.start(self.recorder, device_type, device.index or 0, guard_slots())
         self._device = device
+        self.session.step_finished.wake()
 
-    def _mark_step(self, step: int) -> None:
-        is_time_to_look = step < 8 or not step & (step - 1) or not step % 256
-        if is_time_to_look:
-            self.follow_device_in_use()
-        if self._device is not None and not is_capturing(self._module):
+    def _mark_step(self, _: int) -> Pause | None:
+        self.follow_device_in_use()
+        if self._device is None:
+            turn = self.session.step_finished.turn
+            return Pause(steps=1 if turn < 8 else min(turn, 256))
+        if not is_capturing(self._module):
             self._native.mark(MarkKind.STEP, 0)
+        return None
 
     def _device_in_use(self) -> Any:
         """For a job without collectives. Asking must not initialise a device."""

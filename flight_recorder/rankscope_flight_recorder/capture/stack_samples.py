@@ -1,6 +1,7 @@
 import threading
 
 from rankscope.core.capture.source import Source, Unavailable
+from rankscope.core.capture.step_signal import Pause
 
 
 class StackSamples(Source):
@@ -20,10 +21,9 @@ class StackSamples(Source):
         self._named: set[int | None] = set()
         self.subscribe(self.session.step_finished, self._name_threads)
 
-    def _name_threads(self, step: int) -> None:
-        if step & (step - 1) and step % 256:  # often at first, and then seldom
-            return
+    def _name_threads(self, _: int) -> Pause:
         names = {thread.native_id: thread.name for thread in threading.enumerate()}
         if names.keys() != self._named:
             self._named = set(names)
             self.session.note("thread_names", names=list(names.items())[:64])
+        return Pause(steps=min(self.session.step_finished.turn, 256))

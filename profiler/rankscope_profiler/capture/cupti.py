@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from rankscope.core.capture.kernel_requests import KernelRequest, KernelRequestAnswer, read_request
 from rankscope.core.capture.source import Source, Unavailable
+from rankscope.core.capture.step_signal import Pause
 from rankscope.core.capture.torch_support import has_nvidia_driver
 from rankscope.core.capture.wrappers import wrap
 from rankscope_profiler.capture.other_profilers import OtherProfilers
@@ -56,7 +57,7 @@ class Cupti(Source):
             for method in ("capture_begin", "replay"):
                 wrap(self, torch.cuda.CUDAGraph, method, self.guard(self._before_unsafe_graph))
         self.subscribe(self.session.settings_applied, lambda _: self._update())
-        self.subscribe(self.session.step_finished, self._poll)
+        self.subscribe(self.session.step_finished, self._poll_at_step)
         self.subscribe(self.session.collectives_counted, self._poll)
         # Initialising CUDA ourselves would break a job that is yet to fork.
         if torch.cuda.is_initialized():
@@ -119,6 +120,12 @@ class Cupti(Source):
         if not self._native.detach():
             self._native.abandon()
 
+    def _poll_at_step(self, step: int) -> Pause | None:
+        self._poll(step)
+        if self._order or not self._may_attach:
+            return None
+        return Pause(seconds=self._next_poll - time.monotonic())
+
     def _poll(self, _: int) -> None:
         if self._order and self._is_served(self._order):
             self._answer()
@@ -139,6 +146,7 @@ class Cupti(Source):
         step = self.recorder.step
         # The step that has begun would be traced only in part. Without steps, all is step 0.
         self._order = _Order(request, step + 1 if step else 0, time.monotonic())
+        self.session.step_finished.wake()
         self._update()
         if self._obstacle():
             self._answer()

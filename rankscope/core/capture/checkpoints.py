@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from rankscope.core.capture.import_hook import when_imported
 from rankscope.core.capture.rings import RecordRing
 from rankscope.core.capture.source import Source
+from rankscope.core.capture.step_signal import Pause
 from rankscope.core.capture.wrappers import wrap
 from rankscope.core.cgroups import read_kernel_file
 from rankscope.core.model.phase import Phase
@@ -87,16 +88,16 @@ class Checkpoints(Source):
             checkpoint.last_active = time.monotonic()
             self._write(checkpoint, self._now())
 
-    def _step_finished(self, _: int) -> None:
+    def _step_finished(self, _: int) -> Pause:
         """Other writers, such as safetensors and numpy, show only in the bytes that they wrote."""
         checkpoint, self._latest = self._latest, None
         self._training_thread = threading.get_ident()
-        if checkpoint is None or checkpoint.record:
-            return
-        if _bytes_written() - checkpoint.written_before >= _LEAST_WRITTEN_BYTES:
+        if checkpoint and not checkpoint.record and _has_written_since(checkpoint):
             self._write(checkpoint, checkpoint.gathered)  # the step's length tells the rest
+        return Pause()
 
     def _new_checkpoint(self) -> _Checkpoint:
+        self.session.step_finished.wake()
         recorder = self.recorder
         return _Checkpoint(
             self._now(), recorder.stack(), recorder.step, _bytes_written(), time.monotonic()
@@ -113,6 +114,10 @@ class Checkpoints(Source):
 def _ring(session: "Session") -> RecordRing:
     columns = "start:tick,end:tick,stack:stack,step:i4,kind:u4"
     return RecordRing(session.recorder, "phases/checkpoint", columns, 1 << 10)
+
+
+def _has_written_since(checkpoint: _Checkpoint) -> bool:
+    return _bytes_written() - checkpoint.written_before >= _LEAST_WRITTEN_BYTES
 
 
 def _bytes_written() -> int:

@@ -21,7 +21,6 @@ class Evaluations(Source):
 
         self.on_stop(phases.stop)
         phases.start(torch.nn.Module._wrapped_call_impl.__code__)
-        self.subscribe(self.session.step_finished, lambda _: phases.update_made())
         # `no_grad` goes through the first. Its own methods must stay: TorchScript compiles them.
         switches = (
             (torch.set_grad_enabled, "__init__"),

@@ -18,6 +18,7 @@ from rankscope.core.capture.import_hook import when_imported
 from rankscope.core.capture.interruptions import contained, is_interruption
 from rankscope.core.capture.settings import DETAILS, Settings
 from rankscope.core.capture.source import PACKAGES, Source, Unavailable
+from rankscope.core.capture.step_signal import StepSignal
 from rankscope.core.capture.torch_support import require_native_hooks
 from rankscope.core.model.ending_notes import Resumed
 from rankscope.core.model.notes import Note
@@ -42,7 +43,7 @@ class Session:
         self.sources: dict[str, Source] = {}
         self.problems: dict[str, Unavailable] = {}
 
-        self.step_finished: Signal[int] = Signal()
+        self.step_finished = StepSignal()
         """With the number of finished steps."""
         self.collective_begins: Signal[CollectiveCall] = Signal()
         self.collective_issued: Signal[CollectiveCall] = Signal()
@@ -132,8 +133,10 @@ class Session:
             # The optimizer has already counted this step, perhaps as several.
             number = self._step_at_start + 1 if number is None else number
         finished = self.recorder.step + 1 if number is None else number
-        self.raise_standing(identity.Standing.TRAINING)
-        capture.finish_step(finished)
+        if not self.step_finished.turn:
+            self.raise_standing(identity.Standing.TRAINING)
+        if capture.finish_step(finished):
+            self.step_finished.wake()
         self.step_finished.emit(finished)
 
     def kept(self, key: Callable[["Session"], T]) -> T:

@@ -28,6 +28,9 @@ class OptimizerSteps(Source):
         import torch
         from torch.optim.optimizer import register_optimizer_step_post_hook
 
+        from rankscope._native import capture
+
+        self._steps_on_stack = capture.count_optimizer_steps
         self._graph_position = torch._C._autograd._get_sequence_nr
         self._backward_pass = torch._C._current_graph_task_id
         self._engine = torch.autograd.Variable._execution_engine
@@ -41,7 +44,8 @@ class OptimizerSteps(Source):
         self.on_stop(register_optimizer_step_post_hook(hook).remove)
 
     def _after_step(self, optimizer: Any, *_: object) -> None:
-        if _inside_another_step():
+        # ZeRO and subclasses step twice. The stack tells, where an exception would upset a counter.
+        if self._steps_on_stack() > 1:
             return
         self._calls.finished.emit(optimizer)
         if self.session.counts_own_steps:
@@ -89,14 +93,3 @@ def _traceable(hook: Callable[..., object], gap: Callable[[str, str], None]) -> 
             hook(*args)
 
     return traced
-
-
-def _inside_another_step() -> bool:
-    """ZeRO and subclasses step twice. The stack tells, where an exception would upset a counter."""
-    frame: Any = sys._getframe()
-    steps = 0
-    while frame:
-        code = frame.f_code
-        steps += code.co_name == "wrapper" and "profile_name" in code.co_varnames
-        frame = frame.f_back
-    return steps > 1

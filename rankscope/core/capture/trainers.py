@@ -36,7 +36,7 @@ class TrainerCounter:
 
     def after_update(self, finished: int) -> int:
         """The number of finished steps. The trainer counts an update after the optimizer's call."""
-        count = self._count()
+        count = self._count() if self._trainer else None
         if count is None:
             return finished + 1
         trainers_number = self._offset + count + 1

@@ -32,6 +32,9 @@ class Updates:
     def after_call(self, optimizer: Any, graph_position: int) -> int:
         """How many updates have ended. `graph_position` moves with each forward pass."""
         parameter = _first_parameter(optimizer)
+        if self._is_only_call(optimizer, parameter):
+            self._graph_position = graph_position
+            return 1
         has_run_forward = graph_position != self._graph_position
         ended = 0
         if self._begins_update(optimizer, parameter, has_run_forward):
@@ -47,6 +50,13 @@ class Updates:
         if self._is_pending and self._calls >= self._usual_calls:
             ended, self._is_pending = ended + 1, False
         return ended
+
+    def _is_only_call(self, optimizer: Any, parameter: int) -> bool:
+        """The usual job, for which the rest of `after_call` would change nothing else."""
+        if self._lead is None or self._is_pending or self._calls != 1 or self._steps_of_others:
+            return False
+        leading, leading_parameter = self._lead
+        return leading() is optimizer and parameter == leading_parameter
 
     def _begins_update(self, optimizer: Any, parameter: int, has_run_forward: bool) -> bool:
         leading = self._lead.optimizer() if self._lead else None

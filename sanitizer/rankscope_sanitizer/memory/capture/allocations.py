@@ -37,8 +37,6 @@ class Allocations(Source):
         except RuntimeError as error:
             raise Unavailable(str(error), "Growth of the whole process is still found.") from error
         self.on_stop(allocations.stop_tracking)
-        log_level = self.tensors.ledger.log_level
-        self.subscribe(self.session.step_finished, lambda _: log_level())
         self.subscribe(self._log.sampling, self._sample)
 
     def finish(self) -> None:

@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from rankscope.core.capture.source import Source, Unavailable, forwarding
+from rankscope.core.capture.step_signal import Pause
 from rankscope_sanitizer.memory.capture.device_memory import DeviceMemory
 from rankscope_sanitizer.memory.capture.history_schedule import HistorySchedule
 from rankscope_sanitizer.memory.capture.pace import Pace
@@ -23,7 +24,7 @@ class CudaMemory(Source):
         self._log = self.session.kept(UsageLog)
         self._level_pace, self._search_pace, self._stack_pace = Pace(2e-3), Pace(2e-4), Pace(2e-3)
         self._schedule = HistorySchedule()
-        self._steps = self._samples = self._sampled_step = 0
+        self._samples = self._sampled_step = 0
         self._owns_history = self._job_has_history = False
         self._set_history = cuda.memory._record_memory_history
         watched = forwarding(self._set_history, self.guard(self._job_sets_history))
@@ -40,12 +41,13 @@ class CudaMemory(Source):
         self.subscribe(self.session.step_finished, lambda _: self._log_step(memory))
         self.subscribe(self._log.sampling, lambda turn: self._sample(memory, turn))
 
-    def _log_step(self, memory: DeviceMemory) -> None:
-        self._steps += 1
+    def _log_step(self, memory: DeviceMemory) -> Pause:
+        turn = self.session.step_finished.turn
         sampled = self._sampled_step == self.recorder.step
-        if not sampled and self._level_pace.is_due(self._steps):
+        if not sampled and self._level_pace.is_due(turn):
             memory.log_levels()
-            self._level_pace.taken(self._steps)
+            self._level_pace.taken(turn)
+        return self._level_pace.pause(turn)
 
     def _sample(self, memory: DeviceMemory, turn: int) -> None:
         self._samples += 1

@@ -3,6 +3,8 @@
 import math
 import time
 
+from rankscope.core.capture.step_signal import Pause
+
 _TURNS_PER_E_FOLD = 24
 _LONGEST_WAIT_S = 30.0
 
@@ -22,6 +24,9 @@ class Pace:
     def is_due(self, turn: int) -> bool:
         self._began = time.perf_counter()
         return turn >= self._next_turn or self._began >= self._next_time
+
+    def pause(self, turn: int) -> Pause:
+        return Pause(self._next_turn - turn, self._next_time - time.perf_counter())
 
     def taken(self, turn: int) -> None:
         now = time.perf_counter()

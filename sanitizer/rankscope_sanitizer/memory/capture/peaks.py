@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rankscope.core.capture.source import Source
+from rankscope.core.capture.step_signal import Pause
 from rankscope.core.capture.steps import OptimizerCalls
 from rankscope.core.capture.wrappers import wrap
 from rankscope.core.model.memory_roles import StepPart
@@ -35,7 +36,9 @@ class PeakMemory(Source):
         self._census, self._devices = self.session.kept(Census), self.session.kept(DevicePeaks)
         self._census_pace = Pace(_CENSUS_SHARE_OF_TIME)
         self._reading_pace = Pace(_READING_SHARE_OF_TIME)
-        self._steps = self._walked_at_bytes = 0
+        self._step_finished = self.session.step_finished
+        self._first_turn = self._step_finished.turn
+        self._stepless_samples = self._walked_at_bytes = 0
         self._counted_peaks: object = None
         self._has_counted = self._has_passes = self._was_sampled = False
         self._is_measured = True
@@ -43,7 +46,7 @@ class PeakMemory(Source):
         self._turnover_at_start, self._backward_turnover = self._turnover(), 0
         self._device_types: set[str] = set()
         self._hook_backward()
-        self.subscribe(self.session.kept(OptimizerCalls).finished, self._after_optimizer)
+        self._hook_optimizer()
         self.subscribe(self.session.step_finished, self._after_step)
         self.subscribe(self._log.sampling, self._at_sample)
 
@@ -51,6 +54,23 @@ class PeakMemory(Source):
         if self._counted_peaks is None:
             self._take_census()
         self._read(StepPart.UNKNOWN)
+
+    @property
+    def _steps(self) -> int:
+        return self._step_finished.turn - self._first_turn + self._stepless_samples
+
+    def _hook_optimizer(self) -> None:
+        guarded, signal = (
+            self.guard(self._after_optimizer),
+            self.session.kept(OptimizerCalls).finished,
+        )
+
+        def after(optimizer: Any) -> None:
+            if self._is_measured or self._peaks() != self._counted_peaks:
+                guarded(optimizer)
+
+        signal.connect(after)
+        self.on_stop(lambda: signal.disconnect(after))
 
     def _hook_backward(self) -> None:
         before, after = self.guard(self._before_backward), self.guard(self._after_backward)
@@ -84,8 +104,8 @@ class PeakMemory(Source):
         self._backward_turnover += self._turnover() - turnover_before
 
     def _after_optimizer(self, optimizer: Any) -> None:
-        if not self._is_measured and self._peaks() == self._counted_peaks:
-            return
+        if not self._is_measured:
+            self._step_finished.wake()
         if id(optimizer) not in self._census.optimizers:
             self._census.optimizers[id(optimizer)] = optimizer
             self._counted_peaks = None
@@ -96,25 +116,29 @@ class PeakMemory(Source):
                 self._read(StepPart.OPTIMIZER)
             self._count_new_peak()
 
-    def _after_step(self, _: int) -> None:
+    def _after_step(self, _: int) -> Pause | None:
+        """A new peak of host memory ends its pause, and so does a detailed step."""
         if self._is_measured:
             self._read_at_end_of_step()
             self._log.step_turnover = self._turnover() - self._turnover_at_start
             self._log.backward_turnover = self._backward_turnover if self._has_passes else -1
         self._count_new_peak()
-        self._steps += 1
         self._has_counted = self._is_measured = False
         if self._devices.latest and self._reading_pace.is_due(self._steps):
             self._measure_next_step()
             self._reading_pace.taken(self._steps)
         elif self._was_sampled or (self._devices.latest and self._is_detailed()):
             self._measure_next_step()
+        if self._is_measured:
+            return None
+        return self._reading_pace.pause(self._steps) if self._devices.latest else Pause()
 
     def _at_sample(self, turn: int) -> None:
         if turn < 0:  # a job without steps
-            self._steps += 1
+            self._stepless_samples += 1
             self._count_new_peak()
         self._was_sampled = True
+        self._step_finished.wake()
         self._read_at_end_of_step()
         readings = self._devices.latest
         blocks = [reading.blocks for reading in readings.values()]
@@ -154,10 +178,16 @@ class PeakMemory(Source):
 
     def _read_before_resets(self, device_type: str) -> None:
         """A job that resets its counters would otherwise take the peak of unread steps with it."""
-        read = self.guard(lambda *_, **__: self._read(StepPart.UNKNOWN))
+        read = self.guard(self._before_reset)
         for name in (device_type, "accelerator"):
             if module := getattr(self._torch, name, None):
                 wrap(self, module, "reset_peak_memory_stats", read)
+
+    def _before_reset(self, *_: object, **__: object) -> None:
+        rises = self._devices.rises
+        self._read(StepPart.UNKNOWN)
+        if self._devices.rises != rises:
+            self._step_finished.wake()
 
     def _read_at_end_of_step(self) -> None:
         """Unless the job counts its own steps, only further optimizers can follow the first."""

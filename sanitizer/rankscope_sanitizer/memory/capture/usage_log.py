@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from rankscope.core.capture.events import Signal
 from rankscope.core.capture.rings import RecordRing
+from rankscope.core.capture.step_signal import Pause
 from rankscope_sanitizer.memory.capture import process_usage
 from rankscope_sanitizer.memory.capture.free_heap import FreeHeap
 from rankscope_sanitizer.memory.capture.pace import Pace
@@ -46,7 +47,8 @@ class UsageLog:
         """Of memory outside tensors."""
         self.holes = Rising(_OUTSIDE_RISE_BYTES)
         """Of what malloc holds free."""
-        self.steps = 0
+        self._last_turn = 0
+        """That of the last step that `count_step` was told of."""
         self._now = capture.now
         self._session, self._recorder = session, session.recorder
         self._descriptors_to_note = _FIRST_DESCRIPTORS_TO_NOTE
@@ -55,22 +57,25 @@ class UsageLog:
         self._free_heap = FreeHeap()
         self._own_shared = process_usage.shared_bytes_of(str(session.path))
         self._thinning, self._pace = Thinning(self._ring.capacity), Pace(_SHARE_OF_TIME)
-        self._last_step = -1
         self._limits: tuple[int, ...] = ()
         self._limits_expire = 0.0
         self._lock = threading.Lock()
 
-    def count_step(self, finished: int) -> None:
-        if finished == self._last_step:  # the job confirms a step that its optimizer has counted
-            return
-        self._last_step = finished
-        if not self.steps:
+    @property
+    def steps(self) -> int:
+        return self._session.step_finished.turn
+
+    def count_step(self, _: int) -> Pause:
+        turn = self.steps
+        if not self._last_turn:
             # Building the model is no growth.
             self.outside, self.holes = Rising(_OUTSIDE_RISE_BYTES), Rising(_OUTSIDE_RISE_BYTES)
             self._thinning, self._pace = Thinning(self._ring.capacity), Pace(_SHARE_OF_TIME)
-        self.steps += 1
-        if self._pace.is_due(self.steps):
-            self._sample(self.steps, self.steps)
+        is_new = turn != self._last_turn  # or the job confirms a step of its optimizer's
+        self._last_turn = turn
+        if is_new and self._pace.is_due(turn):
+            self._sample(turn, turn)
+        return self._pace.pause(turn)
 
     def count_collectives(self, issued: int) -> None:
         if not self.steps and self._pace.is_due(issued):
