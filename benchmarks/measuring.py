@@ -54,9 +54,27 @@ def interleave(rounds: int, **measures: Callable[[], float]) -> dict[str, list[f
     shuffler = random.Random(0)
     results: dict[str, list[float]] = {name: [] for name in measures}
     for _ in range(rounds):
-        for name in shuffler.sample(list(measures), len(measures)):
-            results[name].append(measures[name]())
+        _take_round(measures, results, shuffler)
     return results
+
+
+def interleave_for(seconds: float, **measures: Callable[[], float]) -> dict[str, list[float]]:
+    """As `interleave`, with as many rounds as fit."""
+    shuffler = random.Random(0)
+    results: dict[str, list[float]] = {name: [] for name in measures}
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        _take_round(measures, results, shuffler)
+    return results
+
+
+def _take_round(
+    measures: dict[str, Callable[[], float]],
+    results: dict[str, list[float]],
+    shuffler: random.Random,
+) -> None:
+    for name in shuffler.sample(list(measures), len(measures)):
+        results[name].append(measures[name]())
 
 
 def added_time(times: Sequence[float], plain: Sequence[float]) -> list[float]:
