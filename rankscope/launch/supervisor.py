@@ -130,9 +130,6 @@ class _Watching(threading.Thread):
     def _watch(self, watcher: Watcher) -> None:
         while not self.job_ended.wait(POLL_S):
             if watcher.look() and self._policy.abort_on_hang:
-                self._announcer.wait_for_hook()
-                if self._policy.on_hang and not watcher.look(at_once=True):
-                    continue  # it moved again while the hook ran
                 self._announcer.say("ending the job, as --abort-on-hang asks")
                 self.aborted = True
                 try:

@@ -18,8 +18,6 @@ from rankscope.report import print_findings, print_verdict
 from rankscope.verdict import json_report
 from rankscope.watch.shared_files import replace_text
 
-_ON_HANG_LIMIT_S = 60
-
 
 class Announcer:
     def __init__(
@@ -30,7 +28,7 @@ class Announcer:
         self._on_hang = on_hang
         self._printed: set[object] = set()
         self._said: set[object] = set()
-        self.hook: subprocess.Popen[bytes] | None = None
+        self._hook: subprocess.Popen[bytes] | None = None
 
     def say(self, message: str) -> None:
         with contextlib.suppress(OSError):  # the terminal may be gone, and the watching must go on
@@ -77,18 +75,18 @@ class Announcer:
             return None
         return path
 
-    def run_hook(self, verdict: Path | None) -> None:
+    def run_hook(self, verdict: Path | None) -> bool:
+        """Whether there is one."""
         if self._on_hang:
             environment = {**os.environ, "RANKSCOPE_VERDICT": str(verdict or "")}
-            self.hook = subprocess.Popen(
+            self._hook = subprocess.Popen(
                 self._on_hang, shell=True, env=environment, stdin=subprocess.DEVNULL
             )
+        return bool(self._on_hang)
 
-    def wait_for_hook(self) -> None:
-        """It may want to look at the ranks, so they are not aborted under it."""
-        if self.hook:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self.hook.wait(_ON_HANG_LIMIT_S)
+    @property
+    def is_hook_running(self) -> bool:
+        return self._hook is not None and self._hook.poll() is None
 
 
 def _identity(finding: Finding) -> object:

@@ -18,10 +18,10 @@ class FolderWatch:
         self._due = self._analyzed_at = clock.now()
         self._cost_s = 0.0
 
-    def look(self, ranks: list[LocalRank], news: News, *, at_once: bool) -> bool:
+    def look(self, ranks: list[LocalRank], news: News) -> bool:
         """Whether the job hangs beyond hope."""
         began = self._clock.now()
-        if not at_once and not self._is_due(ranks):
+        if not self._is_due(ranks):
             return False
         examined = self._files.reading(
             lambda: examine(lambda: self._files.own_attempts(other_hosts=True))

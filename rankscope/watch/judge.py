@@ -29,6 +29,8 @@ from rankscope_flight_recorder.verdict import failures
 from rankscope_flight_recorder.verdict.standing.positions import hang_after_ns
 from rankscope_flight_recorder.witnesses.findings import for_all_ranks
 
+_ON_HANG_LIMIT_S = 60
+
 
 class Examined(NamedTuple):
     attempt: Attempt
@@ -38,6 +40,8 @@ class Examined(NamedTuple):
     """Negative if no rank waits."""
     hang_after_s: float
     cost_s: float
+    looks_back: bool
+    """It is about calls that all ranks have long made."""
 
     @property
     def is_overdue(self) -> bool:
@@ -70,7 +74,7 @@ def examine(
         findings = with_earlier_mismatches(run, findings)
     findings = [for_all_ranks(run, complete(run, finding)) for finding in findings]
     cost_s = time.thread_time() - cpu
-    return Examined(attempts[-1], run, findings, longest / 1e9, limit / 1e9, cost_s)
+    return Examined(attempts[-1], run, findings, longest / 1e9, limit / 1e9, cost_s, looks_back)
 
 
 class Judge:
@@ -85,21 +89,28 @@ class Judge:
         self._clock = clock
         self._hopes = Hopes(announcer.say_once)
         self._hanging_since: float | None = None
+        self._hook_deadline: float | None = None
 
     @property
     def sees_a_hang(self) -> bool:
         return self._hanging_since is not None
+
+    def start_anew(self) -> None:
+        """After a restart. A hang of the attempt before was no pause, and the next one is new."""
+        self.announcement, self._hanging_since = [], None
 
     def conclude(self, examined: Examined, news: News) -> bool:
         """Tells the user and the other hosts. Returns whether the job hangs beyond hope."""
         run, findings = examined.run, examined.findings
         hangs = examined.is_overdue and bool(findings)
         # A rank that has yet to arrive may still tell which of the suspects is at fault.
-        self._monitor.tell([finding for finding in findings if hangs or finding.culprits])
+        is_final = hangs or (examined.looks_back and not run.missing_ranks)
+        self._monitor.tell([finding for finding in findings if is_final or finding.culprits])
         path = self._announce(examined) if self._announcer.is_new(findings) else None
         if hangs and self._hanging_since is None:
             self._hanging_since = self._clock.now() - examined.hang_after_s
-            self._announcer.run_hook(path or self._announcer.save(run, findings))
+            if self._announcer.run_hook(path or self._announcer.save(run, findings)):
+                self._hook_deadline = self._clock.now() + _ON_HANG_LIMIT_S
         elif not hangs and self._hanging_since is not None:
             if all(rank.ending.fate in (Fate.RUNNING, Fate.UNKNOWN) for rank in run):
                 lasted = duration((self._clock.now() - self._hanging_since) * 1e9)
@@ -110,7 +121,16 @@ class Judge:
         # Until they have all called `init_process_group`, hosts may have different leaders.
         if any(rank.ending.stopped_by_us for rank in run):
             return True
-        return hangs and not self._hopes.remain(run, self._local.living)
+        may_be_hook_at_work = self._follow_hook()
+        return hangs and not self._hopes.remain(run, self._local.living) and not may_be_hook_at_work
+
+    def _follow_hook(self) -> bool:
+        """Whether it ran during this look. It may need the ranks, or have set them moving again."""
+        if self._hook_deadline is None:
+            return False
+        if not self._announcer.is_hook_running or self._clock.now() >= self._hook_deadline:
+            self._hook_deadline = None
+        return True
 
     def _announce(self, examined: Examined) -> Path | None:
         run, findings = examined.run, examined.findings

@@ -88,7 +88,7 @@ class Lease:
             self._content, self._changed_at = content, now
         try:
             holder = msgspec.json.decode(content, type=_Holder)
-        except msgspec.DecodeError:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             holder = None
         is_live = now - self._changed_at < _EXPIRES_AFTER_S
         is_held = holder is not None and holder.token != self._token and is_live

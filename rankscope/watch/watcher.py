@@ -11,6 +11,7 @@ from rankscope.core.model.run import Run
 from rankscope.watch.announcer import Announcer
 from rankscope.watch.attempt_files import AttemptFiles
 from rankscope.watch.clock import REAL_CLOCK, Clock
+from rankscope.watch.exchange.link import Link
 from rankscope.watch.exchange.store_watch import StoreWatch, store_address
 from rankscope.watch.folder_watch import FolderWatch
 from rankscope.watch.idle_ranks import IdleRanks
@@ -48,14 +49,16 @@ class Watcher:
         self._lease: Lease | None = None
         """In the folder. It says who tidies up there, and who leads while there is no store."""
         self._job: str | None = None
+        self._tokens: set[str] = set()
+        """Of this host's ranks in the attempt that it last watched."""
         self._idle = IdleRanks(self.files, announcer)
         self._relay = RequestRelay(output, folder)
         self._sorted: tuple[list[RecordedProcess], Attempt | None] = [], None
 
-    def look(self, *, at_once: bool = False) -> bool:
+    def look(self) -> bool:
         """Whether the job hangs beyond hope, so that it may be aborted."""
         try:
-            return self._look(at_once=at_once)
+            return self._look()
         except Exception as error:  # the next look may well succeed
             self.announcer.say_once(type(error), f"could not look at the job: {error!r}")
             return False
@@ -77,15 +80,17 @@ class Watcher:
                 + (f". They stay on this host, in {self.local.folder}" if kept else "")
             )
         if self._store:
-            self._store.report_the_end()
+            self._store.report_the_end(is_last=True)
             self._store.link.leave()
         if self._lease is None:
             return any(not rank.process.rank for rank in self.local.all)
         self._lease.release()
         return self._lease.is_ours
 
-    def _look(self, *, at_once: bool) -> bool:
-        has_trouble = bool(self._lease and self._lease.news.trouble)
+    def _look(self) -> bool:
+        link = self._working_link()
+        leading = link.lease if link else self._lease
+        has_trouble = bool(leading and leading.news.trouble)
         self.local.poll(trouble=has_trouble or self._relay.is_answer_awaited)
         self.monitor.poll()
         if problem := self.local.mirror_problem:
@@ -99,6 +104,7 @@ class Watcher:
             if self._store:
                 self._store.report_the_end()
             return False
+        self._notice_restart(attempt)
         store = self._report_to_store(attempt, ranks)
         lease = self._renew_lease(attempt, store)
         self._idle.look(ranks)
@@ -107,14 +113,25 @@ class Watcher:
             store.survey()
             if not store.link.lease.is_ours:
                 return self._follow(store.news_for(attempt))
-            is_hopeless = store.lead(attempt, ranks[0].process.hang_after, at_once=at_once)
+            is_hopeless = store.lead(attempt, ranks[0].process.hang_after)
         elif lease.is_ours:
             self.monitor.survey(self._read_run)
-            is_hopeless = self._folder.look(ranks, lease.news, at_once=at_once)
+            is_hopeless = self._folder.look(ranks, lease.news)
         else:
             return self._follow(lease.news if self.local.run_id in lease.news.runs else News())
         self.hang_verdict = self._judge.announcement if self._judge.sees_a_hang else []
         return is_hopeless
+
+    def _working_link(self) -> Link | None:
+        return self._store.link if self._store and self._store.link.is_up else None
+
+    def _notice_restart(self, attempt: Attempt) -> None:
+        if self._tokens and self._tokens.isdisjoint(attempt.tokens):
+            self.hang_verdict = []
+            self._judge.start_anew()
+            if self._store:
+                self._store.start_anew()
+        self._tokens = attempt.tokens
 
     def _recording_ranks(self, attempt: Attempt) -> list[LocalRank]:
         tokens = attempt.tokens
@@ -163,7 +180,7 @@ class Watcher:
             with contextlib.suppress(OSError, InputError):
                 rank.freeze()
         self.local.poll()
-        link = self._store.link if self._store and self._store.link.is_up else None
+        link = self._working_link()
         for lease in (self._lease, link and link.lease):
             if lease and lease.is_ours:
                 lease.news.abort = True

@@ -1,20 +1,28 @@
 """Real watchers on generated dumps, with no shared folder, around a real TCPStore."""
 
 import contextlib
+import dataclasses
 import json
+import os
 import socket
 import zlib
 
 import pytest
 import torch.distributed as dist
+from support.live_jobs import until
 from support.simulated_cluster import RANKS_ON_A_HOST, Cluster, HandClock, Host
 
+import rankscope
 from rankscope.core.dump.excerpts import Excerpt, excerpt_of
+from rankscope.core.dump.reader import run_of
 from rankscope.core.dump.recorded_process import RecordedProcess
-from rankscope.watch.exchange import inquiry
+from rankscope.watch.exchange import inquiry, own_host
 from rankscope.watch.exchange.store import Store
+from rankscope.watch.monitoring import monitor
+from rankscope.watch.monitoring.options import Monitoring
 
 WORLD, HANG_AFTER, TICK_S = 48, 8, 1.0
+COLLECT = 'cat "$RANKSCOPE_FINDING" >>'
 
 
 def new_server(**options):
@@ -32,11 +40,23 @@ def most_witnesses(request, monkeypatch):
 
 
 class Job:
-    def __init__(self, folder, server, **faults):
+    def __init__(self, folder, server, world=WORLD, on_hang=None, on_finding=None, **faults):
         self.clock, self.still_for = HandClock(), 0.0
-        cluster = Cluster(WORLD, server.port, HANG_AFTER, **faults)
-        numbers = range(WORLD // RANKS_ON_A_HOST)
-        self.hosts = [Host(cluster, at, folder / str(at), self.clock) for at in numbers]
+        self.cluster = Cluster(world, server.port, HANG_AFTER, **faults)
+        options = (self.clock, on_hang, Monitoring(on_finding=on_finding))
+        numbers = range(world // RANKS_ON_A_HOST)
+        self.hosts = [Host(self.cluster, at, folder / str(at), *options) for at in numbers]
+
+    def change(self, **faults):
+        self.cluster, self.still_for = dataclasses.replace(self.cluster, **faults), 0.0
+        for host in self.hosts:
+            host.become(self.cluster)
+
+    def tick_until(self, condition, **options):
+        for _ in range(6 * HANG_AFTER):
+            if outcome := condition(self.tick(**options)):
+                return outcome
+        pytest.fail("it never came: " + "".join(host.said.getvalue() for host in self.hosts))
 
     def close(self):
         for host in self.hosts:
@@ -61,8 +81,8 @@ class Job:
         pytest.fail("no verdict: " + "".join(host.said.getvalue() for host in self.hosts))
 
 
-def job_with(folder, server, **faults):
-    return contextlib.closing(Job(folder, server, **faults))
+def job_with(*arguments, **options):
+    return contextlib.closing(Job(*arguments, **options))
 
 
 @pytest.mark.parametrize("use_libuv", [True, False])
@@ -169,11 +189,141 @@ def test_a_healthy_job_exchanges_only_digests_and_ignores_junk(tmp_path, server)
             assert not job.tick(is_moving=True)
             if count == 4:
                 prefix = f"rankscope/watch1/{WORLD}"
-                server.append(f"{prefix}/hosts", "x" * 12 + "y" * 12)
+                server.append(f"{prefix}/hosts", "x" * 12 + "y" * 12 + "z" * 12)
                 server.set(f"{prefix}/digest/{'x' * 12}", b"\xff junk")
                 server.set(f"{prefix}/digest/{'y' * 12}", zlib.compress(b"\x94\xc0\x01\x02\x03"))
-                server.set(f"{prefix}/leader", "{")
+                server.set(
+                    f"{prefix}/digest/{'z' * 12}", zlib.compress(b"\x94\xa1\xff\x90\x90\x90")
+                )
+                server.set(f"{prefix}/leader", b'{"token": "\xff"}')
         sizes = {key: len(server.get(key)) for key in server.list_keys()}
         assert not any(host.said.getvalue() for host in job.hosts)
-    assert sum("digest" in key for key in sizes) == len(job.hosts) + 2
+    assert sum("digest" in key for key in sizes) == len(job.hosts) + 3
     assert not any("evidence" in key for key in sizes) and max(sizes.values()) < 1000
+
+
+def lines_in(path):
+    return path.read_text().splitlines() if path.exists() else []
+
+
+def findings_told(job, path):
+    for host in job.hosts:
+        host.watcher.monitor._surveys.wait(60)
+        host.watcher.monitor.close()
+    return [json.loads(line) for line in lines_in(path)]
+
+
+def test_a_host_leaves_the_evidence_of_its_crash_for_the_last_verdict(tmp_path, server):
+    with job_with(tmp_path, server, world=16) as job:
+        leader, other = job.hosts
+        for _ in range(2):
+            job.tick(is_moving=True)
+        other.kill(11)
+        other.watcher.look()  # before its next report is due, and then the host is gone
+        for rank in range(8):
+            leader.kill(rank)
+        leader.watcher.finish()
+        run = run_of(leader.watcher.attempts_at_the_end()[-1])
+    assert sorted(run.ranks) == [*range(8), 11]
+    assert 11 in {rank for finding in rankscope.analyze(run) for rank in finding.culprits}
+
+
+def test_the_leader_goes_on_during_its_hook_and_aborts_after_it(tmp_path, server):
+    os.mkfifo(gate := tmp_path / "gate")
+    hook = f"echo ran >> {tmp_path}/hooks; cat {gate}"
+    with job_with(tmp_path, server, world=16, on_hang=hook, stalled=11) as job:
+        job.verdict()
+        with gate.open("w"):
+            assert not any(job.tick() for _ in range(14))  # longer than a lease lasts
+        until(lambda: not job.hosts[0].watcher.announcer.is_hook_running)
+        assert job.tick_until(list) == job.hosts[:1]
+    assert lines_in(tmp_path / "hooks") == ["ran"]
+
+
+def test_a_job_that_its_hook_sets_moving_was_only_in_a_pause(tmp_path, server):
+    os.mkfifo(gate := tmp_path / "gate")
+    with job_with(tmp_path, server, world=16, on_hang=f"cat {gate}", stalled=11) as job:
+        job.verdict()
+        with gate.open("w"):
+            job.tick_until(lambda _: b'"request":{' in server.get("rankscope/watch1/16/leader"))
+            job.clock.sleep(TICK_S)
+            job.hosts[1].watcher.look()  # its answer shows the hang
+            job.change(stalled=None, is_running=True, steps=22)
+        until(lambda: not job.hosts[0].watcher.announcer.is_hook_running)
+        assert not any(job.tick(is_moving=True) for _ in range(8))
+        assert job.hosts[0].said.getvalue().count("it was only a pause") == 1
+        assert not any(host.watcher.hang_verdict for host in job.hosts)
+
+
+def test_a_restart_is_no_pause_and_its_hang_is_a_new_one(tmp_path, server):
+    hooks = tmp_path / "hooks"
+    with job_with(tmp_path, server, world=16, on_hang=f"echo ran >> {hooks}", stalled=11) as job:
+        job.verdict()
+        job.change(restarts=1, stalled=3)
+        said = job.hosts[0].said
+        job.tick_until(lambda _: "ank 3 is stuck" in said.getvalue())
+        until(lambda: not job.hosts[0].watcher.announcer.is_hook_running)
+        assert "pause" not in said.getvalue()
+    assert lines_in(hooks) == ["ran", "ran"]
+
+
+def test_a_hang_is_found_while_other_threads_keep_all_ranks_active(tmp_path, server, monkeypatch):
+    monkeypatch.setattr(own_host, "_CALM_SHARE", 1.0)  # its cost is in real time
+    with job_with(tmp_path, server, world=16, stalled=11) as job:
+        while not list(tmp_path.glob("0/verdict-*")):
+            assert job.still_for < 2 * HANG_AFTER
+            job.still_for += TICK_S
+            job.tick(is_moving=True)
+        assert "ank 11 is stuck" in job.hosts[0].said.getvalue()
+
+
+def test_a_leader_that_was_replaced_for_a_while_asks_again(tmp_path, server):
+    with job_with(tmp_path, server, world=16, stalled=11) as job:
+        job.tick_until(lambda _: job.still_for >= HANG_AFTER)
+        lease = job.hosts[0].watcher._store.link.lease
+        job.tick_until(lambda _: lease.news.request)
+        lease.is_ours = False
+        job.change()
+        job.still_for = 2 * HANG_AFTER
+        (finding,), _ = job.verdict()
+        for _ in range(8):
+            job.tick()
+        assert finding["culprits"] == [11] and len(list(tmp_path.glob("*/verdict-*"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("world", "sizes", "culprits", "suspects"),
+    [(32, {21: 99}, [21], []), (16, {rank: 98 + rank // 8 for rank in range(16)}, [], range(16))],
+    ids=["by witnesses", "a tie"],
+)
+def test_a_mismatch_that_the_job_survives_is_told_once(
+    tmp_path, server, monkeypatch, world, sizes, culprits, suspects
+):
+    monkeypatch.setattr(inquiry, "MOST_WITNESSES", 16)
+    told, faults = tmp_path / "told", {"is_running": True, "odd_sizes": sizes}
+    with job_with(tmp_path, server, world, on_finding=f"{COLLECT} {told}", **faults) as job:
+        for _ in range(6):
+            assert not job.tick(is_moving=True)
+        (finding,) = findings_told(job, told)
+    assert (finding["kind"], finding["culprits"]) == ("mismatch", culprits)
+    assert finding["suspects"] == list(suspects)
+
+
+def test_a_straggler_is_told_once_though_its_host_and_the_leader_find_it(
+    tmp_path, server, monkeypatch
+):
+    monkeypatch.setattr(monitor, "_COST_SHARE", 1.0)
+    told = tmp_path / "told"
+    faults = {"is_running": True, "slow": 11}
+    with job_with(tmp_path, server, 16, on_finding=f"{COLLECT} {told}", **faults) as job:
+
+        def have_both_found_it(_):
+            findings_told(job, told)
+            job.clock.sleep(2)
+            for host in job.hosts:
+                host.show_step(int(job.clock.now()) * 10)
+            return all("STRAGGLER" in host.said.getvalue() for host in job.hosts)
+
+        job.tick_until(have_both_found_it, is_moving=True)
+        (finding,) = findings_told(job, told)
+    assert (finding["kind"], finding["culprits"]) == ("straggler", [11])

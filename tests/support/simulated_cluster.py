@@ -17,8 +17,8 @@ from rankscope.watch.watcher import Watcher
 from support.synthetic_dumps import COLLECTIVE_COLUMNS, SECOND, SyntheticDump, record_type
 
 RANKS_ON_A_HOST = 8
-_APART_NS = 5 * 10**6
-_HEARTBEAT_AT, _ACTIVITY_AT = 48, 112
+_APART_NS, _DELAY_NS = 5 * 10**6, 40 * 10**6
+_HEARTBEAT_AT, _STEP_AT, _ACTIVITY_AT = 48, 56, 112
 # A step: four calls within the host, three among the ranks of one position, and one of all.
 _PER_STEP, _FIRST_ACROSS_HOSTS, _OF_ALL = 8, 4, 7
 
@@ -45,13 +45,19 @@ class Cluster:
     """Before the step's first call."""
     odd_sizes: dict = field(default_factory=dict)
     """What these ranks pass to the call of all."""
+    is_running: bool = False
+    """Its last call has ended too."""
+    slow: int | None = None
+    """The others wait for it in every call of all."""
+    restarts: int = 0
 
     def dump_of(self, rank):
         host, position = divmod(rank, RANKS_ON_A_HOST)
         dump = SyntheticDump(rank, self.world, f"node{host}", offset=host * 10**6)
+        dump.started += self.restarts
         dump.identity = {
             "run": f"run{host}",
-            "attempt": "first",
+            "attempt": f"attempt{self.restarts}",
             "rendezvous": f"127.0.0.1:{self.store_port}",
             "hang_after": self.hang_after,
         }
@@ -74,8 +80,14 @@ class Cluster:
         if rank in self.odd_sizes:
             rows["call"][-1] = dump.call("float32", (self.odd_sizes[rank],), "sum")
         jitter = np.random.default_rng(rank).integers(0, _APART_NS // 10, len(index))
-        rows["issued"] = rows["start"] = SECOND + index * _APART_NS + jitter
+        rows["issued"] = SECOND + index * _APART_NS + jitter
         rows["end"] = SECOND + index * _APART_NS + _APART_NS // 2
+        delay = 0 if self.slow is None else _DELAY_NS
+        delayed_after = ((index + 1) // _PER_STEP * delay).astype("u8")
+        delayed_before = (index // _PER_STEP * delay).astype("u8")
+        rows["end"] += delayed_after
+        rows["issued"] += delayed_after if rank == self.slow else delayed_before
+        rows["start"] = rows["issued"]
         rows["step"], rows["peer"], rows["thread"] = index // _PER_STEP, -1, dump.pid
         rows["op"], rows["state"] = Op.ALL_REDUCE, State.DONE
         if rank == self.stalled:
@@ -83,6 +95,12 @@ class Cluster:
             waits = [{"thread": dump.pid, "stack": stack, "blocker": "sleep", "other_end": []}]
             dump.step = self.steps
             dump.note("kernel_waits", int(rows["end"][-1]), by_watcher=True, threads=waits)
+        elif self.is_running:
+            stack = dump.stack(*outer)
+            edges = (SECOND + np.arange(self.steps + 1) * (_PER_STEP * _APART_NS + delay)).tolist()
+            dump.steps = [(edges[step], edges[step + 1], step, 0) for step in range(self.steps)]
+            seq, total = dump.issued[groups[-1]], self.odd_sizes.get(rank, 0)
+            dump.digests = [(seq, seq, total, total * seq, groups[-1], self.steps, 0)]
         else:
             rows["state"][-1], rows["end"][-1] = State.STARTED, 0
             waiting = ("/lib/site-packages/torch/distributed/distributed_c10d.py", 9, "all_reduce")
@@ -106,35 +124,49 @@ class Cluster:
 class Host:
     """Its dumps lie in a folder of its own, and hold their locks as living ranks do."""
 
-    def __init__(self, cluster, number, folder, clock):
+    def __init__(self, cluster, number, folder, clock, on_hang=None, monitoring=None):
         folder.mkdir()
         self.folder, self.said = folder, io.StringIO()
-        self._files = []
-        for rank in cluster.ranks_of(number):
-            path = folder / f"{rank}.rsdump"
-            file = path.open("w+b", buffering=0)
+        self._number, self._files, self._restarts = number, {}, cluster.restarts
+        self.become(cluster)
+        announcer = Announcer(folder, on_hang, stream=self.said)
+        self.watcher = Watcher(folder, f"run{number}", folder, announcer, clock, monitoring)
+
+    def become(self, cluster):
+        """Its ranks jump to where that cluster's stand. They are new ones after a restart."""
+        for rank in cluster.ranks_of(self._number):
+            if cluster.restarts != self._restarts:
+                self.kill(rank)
+            path = self.folder / f"{rank}-{cluster.restarts}.rsdump"
+            file = self._files[rank][0] if rank in self._files else path.open("w+b", buffering=0)
             fcntl.flock(file, fcntl.LOCK_EX)
             status, dump = os.fstat(file.fileno()), cluster.dump_of(rank)
             here = {"host": socket.gethostname(), "boot": boot_id()}
             dump.identity |= {"inode": [status.st_dev, status.st_ino], **here}
             dump.write(path)
             (heartbeat,) = struct.unpack("<Q", os.pread(file.fileno(), 8, _HEARTBEAT_AT))
-            self._files.append((file, heartbeat))
-        announcer = Announcer(folder, stream=self.said)
-        self.watcher = Watcher(folder, f"run{number}", folder, announcer, clock)
+            self._files[rank] = file, heartbeat
+        self._restarts = cluster.restarts
+
+    def kill(self, rank):
+        self._files.pop(rank)[0].close()
+
+    def show_step(self, step):
+        for file, _ in self._files.values():
+            os.pwrite(file.fileno(), struct.pack("<q", step), _STEP_AT)
 
     def show_activity(self, count):
         """For the time before it stands still. The rings show no more than that they are in use."""
-        for file, _ in self._files:
+        for file, _ in self._files.values():
             os.pwrite(file.fileno(), struct.pack("<Q", count), _ACTIVITY_AT)
 
     def stand_still(self, seconds):
-        for file, heartbeat in self._files:
+        for file, heartbeat in self._files.values():
             os.pwrite(
                 file.fileno(), struct.pack("<Q", heartbeat + int(seconds * 1e9)), _HEARTBEAT_AT
             )
 
     def close(self):
-        for file, _ in self._files:
+        for file, _ in self._files.values():
             file.close()
         self.watcher.finish()

@@ -13,6 +13,7 @@ COLLECTIVE_COLUMNS = (
     "issued:tick,start:tick,end:tick,seq:i8,group:u4,call:u4,stack:stack,step:i4,thread:u4,"
     "peer:i4,tag:i4,op:u1,state:u1,flags:u2"
 )
+_DIGEST_COLUMNS = "seq:i8,coverage:u8,sum:u8,weighted:u8,group:u4,step:i4,is_itemized:u8"
 _TYPES = {"tick": "u8", "stack": "u4", "string": "u4"}
 
 
@@ -37,6 +38,7 @@ class SyntheticDump:
     identity: dict = field(default_factory=dict)
     collectives: object = field(default_factory=list)
     steps: list = field(default_factory=list)
+    digests: list = field(default_factory=list)
     issued: dict = field(default_factory=dict)
     main_stack: tuple = (0, 1)
     """Its id, and since when."""
@@ -112,6 +114,8 @@ class SyntheticDump:
             _texts("observations", [one for note in self._observations for one in _chunks(note)]),
             self._ring("collectives", COLLECTIVE_COLUMNS, self.collectives, self.ring_capacity),
         ]
+        if self.digests:
+            sections.append(self._ring("digests", _DIGEST_COLUMNS, self.digests))
         described, body = b"", b""
         for name, kind, slot_bytes, data, head, columns in sections:
             data = data or bytes(slot_bytes)

@@ -14,7 +14,7 @@ from rankscope.core.model.tables import Rows
 from rankscope_flight_recorder.notes import SetupBegan
 from rankscope_flight_recorder.verdict.job_state import job_state
 from rankscope_flight_recorder.verdict.mismatch.signatures import ROOTED, signature
-from rankscope_flight_recorder.verdict.standing.activity import end_of, main_stack
+from rankscope_flight_recorder.verdict.standing.activity import main_stack
 
 _CALLS_COMPARED = 64  # the digests in a dump cover all but the last 48
 
@@ -72,7 +72,7 @@ def place_of(run: Run, rank: Rank) -> Place:
         short_hash(described),
         bool(waits),
         ending.has_failed,
-        end_of(rank) - device.moved_at if device and not ending.has_failed else None,
+        position.device_still_ns,
         [
             Seat(
                 group_key(run.groups[group]),

@@ -26,6 +26,10 @@ class Conflict(NamedTuple):
     seq: int
     sides: list[list[int]]
 
+    @property
+    def voices(self) -> int:
+        return sum(map(len, self.sides))
+
     def witnesses(self, most: int) -> list[int]:
         sides = sorted(self.sides, key=len, reverse=True)
         ranks = [side[nth] for nth in range(_OF_A_SIDE) for side in sides if side[nth:]]
@@ -66,7 +70,7 @@ def conflicts_among(sums: Iterable[CallSum]) -> dict[int, Conflict]:
         for (group, seq, _), sides in ranks_with.items()
         if len(sides) > 1
     ]
-    conflicts.sort(key=lambda conflict: sum(map(len, conflict.sides)))
+    conflicts.sort(key=lambda conflict: conflict.voices)
     return {conflict.group: conflict for conflict in conflicts}
 
 

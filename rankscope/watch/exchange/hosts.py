@@ -31,11 +31,7 @@ class Hosts:
             is_new = name not in self._heard or self._heard[name].content != content
             if is_new and (digest := unpack(content, HostDigest)):
                 self._heard[name] = _Heard(content, digest, now)
-        ours = [
-            heard
-            for heard in sorted(self._heard.values(), key=lambda heard: heard.at)
-            if attempt is None or heard.digest.attempt in (None, attempt)
-        ]
+        ours = self._of_attempt(attempt)
         self.left_behind = {rank for heard in ours for rank in heard.digest.left_behind}
         recent = [heard for heard in ours if now - heard.at < silent_after_s]
         self.digests = [heard.digest for heard in recent]
@@ -50,6 +46,21 @@ class Hosts:
             ),
             default=None,
         )
+
+    def _of_attempt(self, attempt: str | None) -> list[_Heard]:
+        """Oldest first. A host that has yet to learn its attempt displaces no proven rank."""
+        everyone = sorted(self._heard.values(), key=lambda heard: heard.at)
+        if attempt is None:
+            return everyone
+        proven = [heard for heard in everyone if heard.digest.attempt == attempt]
+        taken = {rank.rank for heard in proven for rank in heard.digest.ranks}
+        unproven = [
+            heard
+            for heard in everyone
+            if heard.digest.attempt is None
+            and taken.isdisjoint(rank.rank for rank in heard.digest.ranks)
+        ]
+        return unproven + proven
 
     def longest_wait_s(self, now: float) -> float:
         return 0.0 if self._wait_began_at is None else now - self._wait_began_at

@@ -28,6 +28,7 @@ _ALL_WAIT_FOR_S = 1.25
 _UNEVEN_WAITING = 0.05
 _LEAST_WAITERS = 16
 _PATIENCE_S = 4.0
+_AFTER_A_FAILED_LOOK_S = 10.0
 _LONGEST_PAUSE_S = 600.0
 
 
@@ -59,15 +60,18 @@ class Inquiry:
         self._silent: set[int] = set()
         self._silent_at_last_look: set[int] = set()
         self._next_look = 0.0
-        self._is_look_needed = False
+        self._is_look_needed = self._stood_still = False
         self._standstills, self._surveys = _Backoff(5.0), _Backoff(6.0)
-        self._groups_looked_at: set[int] = set()
+        self._conflicts = _Backoff(1.0)
+        self._voices_heard: dict[int, int] = {}
+        """For each group with a conflict, how many ranks had a say when it was looked into."""
 
-    def poll(self, attempt: Attempt, hang_after: float, *, at_once: bool) -> Testimony | None:
+    def poll(self, attempt: Attempt, hang_after: float, *, may_survey: bool) -> Testimony | None:
         """What was asked for, once it has come or will not. Raises OSError."""
         now, news = self._clock.now(), self._link.lease.news
-        period = self._link.period_s(trouble=news.trouble) / (2 if self._open else 1)
-        is_news = at_once or now - self._read_at >= period
+        if news.request is None:  # another watcher has led in between, so no answer will come
+            self._open = None
+        is_news = self.are_digests_due()
         if is_news:
             self.read_digests(attempt.published_id)
             self._silent = self._hosts.silent_ranks(hang_after)
@@ -78,9 +82,13 @@ class Inquiry:
         news.trouble = has_long_wait or self._is_look_needed
         if self._is_look_due(hang_after):
             self._ask(self._witnesses(), attempt)
-        elif is_news and (testimony := self._for_other_signs()):
+        elif is_news and (testimony := self._for_other_signs(may_survey=may_survey)):
             self._ask(testimony, attempt)
         return None
+
+    def are_digests_due(self) -> bool:
+        period = self._link.period_s(trouble=self._link.lease.news.trouble)
+        return self._clock.now() - self._read_at >= period / (2 if self._open else 1)
 
     def read_digests(self, attempt_id: str | None) -> None:
         contents = self._link.ask(_digests_in)
@@ -95,13 +103,14 @@ class Inquiry:
         """No sooner, and unless it `is_needed` only if the digests still show a long wait."""
         self._next_look, self._is_look_needed = self._clock.now() + seconds, is_needed
 
-    def has_moved_on(self) -> bool:
-        """Whether every rank has been active since the last look."""
-        return self._hosts.longest_idle_s() < self._clock.now() - self._looked_for_hang_at
+    def _has_moved_on(self) -> bool:
+        """Whether ranks stood still at the last look, and all have been active since."""
+        since_look = self._clock.now() - self._looked_for_hang_at
+        return self._stood_still and self._hosts.longest_idle_s() < since_look
 
     def _is_look_due(self, hang_after: float) -> bool:
         now = self._clock.now()
-        if self._is_look_needed and self.has_moved_on():
+        if self._is_look_needed and self._has_moved_on():
             return True
         if now < self._next_look:
             return False
@@ -112,12 +121,14 @@ class Inquiry:
 
     def _witnesses(self) -> Testimony:
         self._looked_for_hang_at, self._silent_at_last_look = self._clock.now(), set(self._silent)
+        self._stood_still = self._hosts.longest_idle_s() >= _ALL_WAIT_FOR_S
+        self._next_look = self._looked_for_hang_at + _AFTER_A_FAILED_LOOK_S
         if self._link.world_size <= MOST_WITNESSES:
             return Testimony(sorted(self._hosts.ranks))
         census = Census(self._hosts.places())
         return Testimony(census.witnesses(MOST_WITNESSES), lookalikes=census.lookalikes)
 
-    def _for_other_signs(self) -> Testimony | None:
+    def _for_other_signs(self, *, may_survey: bool) -> Testimony | None:
         now, hosts = self._clock.now(), self._hosts
         everyone = sorted(hosts.ranks) if self._link.world_size <= MOST_WITNESSES else None
         # A deadlock or a mismatch is told at once. Then nobody works, as somebody does in a pause.
@@ -125,14 +136,15 @@ class Inquiry:
             return self._witnesses()
         sums = (each for digest in hosts.digests for each in digest.sums)
         for group, conflict in conflicts_among(sums).items():
-            if group not in self._groups_looked_at:
-                self._groups_looked_at.add(group)
+            # Hosts report at different moments, and the first few may not decide the vote.
+            if conflict.voices > self._voices_heard.get(group, 0) and self._conflicts.allows(now):
+                self._voices_heard[group] = conflict.voices
                 ranks = everyone or conflict.witnesses(MOST_WITNESSES)
                 return Testimony(ranks, whole_rings=True, lookalikes=conflict.lookalikes)
         shares = hosts.waiting_shares()
         spread = max(shares.values(), default=0) - min(shares.values(), default=0)
         self.suspects_a_straggler = spread >= _UNEVEN_WAITING
-        if self.suspects_a_straggler and self._surveys.allows(now):
+        if self.suspects_a_straggler and may_survey and self._surveys.allows(now):
             ranks = everyone or _late_and_typical(shares)
             return Testimony(ranks, whole_rings=True, is_for_survey=True)
         return None
@@ -160,6 +172,8 @@ class Inquiry:
         self._open = self._link.lease.news.request = None
         testimony.excerpts = self.ended | testimony.excerpts
         lacking = set(request.ranks if request else ()) - testimony.excerpts.keys()
+        if lacking and testimony.whole_rings and not testimony.is_for_survey:
+            self._voices_heard.clear()
         testimony.lacks_ranks = bool(lacking) or len(host_of) < self._link.world_size
         testimony.accounted_for = {
             name

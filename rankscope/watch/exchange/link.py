@@ -141,7 +141,8 @@ class Link:
     def _evidence_of_failure(self, digest: HostDigest) -> dict[str, bytes]:
         """This host may be gone before the leader can ask."""
         failed = [rank.rank for rank in digest.ranks if rank.has_failed]
-        if not failed:
+        if not failed:  # after a restart, what was left behind is taken back too
+            self._lent += self._left_behind
             self.has_told_of_failure, self._left_behind = False, []
         if not failed or self.has_told_of_failure:
             return {}
@@ -156,6 +157,9 @@ class Link:
     def _packed(self, ranks: Iterable[int], *, whole_rings: bool) -> dict[int, bytes]:
         excerpts = self._host.evidence(ranks, whole_rings=whole_rings)
         packed = {rank: messages.pack(evidence) for rank, evidence in excerpts}
+        too_large = [rank for rank, content in packed.items() if len(content) > MOST_BYTES]
+        if too_large and whole_rings:
+            packed |= self._packed(too_large, whole_rings=False)
         return {rank: content for rank, content in packed.items() if len(content) <= MOST_BYTES}
 
 

@@ -75,5 +75,5 @@ def unpack(data: bytes, kind: type[T]) -> T | None:
     try:
         unpacked = zlib.decompressobj().decompress(data, _MOST_UNPACKED_BYTES)
         return msgspec.msgpack.decode(unpacked, type=kind)
-    except (zlib.error, msgspec.DecodeError, RecursionError):
+    except (zlib.error, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None

@@ -1,6 +1,7 @@
 """What a watcher tells the leader of the ranks on its own host."""
 
 import contextlib
+import math
 import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -46,7 +47,8 @@ class OwnHost:
         self._standstills: dict[int, _Standstill] = {}
         self._sums: list[CallSum] = []
         self._shares: dict[int, float] = {}
-        self._placed, self._summed, self._paced = (_Budget(clock) for _ in range(3))
+        self._placed_at = -math.inf
+        self._placed, self._checked, self._summed, self._paced = (_Budget(clock) for _ in range(4))
 
     def follow(self, attempt: Attempt) -> None:
         by_token = {rank.process.token: rank for rank in self._local.all}
@@ -89,10 +91,15 @@ class OwnHost:
     def _update(self, *, trouble: bool) -> None:
         is_still = any(rank.idle >= IDLE_AFTER_S for rank in self._ranks.values())
         share = _TROUBLE_SHARE if trouble else _CALM_SHARE
-        has_moved = any(rank.active_at > self._placed.spent_at for rank in self._ranks.values())
-        if (trouble or is_still) and self._placed.allows(1.0 if has_moved else 4.0, share):
-            with self._placed.spending():
-                self._standstills = dict(self._find_places())
+        has_moved = any(rank.active_at > self._placed_at for rank in self._ranks.values())
+        budget, pause_s = self._placed, 1.0 if has_moved else 4.0
+        if not (trouble or is_still):  # one thread may hang while another keeps its rank active
+            budget = self._checked
+            pause_s = min(rank.process.hang_after for rank in self._ranks.values()) / 4
+        if budget.allows(pause_s, share):
+            with budget.spending():
+                began = self._clock.now()
+                self._standstills, self._placed_at = dict(self._find_places()), began
         if self._summed.allows(_SUMS_EVERY_S, _CALM_SHARE):
             with self._summed.spending():
                 self._sums = call_sums(self._ranks)
@@ -121,11 +128,15 @@ class OwnHost:
         digest.has_failed = not rank.alive and rank.process.has_failed()
         digest.waiting_share = self._shares.get(number)
         standstill = self._standstills.get(number)
-        is_current = rank.active_at <= self._placed.spent_at
+        is_current = rank.active_at <= self._placed_at
         if standstill and (is_current or trouble):
             digest.place = standstill.place
-        if standstill and is_current and standstill.waiting_since is not None and not has_ended:
-            digest.waited_s = self._clock.now() - standstill.waiting_since
+        if standstill and standstill.waiting_since is not None and not has_ended:
+            seen_for_s = self._placed_at - standstill.waiting_since
+            if is_current:
+                digest.waited_s = self._clock.now() - standstill.waiting_since
+            elif seen_for_s >= rank.process.hang_after / 2:  # it may be over. A look will tell.
+                digest.waited_s = seen_for_s
         return digest
 
 
@@ -140,14 +151,14 @@ class _Budget:
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self.spent_at = -float("inf")
+        self._spent_at = -math.inf
         self._cost_s = 0.0
 
     def allows(self, least_pause_s: float, share: float) -> bool:
-        return self._clock.now() - self.spent_at >= max(least_pause_s, self._cost_s / share)
+        return self._clock.now() - self._spent_at >= max(least_pause_s, self._cost_s / share)
 
     @contextlib.contextmanager
     def spending(self) -> Iterator[None]:
-        self.spent_at, began = self._clock.now(), time.thread_time()
+        self._spent_at, began = self._clock.now(), time.thread_time()
         yield
         self._cost_s = time.thread_time() - began

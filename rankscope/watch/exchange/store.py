@@ -18,6 +18,12 @@ _ABSENT = b"\0absent"
 _READS_AT_ONCE = 64
 
 
+def is_tcp_address(address: str) -> bool:
+    """A job can also meet at a file."""
+    port = address.rpartition(":")[2]
+    return "/" not in address and port.isdecimal() and int(port) < 1 << 16
+
+
 class _Query(enum.IntEnum):
     VALIDATE = 0
     SET = 1

@@ -8,9 +8,11 @@ from rankscope.core.dump.reader import run_of
 from rankscope.core.model.run import Run
 from rankscope.watch.attempt_files import AttemptFiles
 from rankscope.watch.clock import Clock
+from rankscope.watch.exchange import inquiry
 from rankscope.watch.exchange.inquiry import Inquiry, Testimony
 from rankscope.watch.exchange.link import Link
 from rankscope.watch.exchange.own_host import OwnHost
+from rankscope.watch.exchange.store import is_tcp_address
 from rankscope.watch.judge import Examined, Judge, examine
 from rankscope.watch.lease import News
 from rankscope.watch.local_ranks import LocalRank, LocalRanks
@@ -28,11 +30,7 @@ def store_address(attempt: Attempt, ranks: list[LocalRank]) -> str | None:
         # Ranks that are stuck before `init_process_group` are the ones that the leader must see.
         late = [rank for rank in ranks if rank.idle >= rank.process.hang_after / 2]
         addresses = [rank.process.get("master", str) for rank in late]
-    for address in filter(None, addresses):
-        port = address.rpartition(":")[2]
-        if "/" not in address and port.isdecimal() and int(port) < 1 << 16:
-            return address
-    return None
+    return next(filter(is_tcp_address, filter(None, addresses)), None)
 
 
 class StoreWatch:
@@ -49,58 +47,75 @@ class StoreWatch:
         self._host = OwnHost(local, clock, measures_waiting=monitor.is_on)
         self.link = Link(address, world_size, self._host, clock)
         self._inquiry = Inquiry(self.link, clock)
+        self._clock = clock
         self._files = files
         self._judge = judge
         self._monitor = monitor
         self._attempt_id: str | None = None
-        self._is_hopeless = False
+        self._has_led = False
 
     @property
     def excerpts_of_failures(self) -> list[Excerpt]:
         return list(self._inquiry.ended.values())
 
+    def start_anew(self) -> None:
+        """The job was restarted, and its store has stayed."""
+        self._inquiry = Inquiry(self.link, self._clock)
+        self.link.lease.news = News()
+
     def report(self, attempt: Attempt) -> None:
         self._attempt_id = attempt.published_id
         self._host.follow(attempt)
-        self.link.poll(min(attempt.ranks))
+        self.link.poll(min(attempt.ranks), at_once=self._has_untold_failure())
+        self._has_led = self.link.lease.is_ours
 
-    def report_the_end(self) -> None:
-        """No rank runs here any more. The leader may still want to know how they ended."""
+    def report_the_end(self, *, is_last: bool = False) -> None:
+        """No rank runs here any more. The last verdict needs to know how others ended."""
         if self.link.is_up:
-            if self.link.lease.is_ours:
+            if self._has_led and (is_last or self._inquiry.are_digests_due()):
                 with contextlib.suppress(OSError):
                     self._inquiry.read_digests(self._attempt_id)
-            self.link.poll(
-                None, at_once=self._host.has_failed and not self.link.has_told_of_failure
-            )
+            self.link.poll(None, at_once=self._has_untold_failure())
 
     def news_for(self, attempt: Attempt) -> News:
         """A store may outlive an attempt, or serve two jobs."""
         news = self.link.lease.news
-        is_foreign = news.attempt and attempt.published_id not in (None, news.attempt)
-        return News() if is_foreign else news
+        return news if attempt.published_id in (None, news.attempt) else News()
 
-    def lead(self, attempt: Attempt, hang_after: float, *, at_once: bool) -> bool:
+    def lead(self, attempt: Attempt, hang_after: float) -> bool:
         """Whether the job hangs beyond hope."""
         news = self.link.lease.news
         news.attempt = attempt.published_id
         try:
-            testimony = self._inquiry.poll(attempt, hang_after, at_once=at_once)
+            testimony = self._inquiry.poll(
+                attempt, hang_after, may_survey=self._monitor.is_survey_due
+            )
         except OSError:  # the link will find out whether the store is gone
             return False
         if testimony and testimony.is_for_survey:
-            self._monitor.survey(lambda: self._run_with(testimony))
+            self._monitor.survey(lambda: _last_run(self._attempts_with(testimony)))
         elif testimony and (examined := self._files.reading(lambda: self._examine(testimony))):
-            self._is_hopeless = self._judge.conclude(examined, news)
+            is_hopeless = self._judge.conclude(examined, news)
             self._schedule(examined)
             self.link.lease.publish()
-            return self._is_hopeless
-        return at_once and self._is_hopeless and not self._inquiry.has_moved_on()
+            return is_hopeless
+        return False
 
     def survey(self) -> None:
         """Leaks and the like show in a rank's own dump, so every host looks for them."""
-        if not (self.link.lease.is_ours and self._inquiry.suspects_a_straggler):
-            self._monitor.survey(lambda: self._run_with(None))
+        leads = self.link.lease.is_ours
+        if not (leads and self._inquiry.suspects_a_straggler):
+            # Drift shows only between ranks, so the leader also reads the folder, if it is shared.
+            other_hosts = leads and self.link.world_size <= inquiry.MOST_WITNESSES
+            self._monitor.survey(
+                lambda: _last_run(self._files.own_attempts(other_hosts=other_hosts))
+            )
+
+    def _has_untold_failure(self) -> bool:
+        """Its peers fail soon after, and the store may go with them."""
+        link = self.link
+        is_heard = link.is_up and not link.lease.is_ours
+        return is_heard and self._host.has_failed and not link.has_told_of_failure
 
     def _schedule(self, examined: Examined) -> None:
         overdue_s = examined.longest_wait_s - examined.hang_after_s
@@ -118,16 +133,14 @@ class StoreWatch:
             looks_back=testimony.whole_rings,
         )
 
-    def _run_with(self, testimony: Testimony | None) -> Run | None:
-        attempts = self._attempts_with(testimony)
-        return run_of(attempts[-1]) if attempts else None
-
-    def _attempts_with(self, testimony: Testimony | None) -> list[Attempt]:
+    def _attempts_with(self, testimony: Testimony) -> list[Attempt]:
         """A host that does not answer may have its dumps in the folder, if that is shared."""
-        if testimony is None:
-            return self._files.own_attempts(other_hosts=False)
         return self._files.own_attempts(
             other_hosts=testimony.lacks_ranks,
             except_for=testimony.accounted_for,
             excerpts=list(testimony.excerpts.values()),
         )
+
+
+def _last_run(attempts: list[Attempt]) -> Run | None:
+    return run_of(attempts[-1]) if attempts else None

@@ -73,7 +73,7 @@ def _wins_in_folder(output: Path, job: str, claim: _Claim) -> bool:
 def _is_taken(claim: _Claim, earlier: Iterable[bytes]) -> bool:
     """By another host. Two findings of one host's verdict are two, however alike they look."""
     for text in earlier:
-        with contextlib.suppress(msgspec.DecodeError):
+        with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             rival = msgspec.json.decode(text, type=_Claim)
             if rival.host != claim.host and rival.fingerprint.matches(claim.fingerprint):
                 return True

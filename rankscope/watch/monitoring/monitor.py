@@ -2,7 +2,6 @@
 
 import collections
 import gc
-import re
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -14,6 +13,7 @@ from rankscope.core.model.run import Run
 from rankscope.verdict import find_all
 from rankscope.watch.announcer import Announcer
 from rankscope.watch.clock import Clock
+from rankscope.watch.exchange.store import is_tcp_address
 from rankscope.watch.local_ranks import LocalRanks
 from rankscope.watch.monitoring.claims import Claims
 from rankscope.watch.monitoring.confirmation import Confirmation
@@ -24,7 +24,6 @@ from rankscope.watch.monitoring.options import Monitoring
 _EVERY_S = 5.0
 _COST_SHARE = 0.01  # of one core, for the surveys and again for the metrics
 _LAST_METRICS_S = 4.0
-_TCP_ADDRESS = re.compile(r"[^/]+:\d{1,5}")
 
 
 class Monitor:
@@ -52,6 +51,10 @@ class Monitor:
     @property
     def command_sessions(self) -> set[int]:
         return self._command.sessions if self._command else set()
+
+    @property
+    def is_survey_due(self) -> bool:
+        return self.is_on and self._surveys.is_due
 
     def poll(self) -> None:
         """On every host, at every look."""
@@ -130,7 +133,7 @@ class Monitor:
                 if ranks_here == process.world_size:
                     break
                 address = process.get("rendezvous", str)
-                store = address if address and _TCP_ADDRESS.fullmatch(address) else None
+                store = address if address and is_tcp_address(address) else None
                 return self._claims.claim(job, store, Fingerprint.of(finding))
         return True
 
@@ -156,8 +159,12 @@ class _Chore:
         self._free_s = 0.0
         self._has_complained = False
 
+    @property
+    def is_due(self) -> bool:
+        return self.wait(0) and self._clock.now() >= self._due
+
     def start_if_due(self, work: Callable[[], None]) -> None:
-        if self.wait(0) and self._clock.now() >= self._due:
+        if self.is_due:
             self.start(work)
 
     def start(self, work: Callable[[], None]) -> None:

@@ -60,6 +60,16 @@ class Position:
         return self.device.busy_streams > 0 or (bool(self.device_waits) and may_be_syncing)
 
     @property
+    def device_still_ns(self) -> int | None:
+        """Since its device last moved. None if the record does not show the present."""
+        ending = self.rank.ending
+        is_running = self.cause is Cause.NONE or ending.stopped_by_us
+        has_left = ending.fate in (Fate.EXITED, Fate.DETACHED)
+        if not self.device or not is_running or has_left or self.is_stale or self.is_frozen:
+            return None
+        return end_of(self.rank) - self.device.moved_at
+
+    @property
     def waits(self) -> list[Wait]:
         """All that holds the rank up."""
         if self.is_stale or self.is_frozen or self.has_exited:
@@ -102,14 +112,8 @@ class Positions(dict[int, Position]):
         return self.lasted(wait) >= limit
 
     def _times_since_devices_moved(self) -> list[int]:
-        return [
-            end_of(position.rank) - position.device.moved_at
-            for position in self.values()
-            if position.device
-            and (position.cause is Cause.NONE or position.rank.ending.stopped_by_us)
-            and position.rank.ending.fate not in (Fate.EXITED, Fate.DETACHED)
-            and not (position.is_stale or position.is_frozen)
-        ]
+        times = (position.device_still_ns for position in self.values())
+        return [time for time in times if time is not None]
 
     def _find_silent_ranks(self) -> None:
         beating = [rank for rank in self.run if Capability.HEARTBEAT in rank.capabilities]
