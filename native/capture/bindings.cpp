@@ -11,6 +11,7 @@
 #include "capture/collections.h"
 #include "capture/endings.h"
 #include "capture/heartbeat.h"
+#include "capture/kernel_files.h"
 #include "capture/native_errors.h"
 #include "capture/optimizer_frames.h"
 #include "capture/shield.h"
@@ -156,6 +157,10 @@ void bind(nb::module_& module) {
   bind_shield(module);
   module.attr("TICKS_ARE_TSC") = kTicksAreTsc;
   module.def("now", &now);
+  module.def("read_kernel_file", [](nb::bytes path) {
+    const std::string text = read_kernel_file(path.c_str());
+    return nb::bytes(text.data(), text.size());
+  });
   module.def("hide_folders", &hide_folders);
   module.def("begin_steps", [](int detail) { begin_steps(static_cast<Detail>(detail)); });
   module.def("end_steps", &end_steps);

@@ -1,7 +1,6 @@
 """Finds the control groups that limit a process."""
 
 import os
-from os import open as open_descriptor  # the resources sanitizer replaces `os.open`
 from typing import NamedTuple
 
 CGROUP_ROOT = "/sys/fs/cgroup"
@@ -34,16 +33,6 @@ def cgroups_of(
 
 def read_kernel_file(path: str) -> bytes:
     """Empty if it cannot be read."""
-    try:
-        descriptor = open_descriptor(path, os.O_RDONLY)
-    except OSError:
-        return b""
-    try:
-        text = b""
-        while more := os.read(descriptor, 8192):
-            text += more
-        return text
-    except OSError:
-        return b""
-    finally:
-        os.close(descriptor)
+    from rankscope._native import capture  # absent where only analysis is possible
+
+    return capture.read_kernel_file(os.fsencode(path))

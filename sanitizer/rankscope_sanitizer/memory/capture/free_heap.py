@@ -28,7 +28,8 @@ class FreeHeap:
 
 def _mallinfo() -> Callable[[], Any] | None:
     try:
-        glibc = ctypes.CDLL("libc.so.6")  # by name, as a preloaded malloc counts differently
+        # By name, as a preloaded malloc counts differently. PyDLL keeps the GIL from other threads.
+        glibc = ctypes.PyDLL("libc.so.6")
     except OSError:
         return None
     is_wide = hasattr(glibc, "mallinfo2")  # from glibc 2.33
