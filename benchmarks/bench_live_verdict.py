@@ -11,6 +11,7 @@ import copy
 import json
 import multiprocessing
 import resource
+import socket
 import sys
 import tempfile
 import time
@@ -43,7 +44,12 @@ SUMS_FOR_EACH_GROUP = 5
 def serve(ports) -> None:
     import torch.distributed as dist
 
-    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    # The store looks each client's name up. On its own IPv6 socket that would ask a name server.
+    listener = socket.create_server(("127.0.0.1", 0))
+    host, port = listener.getsockname()
+    server = dist.TCPStore(
+        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
     ports.put(server.port)
     multiprocessing.parent_process().join()
 
@@ -181,7 +187,7 @@ def main() -> None:
         troubled_load = play_until(lambda: not queue.empty())
         told_at, peak, leader_cpu, verdict = queue.get()
     (finding,) = verdict["findings"]
-    assert (finding["kind"], finding["culprits"]) == ("stall", [CULPRIT]), finding
+    assert (finding["kind"], finding["culprits"]) == ("stall", [CULPRIT]), finding["summary"]
     assert len(finding["victims"]) == WORLD - 1
     print(finding["summary"], *finding["evidence"], sep="\n  ")
     late_s = told_at - stops_at - HANG_AFTER
