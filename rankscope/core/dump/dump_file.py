@@ -8,8 +8,8 @@ import functools
 import io
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +23,9 @@ from rankscope.core.model.tables import Rows
 
 ID = "_id"
 """The column that holds a record's commit word, which is its id."""
+
+_ReadInto = Callable[[list[memoryview]], int]
+"""Fills the buffers in turn, and says how many bytes it got."""
 
 _LAYOUTS_KEPT = 256
 _COLUMN_TYPES = {
@@ -123,12 +126,14 @@ class DumpFile:
         capacity, slot_bytes = section.capacity, section.slot_bytes
         dropped = max(section.head - capacity, 0) if section.kind == SectionKind.WRAPPING else 0
         first = dropped % capacity
-        with self._stream_at(0, section.used_bytes, section) as (stream, size):
+        with self._bytes_at(0, section.used_bytes, section) as (read_into, size):
             count = size // slot_bytes
             older = max(count - first, 0)
             data = np.empty(count * slot_bytes, np.uint8)
-            for part in (data[older * slot_bytes :], data[: older * slot_bytes]):
-                part[stream.readinto(part.data) :] = 0  # the file may have shrunk meanwhile
+            newer_part, older_part = data[older * slot_bytes :], data[: older * slot_bytes]
+            got = read_into([newer_part.data, older_part.data])
+        newer_part[got:] = 0  # the file may have shrunk meanwhile
+        older_part[max(got - len(newer_part), 0) :] = 0
         expected = np.arange(dropped + 1, dropped + 1 + count, dtype=np.uint64)
         if missing := capacity - first - older if first else 0:  # in a file that was cut
             expected[older:] += np.uint64(missing)
@@ -139,41 +144,52 @@ class DumpFile:
         return min(max(section.head, int.from_bytes(now, "little")), 1 << 62)
 
     def _read(self, offset: int, size: int, section: Section | None = None) -> bytes:
-        with self._stream_at(offset, size, section) as (stream, available):
-            return stream.read(available)
+        with self._bytes_at(offset, size, section) as (read_into, available):
+            data = memoryview(bytearray(available))
+            return bytes(data[: read_into([data])])
 
     @contextlib.contextmanager
-    def _stream_at(
+    def _bytes_at(
         self, offset: int, size: int, section: Section | None
-    ) -> Iterator[tuple[io.FileIO | io.BytesIO, int]]:
-        """A stream that stands at the offset, and how many of those bytes it has."""
+    ) -> Iterator[tuple[_ReadInto, int]]:
+        """How to read from the offset, and how many of those bytes there are.
+
+        Each system call hands the GIL to another reading thread, so it makes few.
+        """
         try:
             if not size or self.file.gzipped:
                 data = self._inflated(offset, size, section) if size else b""
-                yield io.BytesIO(data), len(data)
+                stream = io.BytesIO(data)
+                yield lambda buffers: sum(map(stream.readinto, buffers)), len(data)
                 return
-            with io.FileIO(self._path) as stream:  # a buffer would cost more than most reads
-                offset += self._present_offset(stream, section) if section else 0
-                size = min(size, max(0, stream.seek(0, os.SEEK_END) - offset))
-                stream.seek(max(offset, 0))
-                yield stream, size
+            descriptor = os.open(self._path, os.O_RDONLY)
+            try:
+                if section:
+                    place = os.pread(descriptor, 8, section.described_at + SECTION_PLACE_AT)
+                    offset += _present_offset(place, section)
+                    size = min(size, max(0, os.fstat(descriptor).st_size - offset))
+                yield lambda buffers: size and os.preadv(descriptor, buffers, max(offset, 0)), size
+            finally:
+                os.close(descriptor)
         except OSError as error:
             raise InputError(self.file.name, error.strerror or str(error)) from error
 
     def _inflated(self, offset: int, size: int, section: Section | None) -> bytes:
         try:
             with self.file.open() as stream:
-                offset += self._present_offset(stream, section) if section else 0
+                if section:
+                    stream.seek(section.described_at + SECTION_PLACE_AT)
+                    offset += _present_offset(stream.read(8), section)
                 stream.seek(max(offset, 0))
                 return stream.read(size)
         except DamagedContentError:
             return b""
 
-    def _present_offset(self, stream: BinaryIO, section: Section) -> int:
-        """When its process ends, a dump is replaced by one whose sections lie closer together."""
-        stream.seek(section.described_at + SECTION_PLACE_AT)
-        offset = int.from_bytes(stream.read(8), "little")
-        return offset if 0 < offset < section.offset else section.offset
+
+def _present_offset(place: bytes, section: Section) -> int:
+    """When its process ends, a dump is replaced by one whose sections lie closer together."""
+    offset = int.from_bytes(place, "little")
+    return offset if 0 < offset < section.offset else section.offset
 
 
 @functools.lru_cache(_LAYOUTS_KEPT)

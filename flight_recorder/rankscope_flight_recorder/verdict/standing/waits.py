@@ -56,7 +56,7 @@ class Wait:
 def host_waits(meetings: Meetings, rank: Rank, *, is_cut_off: bool) -> list[Wait]:
     """Oldest first."""
     rows, indexes = _unsettled(meetings, rank)
-    on_host = rows["flags"] & CollectiveFlag.ON_DEVICE == 0
+    on_host = rows["flags"] & CollectiveFlag.ON_DEVICE.value == 0
     failed = _failed_rows(rank, rows, is_cut_off) & (on_host | (rows["seq"] < 0))
     has_ended = is_cut_off or rank.ending.has_failed or _is_after_failure(rank)
     unfinished = on_host & (_is_open(rows) | _cannot_have_finished(meetings, rows, has_ended))
@@ -66,7 +66,7 @@ def host_waits(meetings: Meetings, rank: Rank, *, is_cut_off: bool) -> list[Wait
     for position in oldest:
         row = rows[position]
         activities = _activities_of_issuers(rank, row)
-        is_inside = failed[position] or row["flags"] & CollectiveFlag.IN_CALL
+        is_inside = failed[position] or row["flags"] & CollectiveFlag.IN_CALL.value
         if not (is_inside or is_cut_off or any(each.may_await_calls for each in activities)):
             continue  # an asynchronous call can be open while its rank is stuck elsewhere
         line = user_frame(meetings.run.stacks[row["stack"]])
@@ -84,17 +84,19 @@ def device_waits(meetings: Meetings, rank: Rank) -> list[Wait]:
     if not (rank.outline.kinds["flags"] & CollectiveFlag.ON_DEVICE.value).any():
         return []
     rows, indexes = _unsettled(meetings, rank)
-    on_device = rows["flags"] & CollectiveFlag.ON_DEVICE != 0
+    on_device = rows["flags"] & CollectiveFlag.ON_DEVICE.value != 0
     is_followed = Capability.DEVICE_PROGRESS in rank.capabilities
-    marked = (rows["flags"] & CollectiveFlag.MARKED != 0) & is_followed
+    marked = (rows["flags"] & CollectiveFlag.MARKED.value != 0) & is_followed
     has_ended = rank.ending.has_failed or _is_after_failure(rank)
     unfinished = _is_open(rows) | _failed_rows(rank, rows, False)
     unfinished |= _cannot_have_finished(meetings, rows, has_ended)
-    unfinished &= on_device & ~(marked & (rows["state"] == State.QUEUED))
+    unfinished &= on_device & ~(marked & (rows["state"] == State.QUEUED.value))
     oldest = _first_of_each_lane(rows, unfinished)
     # Where a call's end has no mark, only a peer that has not come shows that it is open.
-    endless = on_device & (rows["state"] == State.ISSUED) & (rows["seq"] > 0) & ~unfinished
-    endless &= among(rows["op"], (*NEED_ALL, *POINT_TO_POINT)) & (marked | (rows["op"] == Op.RECV))
+    endless = on_device & (rows["state"] == State.ISSUED.value) & (rows["seq"] > 0) & ~unfinished
+    endless &= among(rows["op"], (*NEED_ALL, *POINT_TO_POINT)) & (
+        marked | (rows["op"] == Op.RECV.value)
+    )
     newest = [len(rows) - 1 - index for index in _first_of_each_lane(rows[::-1], endless[::-1])]
     waits = []
     for position in sorted({*oldest, *newest}):
@@ -131,7 +133,7 @@ def _lacks_only_its_wait(meetings: Meetings, wait: Wait) -> bool:
     meeting, ranks = wait.meeting, meetings.run.ranks
     if wait.row is None or wait.kind is not WaitKind.MESSAGE or meeting.awaited or meeting.unseen:
         return False
-    has_started = ranks[wait.rank].collective(wait.row)["state"] == State.STARTED
+    has_started = ranks[wait.rank].collective(wait.row)["state"] == State.STARTED.value
     return bool(has_started) and not ranks[meeting.members[0]].ending.has_failed
 
 
@@ -145,8 +147,10 @@ def _is_open(rows: Rows) -> Rows:
 
 def _is_connecting(rows: Rows) -> Rows:
     """A communicator is set up in its first call, which blocks the host until all have come."""
-    in_call = rows["flags"] & (CollectiveFlag.IN_CALL | CollectiveFlag.END_MARKED)
-    connecting: Rows = (in_call == CollectiveFlag.IN_CALL) & (rows["state"] != State.QUEUED)
+    in_call = rows["flags"] & (CollectiveFlag.IN_CALL | CollectiveFlag.END_MARKED).value
+    connecting: Rows = (in_call == CollectiveFlag.IN_CALL.value) & (
+        rows["state"] != State.QUEUED.value
+    )
     return connecting
 
 
@@ -155,14 +159,14 @@ def _holds_its_stream(meetings: Meetings, row: Any) -> bool:
     waits_at_once = any(
         frame.is_framework and frame.function in _BLOCKING_FUNCTIONS for frame in stack[:4]
     )
-    return bool(row["flags"] & CollectiveFlag.HOLDS_STREAM) or waits_at_once
+    return bool(row["flags"] & CollectiveFlag.HOLDS_STREAM.value) or waits_at_once
 
 
 def _first_of_each_lane(rows: Rows, chosen: Rows) -> list[int]:
     """A group runs its collectives in order, and each pair of ranks its messages."""
-    indexes = np.flatnonzero(chosen & (rows["flags"] & CollectiveFlag.CAPTURED == 0))
+    indexes = np.flatnonzero(chosen & (rows["flags"] & CollectiveFlag.CAPTURED.value == 0))
     calls = rows[indexes]
-    channels = (calls["peer"] + 2) * 2 + (calls["op"] == Op.SEND)
+    channels = (calls["peer"] + 2) * 2 + (calls["op"] == Op.SEND.value)
     lanes = np.where(is_message(calls), channels, 0)
     lanes = lanes + (calls["group"].astype(np.int64) << 32)
     return sorted(indexes[np.unique(lanes, return_index=True)[1]].tolist())
@@ -174,7 +178,7 @@ def last_to_end(rows: Rows) -> int:
 
 def _failed_rows(rank: Rank, rows: Rows, is_cut_off: bool) -> Rows:
     """gloo reports a collective that timed out as ended, and only the exception tells."""
-    failed: Rows = (rows["state"] == State.FAILED) & (rows["seq"] > 0)
+    failed: Rows = (rows["state"] == State.FAILED.value) & (rows["seq"] > 0)
     if rank.ending.fate is Fate.RUNNING:
         failed[:] = False  # it caught the error and went on
     if is_cut_off and len(rows) and rank.ending.time > 0:
