@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -34,3 +35,8 @@ def pytest_xdist_setupnodes():
 def pytest_collection_modifyitems(items):
     if "PYTEST_XDIST_WORKER" in os.environ:
         items.sort(key=lambda item: item.path.parent.name not in FOLDERS_THAT_START_FIRST)
+
+
+def pytest_collection_finish():
+    """A watcher collects garbage at each look, and would walk torch and all the tests each time."""
+    gc.freeze()

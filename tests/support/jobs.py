@@ -25,6 +25,8 @@ import importlib.util, os, sys
 import torch, torch.distributed as dist, torch.multiprocessing as mp, torch._dynamo
 
 def start(rank, world_size, path):
+    # The ranks share a pipe. Under PYTHONUNBUFFERED, `print` would write word by word.
+    sys.stdout.reconfigure(line_buffering=True, write_through=False)
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
     specification = importlib.util.spec_from_file_location("job", path)
     job = sys.modules["job"] = importlib.util.module_from_spec(specification)
