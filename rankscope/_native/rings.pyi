@@ -49,11 +49,18 @@ def agree(agreed: _Array, indexes: _Array, kinds: _Array, value_of_kind: Sequenc
     """Whether these rows' values equal the `agreed` ones. It fills in those that are negative."""
 
 def time_in_calls(
-    collectives: _Array, starts: _Array, ends: _Array, open: _Array, still: _Array, /
+    collectives: _Array,
+    starts: _Array,
+    ends: _Array,
+    open: _Array,
+    still: _Array,
+    summed: _Array,
+    /,
 ) -> int:
-    """Fills in two times for each step, and returns how many calls in the steps have no end.
+    """Fills in three times for each step, and returns how many calls in the steps have no end.
 
     `open`: any call was open. `still`: from the rank's last call or step until the end of a call.
+    `summed`: the lengths of its calls added up, however they overlap.
     """
 
 def timeline(

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support import paced_runs
 from support.effort import scaled
 from support.large_jobs import CULPRIT, write_job
 from support.paced_runs import PacedRun
@@ -19,6 +20,8 @@ from rankscope.core.model import outline, table_cache
 from rankscope.core.model import run as run_module
 from rankscope.core.model.collectives import Op
 from rankscope.core.model.finding import as_json
+from rankscope.core.model.process import Ending, Fate
+from rankscope.core.model.saved_times import SavedTimes
 from rankscope_flight_recorder.stragglers.screening import may_have_stragglers
 
 RECORDED_FAULTS = Path(__file__).parents[1] / "contract" / "dumps" / "faults.tar.gz"
@@ -100,6 +103,48 @@ def test_slow_ranks(both_ways):
         found += any(finding["kind"] == "straggler" for finding in findings)
         skipped += not may_have_stragglers(run)
     assert min(found, skipped) >= len(seeds) // 8
+
+
+@pytest.mark.parametrize(("on_device", "delay"), [(False, 8), (True, 12)])
+def test_a_slow_rank_among_calls_that_overlap(on_device, delay, both_ways, monkeypatch):
+    monkeypatch.setattr(paced_runs, "_TRANSFER", 40 * paced_runs.MS)
+    work = "kernel" if on_device else "work"
+
+    def program(rank, step):
+        if on_device:
+            yield "post", Op.BROADCAST, 4
+        for part in range(4):
+            yield work, 15 + delay * (rank == 2 and part == 1), 10 + part
+            yield "post", Op.ALL_REDUCE, 20
+        yield "wait", 21
+        yield work, 3, 22
+
+    jitter = 0.05 * on_device
+    findings, _ = both_ways(
+        lambda: PacedRun(8, 90, program, on_device=on_device, jitter=jitter).run
+    )
+    assert (findings[0]["kind"], findings[0]["culprits"]) == ("straggler", [2])
+
+
+@pytest.mark.parametrize("is_disk_full", [False, True])
+def test_a_ring_that_moves_while_it_is_read_blames_nobody_else(is_disk_full, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError
+
+    monkeypatch.setattr(table_cache, "MOST_BYTES", 0)
+    if is_disk_full:
+        monkeypatch.setattr(SavedTimes, "save", refuse)
+    folder = write_job(tmp_path / "job", WORLD, "straggler", calls=2400, ring_capacity=2048)
+    run = rankscope.load(folder)
+    for rank in run:
+        rank.ending = Ending(Fate.RUNNING)
+    assert may_have_stragglers(run)
+    ring = RecordedProcess.at(folder / "3.rsdump").dump.sections["collectives"]
+    with (folder / "3.rsdump").open("r+b") as file:
+        file.seek(ring.described_at + 48)
+        file.write((ring.head + 600).to_bytes(8, "little"))
+    culprits = [rank for finding in rankscope.analyze(run) for rank in finding.culprits]
+    assert culprits == ([] if is_disk_full else [CULPRIT])
 
 
 @pytest.mark.parametrize("fault", [None, "stall", "mismatch", "straggler"])

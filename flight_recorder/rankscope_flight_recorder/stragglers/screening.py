@@ -22,12 +22,13 @@ def may_have_stragglers(run: Run) -> bool:
         return False
     replicas = [role for role in rough.roles if len(role) > 1]
     loners = [role[0] for role in rough.roles if len(role) == 1]
-    for work in rough.estimates:
+    for work in (*rough.estimates, rough.beyond_calls):
         if any(_has_slow_stretch(over_peers(work[role]), rough.lengths[role]) for role in replicas):
             return True
-        if loners and _has_slow_stretch(over_first_steps(work)[loners], rough.lengths[loners]):
-            return True
-    return False
+    return bool(loners) and any(
+        _has_slow_stretch(over_first_steps(work)[loners], rough.lengths[loners])
+        for work in rough.estimates
+    )
 
 
 def _has_slow_stretch(excess: Rows, lengths: Rows) -> bool:

@@ -132,13 +132,14 @@ bool agree_arrays(nb::handle agreed, nb::handle indexes, nb::handle kinds,
 }
 
 size_t time_in_calls_of_array(nb::handle collectives, nb::handle starts, nb::handle ends,
-                              nb::handle open, nb::handle still) {
+                              nb::handle open, nb::handle still, nb::handle summed) {
   Columns by_call, by_step;
   const Column calls = by_call.source(collectives, sizeof(Collective));
   const Column start = by_step.source(starts, 8), end = by_step.source(ends, 8);
   const Column open_time = by_step.target(open, 8), still_time = by_step.target(still, 8);
+  const Column summed_time = by_step.target(summed, 8);
   nb::gil_scoped_release released;
-  return time_in_calls(calls, start, end, open_time, still_time);
+  return time_in_calls(calls, start, end, open_time, still_time, summed_time);
 }
 
 auto timeline_of_arrays(nb::handle collectives, nb::handle lead, nb::handle error,

@@ -33,6 +33,14 @@ class StepTotals {
     }
   }
 
+  // Or amounts, each whole in the step that holds its time.
+  void add_at(int64_t time, int64_t amount) {
+    while (step_ < totals_.size && ends_.get<int64_t>(step_) <= time) ++step_;
+    if (step_ < totals_.size && starts_.get<int64_t>(step_) <= time) {
+      totals_.set(step_, totals_.get<int64_t>(step_) + amount);
+    }
+  }
+
  private:
   Column starts_, ends_, totals_;
   size_t step_ = 0;
@@ -67,11 +75,13 @@ size_t last_before(const std::vector<Event>& events, size_t index, int64_t time)
 
 }  // namespace
 
-size_t time_in_calls(Column collectives, Column starts, Column ends, Column open, Column still) {
+size_t time_in_calls(Column collectives, Column starts, Column ends, Column open, Column still,
+                     Column summed) {
   if (!ends.size) return 0;
   const std::vector<Event> events = events_of(collectives, ends);
   const auto first = starts.get<int64_t>(0), last = ends.get<int64_t>(ends.size - 1);
   StepTotals open_totals(starts, ends, open), still_totals(starts, ends, still);
+  StepTotals sums(starts, ends, summed);
   std::vector<int64_t> still_until(events.size());
   int64_t open_until = 0;
   size_t untimed = 0;
@@ -81,6 +91,7 @@ size_t time_in_calls(Column collectives, Column starts, Column ends, Column open
     if (end > time && time > 0) {
       if (end > open_until) open_totals.add(std::max(time, open_until), end);
       open_until = std::max(open_until, end);
+      sums.add_at(time, end - time);
       const size_t after = last_before(events, index, surely_open_until(time, end));
       still_until[after] = std::max(still_until[after], end);
     }

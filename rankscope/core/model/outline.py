@@ -49,6 +49,8 @@ class Outline:
         """The indexes of the `excerpt`."""
         self.excerpt: Rows = rows.take(self.kept)
         """The tail, what is open or has failed, and the last of each kind to begin and to end."""
+        self.has_lost_times = False
+        """The table was `restored` from a ring that had dropped some of its rows."""
 
     def __len__(self) -> int:
         return len(self.kind_of)
@@ -123,6 +125,7 @@ class Outline:
         if len(rows):
             _copy_times(read_again, rows, int(self.excerpt["issued"][-1]))
         rows[self.kept] = self.excerpt
+        self.has_lost_times |= len(read_again) < len(self)
         return rows
 
     def _rows_to_keep(self) -> Rows:

@@ -14,7 +14,8 @@ from rankscope.core.model.interning import Interner
 from rankscope.core.model.lookalikes import Lookalikes
 from rankscope.core.model.notes import Note, RawNote
 from rankscope.core.model.outline import Outline
-from rankscope.core.model.process import Capability, Ending, Process, Quote, ThreadState
+from rankscope.core.model.process import Capability, Ending, Fate, Process, Quote, ThreadState
+from rankscope.core.model.saved_times import SavedTimes
 from rankscope.core.model.table_cache import TableCache
 from rankscope.core.model.tables import Rows, Table
 from rankscope.core.model.unseen_ranks import first_unseen, named_members
@@ -24,6 +25,8 @@ NoteT = TypeVar("NoteT", bound=Note)
 TableLoader = Callable[[Table], Rows]
 
 MOST_RANKS_READ_WHOLE = 64
+
+_AT_A_STANDSTILL_NS = 30 * 10**9
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ def typed_notes(raw_notes: list[RawNote], kind: type[NoteT]) -> list[NoteT]:
 
 
 class Rank:
-    def __init__(self, number: int, cache: TableCache) -> None:
+    def __init__(self, number: int, cache: TableCache, saved_times: SavedTimes) -> None:
         self.number = number
         self.process = Process()
         self.capabilities = Capability.NONE
@@ -79,6 +82,7 @@ class Rank:
         self._loaders: dict[str, TableLoader] = {}
         self._held: dict[str, Rows] = {}
         self._cache = cache
+        self._saved_times = saved_times
         self._outline: Outline | None = None
 
     def provide(self, name: str, rows: Rows | TableLoader) -> None:
@@ -90,6 +94,7 @@ class Rank:
             self._held[name] = rows
         if name == tables.COLLECTIVES.name:
             self._outline = None
+            self._saved_times.forget(self.number)
 
     def notes_of(self, kind: type[NoteT]) -> list[NoteT]:
         return typed_notes(self.notes, kind)
@@ -113,13 +118,25 @@ class Rank:
         return rows
 
     def _decode(self, table: Table) -> Rows:
-        rows = self._loaders[table.name](table)
+        load = self._loaders[table.name]
         if table is not tables.COLLECTIVES:
+            return load(table)
+        if self._outline is None:
+            rows = load(table)
+            self._outline = Outline(rows)
+            if self._is_making_calls(rows):
+                with contextlib.suppress(OSError):  # the outline will tell if any are then lost
+                    self._saved_times.save(self.number, rows)
             return rows
-        if self._outline is not None:
-            return self._outline.restored(rows)
-        self._outline = Outline(rows)
-        return rows
+        if self.number in self._saved_times:
+            return self._saved_times.fill_in(self.number, self._outline.without_times())
+        return self._outline.restored(load(table))
+
+    def _is_making_calls(self, rows: Rows) -> bool:
+        may_live = self.ending.fate in (Fate.RUNNING, Fate.UNKNOWN, Fate.DETACHED)
+        if not (may_live and len(rows) and Capability.HEARTBEAT in self.capabilities):
+            return False
+        return self.process.last_seen - int(rows["issued"][-1]) < _AT_A_STANDSTILL_NS
 
     @property
     def collectives(self) -> Rows:
@@ -195,6 +212,7 @@ class Run:
         self.facts = Facts()
         self._computed: dict[object, Any] = {}
         self._cache = TableCache()
+        self._saved_times = SavedTimes()
 
     def once(self, compute: Callable[["Run"], T]) -> T:
         """`compute(run)`, kept for all later callers. Only for a run that is fully read."""
@@ -206,7 +224,7 @@ class Run:
     def rank(self, number: int) -> Rank:
         """The rank of that number, added if it is new."""
         if number not in self.ranks:
-            self.ranks[number] = Rank(number, self._cache)
+            self.ranks[number] = Rank(number, self._cache, self._saved_times)
         return self.ranks[number]
 
     def __iter__(self) -> Iterator[Rank]:

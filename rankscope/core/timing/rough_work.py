@@ -34,12 +34,15 @@ class RoughWork:
     """The time with no call open, which misses work beside a call that stays open for long, and
     the time in which the rank did not stand still until a call ended, which misses work beside
     short ones."""
+    beyond_calls: Rows
+    """The step less the lengths of all its calls, which may be negative. However calls overlap,
+    those of the rank that comes last are the shortest."""
 
 
 class _RankWork(NamedTuple):
     steps: Rows
     times: Rows
-    """The lengths of the steps, and the two estimates."""
+    """The lengths of the steps, the two estimates, and the time beyond the calls."""
     untimed_calls: int
 
 
@@ -57,17 +60,17 @@ def _rough_work(run: Run) -> RoughWork | None:
     if not len(steps):
         return None
     steps = steps[is_ordinary]
-    times = np.empty((3, len(ranks), len(steps)), np.float32)
+    times = np.empty((4, len(ranks), len(steps)), np.float32)
     for row, rank in enumerate(ranks):
         work = works.pop(rank)
         times[:, row] = work.times.take(work.steps.searchsorted(steps), axis=1)
-    return RoughWork(ranks, roles(run, ranks), steps, times[0], (times[1], times[2]))
+    return RoughWork(ranks, roles(run, ranks), steps, times[0], (times[1], times[2]), times[3])
 
 
 def _work_of(rank: Rank) -> _RankWork:
     collectives = rank.table(COLLECTIVES, keep=False)
     steps = covered_steps(rank, collectives)
-    in_calls = np.zeros((3, len(steps)), np.int64)
+    in_calls = np.zeros((4, len(steps)), np.int64)
     untimed = rings.time_in_calls(collectives, steps["start"], steps["end"], *in_calls[1:])
     times = (steps["end"] - steps["start"] - in_calls).astype(np.float32)
     return _RankWork(steps["step"].copy(), times, untimed)

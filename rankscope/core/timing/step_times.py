@@ -54,7 +54,7 @@ class StepTimes:
 
 
 def step_times(run: Run) -> StepTimes | None:
-    """None unless two ranks have timed collectives."""
+    """None unless two ranks have timed collectives, and none has lost any while it was read."""
     return run.once(_step_times)
 
 
@@ -125,6 +125,8 @@ def _step_times(run: Run) -> StepTimes | None:
         descheduled[row] = _descheduled(rank, events, steps[row])
 
     on_all_cores(split_steps, ranks)
+    if any(rank.outline.has_lost_times for rank in ranks):
+        return None  # its oldest steps would seem to be all work
     numbers = steps["step"][0].astype(np.int64)
     return StepTimes(ranks, numbers, is_ordinary, start, end, waiting, descheduled)
 
