@@ -103,15 +103,15 @@ class Simulation:
         return list(self._arrived.pop(key))
 
     def _conclude(self):
-        failures = [rank.time for rank in self._ranks if rank.fate in _ENDS_THE_RANK[1:]]
-        end = (
-            max(rank.time for rank in self._ranks)
-            + (2 if failures and self.connections_break else 15) * SECOND
-        )
-        for rank in self._ranks:
-            rank.conclude(
-                end, self._random.random() < 0.5 and bool(failures) and self.connections_break
-            )
+        fates = {rank.fate for rank in self._ranks} & set(_ENDS_THE_RANK[1:])
+        breaks = bool(fates) and self.connections_break
+        loses = [self._random.random() < 0.5 and breaks for _ in self._ranks]
+        # A launcher stops the others after a failure, which an exit with status 0 is not.
+        is_cut_off = any(rank.waiting and loses[at] for at, rank in enumerate(self._ranks))
+        is_stopped = breaks and (is_cut_off or fates != {"exit"})
+        end = max(rank.time for rank in self._ranks) + (2 if is_stopped else 15) * SECOND
+        for rank, loses_connection in zip(self._ranks, loses, strict=True):
+            rank.conclude(end, loses_connection)
         return [rank.dump for rank in self._ranks]
 
     def calls_of_a_step(self, number):

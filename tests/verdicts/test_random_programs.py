@@ -41,3 +41,8 @@ def test_only_the_guilty_rank_is_a_culprit(batch):
     outcomes = [verdict_on(seed) for seed in range(first, first + PROGRAMS_IN_A_BATCH)]
     failed, convicted = map(sum, zip(*outcomes, strict=True))
     assert failed >= PROGRAMS_IN_A_BATCH // 4 and convicted >= 0.7 * failed
+
+
+def test_a_call_skipped_in_the_step_before_does_not_make_its_waiter_stuck():
+    failed, _ = verdict_on(5535)
+    assert failed

@@ -28,9 +28,12 @@ def stuck_agent_in(state: JobState, nodes: frozenset[Node]) -> Agent | None:
     agents = [node for end in ends for node in end]
     if len(agents) != 1 or not isinstance(agent := agents[0], Agent):
         return None
+    waits = _waits_within(state, nodes)
+    # A rank that skipped the awaited call may be a step further by now.
+    first_step = min((wait.step for wait in waits.values()), default=None)
     habits = {
-        number: History(state.run.ranks[number], wait.row).habit_in_its_step()
-        for number, wait in _waits_within(state, nodes).items()
+        number: History(state.run.ranks[number], wait.row, first_step).habit_in_its_step()
+        for number, wait in waits.items()
         if wait.row is not None
     }
     if agent.rank not in habits:

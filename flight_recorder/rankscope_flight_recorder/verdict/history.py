@@ -13,6 +13,7 @@ _LONGEST_CONTEXT = 512
 _MOST_ROWS_REMEMBERED = 8192
 _MOST_ROWS_OF_A_STEP = 512
 _STEPS_THAT_FORM_A_HABIT = 3  # the first differs from the others, as DDP rebuilds its buckets
+_MOST_STEPS_BACK = 2  # a receive may have been open since the job began
 _CALL_SITE = ("stack", "op", "group")
 _WITH_ARGUMENTS = (*_CALL_SITE, "peer", "call")
 _WITH_TAG = (*_WITH_ARGUMENTS, "tag")
@@ -56,12 +57,16 @@ def _the_broken(habits: Mapping[int, Habit]) -> tuple[int, ...]:
 class History:
     """One of a rank's calls, and those before it in its step, against its earlier calls."""
 
-    def __init__(self, rank: Rank, row: int) -> None:
+    def __init__(self, rank: Rank, row: int, since_step: int | None = None) -> None:
+        """With `since_step`, the calls of the steps from that one on count as of its step."""
         self._offset = max(0, row - _MOST_ROWS_REMEMBERED)
         self._rows = rows = rank.collectives[self._offset : row + 1]
         self._last = len(rows) - 1
         step = rows["step"][-1]
-        in_step = int((rows["step"] == step).sum()) if step >= _STEPS_THAT_FORM_A_HABIT else 1
+        earliest = max(step - _MOST_STEPS_BACK, _STEPS_THAT_FORM_A_HABIT)
+        first = step if since_step is None else min(max(since_step, earliest), step)
+        is_in_step = (rows["step"] >= first) & (rows["step"] <= step)
+        in_step = int(is_in_step.sum()) if step >= _STEPS_THAT_FORM_A_HABIT else 1
         self._usual = dict(_usual_rows(rows, min(in_step, _MOST_ROWS_OF_A_STEP)))
 
     def habit(self, columns: tuple[str, ...] = _CALL_SITE) -> Habit:
