@@ -46,6 +46,7 @@ class Compiles(Source):
     def _begin(self, _: object, trigger: object = None, compile_id: object = None) -> int:
         from rankscope._native import operators
 
+        self.session.compile_begins.emit(None)
         name = _OTHER_WORK.get(getattr(trigger, "name", "")) or _describe(compile_id)
         span = self.recorder.begin_span(SpanKind.COMPILE, self.session.intern(name))
         if name.startswith("recompile"):

@@ -54,6 +54,7 @@ class Session:
         self.collectives_counted: Signal[int] = Signal()
         """Now and then, with the number so far. Unlike the two above, it slows no usual call."""
         self.group_created: Signal[None] = Signal()
+        self.compile_begins: Signal[None] = Signal()
         self.settings_applied: Signal[Settings] = Signal()
         """For the sources that already run, as when `profile` opens or closes under `run`."""
         self.raised: Signal[BaseException] = Signal()

@@ -46,6 +46,8 @@ class Leaks(Source):
         worker = sys.modules["torch.utils.data._utils.worker"]
         self.patch(worker, "_worker_loop", self._reports.watched(worker._worker_loop))
         self.subscribe(self._log.sampled, self._after_sample)
+        # A compile is all Python, so tracing makes it many times as long. A later sample resumes.
+        self.subscribe(self.session.compile_begins, lambda _: self._tracer.stop())
 
     def _after_sample(self, _: None) -> None:
         if self._held_earlier is None and self._tracer.is_due(self._log.outside):
