@@ -33,7 +33,8 @@ from rankscope.watch.watcher import POLL_S
 from rankscope_flight_recorder.witnesses.places import group_key
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support.simulated_cluster import RANKS_ON_A_HOST, Cluster, HandClock, Host
+from support.hand_clock import HandClock
+from support.simulated_cluster import RANKS_ON_A_HOST, Cluster, Host
 
 WORLD, CULPRIT = 16_384, 9_877
 HANG_AFTER, HEALTHY_S = 60, 40

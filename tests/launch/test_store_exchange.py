@@ -9,8 +9,9 @@ import zlib
 
 import pytest
 import torch.distributed as dist
+from support.hand_clock import HandClock
 from support.live_jobs import until
-from support.simulated_cluster import RANKS_ON_A_HOST, Cluster, HandClock, Host
+from support.simulated_cluster import RANKS_ON_A_HOST, Cluster, Host
 
 import rankscope
 from rankscope.core.dump.excerpts import Excerpt, excerpt_of

@@ -1,5 +1,5 @@
 import pytest
-from support.simulated_cluster import HandClock
+from support.hand_clock import HandClock
 from support.simulation import Fault, Simulation
 
 import rankscope

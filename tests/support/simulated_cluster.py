@@ -12,7 +12,6 @@ import numpy as np
 from rankscope.core.capture.identity import boot_id
 from rankscope.core.model.collectives import Op, State
 from rankscope.watch.announcer import Announcer
-from rankscope.watch.clock import Clock
 from rankscope.watch.watcher import Watcher
 from support.synthetic_dumps import COLLECTIVE_COLUMNS, SECOND, SyntheticDump, record_type
 
@@ -21,16 +20,6 @@ _APART_NS, _DELAY_NS = 5 * 10**6, 40 * 10**6
 _HEARTBEAT_AT, _STEP_AT, _ACTIVITY_AT = 48, 56, 112
 # A step: four calls within the host, three among the ranks of one position, and one of all.
 _PER_STEP, _FIRST_ACROSS_HOSTS, _OF_ALL = 8, 4, 7
-
-
-class HandClock(Clock):
-    seconds = 100.0
-
-    def now(self):
-        return self.seconds
-
-    def sleep(self, seconds):
-        self.seconds += seconds
 
 
 @dataclass
