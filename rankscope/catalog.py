@@ -41,7 +41,7 @@ def sources() -> list[type[Source]]:
 
 
 def readers() -> list[Reader]:
-    from rankscope.core.dump.reader import READER
+    from rankscope.core.dump.recognition import READER
 
     known = [READER, *flight_recorder.readers(), *profiler.readers(), *sanitizer.readers()]
     return sorted(known, key=lambda reader: reader.precedence)
@@ -49,6 +49,11 @@ def readers() -> list[Reader]:
 
 def analyzers() -> list[Analyzer]:
     return [*flight_recorder.analyzers(), *profiler.analyzers(), *sanitizer.analyzers()]
+
+
+def log_analyzers() -> list[Analyzer]:
+    """Those that find anything in logs alone. The rest would only cost their imports."""
+    return flight_recorder.log_analyzers()
 
 
 def explainers() -> list[Explainer]:

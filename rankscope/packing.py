@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from rankscope.core.dump import reader as dump_reader
+from rankscope.core.dump import recognition
 from rankscope.core.dump.observations import add_observation
 from rankscope.core.dump.recorded_process import RecordedProcess
 from rankscope.core.dump.snapshots import write_snapshot
@@ -31,7 +31,7 @@ class Packing:
     def __init__(self, paths: Sequence[str]) -> None:
         self._recognized = recognized_files(paths)
         self._given = {Path(path) for path in paths}
-        self._dumps = self._recognized.files_of.get(dump_reader.READER, [])
+        self._dumps = self._recognized.files_of.get(recognition.READER, [])
         self.left_out = [str(problem) for problem in self._recognized.problems]
         self.left_out += [f"{file.name}: no known format" for file in self._recognized.strays]
         files = []
@@ -61,7 +61,7 @@ class Packing:
 
     def _doubt(self, file: InputFile, reader: Reader) -> str | None:
         """Why it may be something else than evidence."""
-        if file.named_by_user or reader is dump_reader.READER:  # `profile` links to its dump
+        if file.named_by_user or reader is recognition.READER:  # `profile` links to its dump
             return None
         if self._lies_behind_link(file):
             return "it is a link"

@@ -10,13 +10,14 @@ from rankscope.core.model.run import Run
 from rankscope.core.ranges import whole_numbers
 from rankscope.summaries import memory_holders
 from rankscope.verdict import find_all
-from rankscope_profiler.summary.hints import findings as hints
+from rankscope_profiler.summary import hint_findings
 from rankscope_profiler.summary.overview import Summary, summarize
 
 
 def summarize_run(run: Run, rank: int | None = None, steps: Iterable[int] | None = None) -> Summary:
     chosen = None if steps is None else whole_numbers(steps, "steps")
-    findings = find_all(run, without=hints.analyze)  # the summary works them out for its steps
+    # The summary works the hints out for its steps.
+    findings = find_all(run, without=hint_findings.analyze)
     return summarize(run, rank, memory_holders, steps=chosen, findings=findings)
 
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from rankscope.core.capture.placement import DUMP_SUFFIX
-from rankscope.core.dump.reader import OtherAttempt
+from rankscope.core.dump.layout import DUMP_SUFFIX
+from rankscope.core.dump.other_attempt import OtherAttempt
 from rankscope.core.errors import InputError, NewerFormatError
 from rankscope.core.inputs.reading import ReadOptions
 from rankscope.core.model.finding import Finding

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rankscope import catalog
-from rankscope.core.dump.reader import OtherAttempt, run_of
+from rankscope.core.dump.other_attempt import OtherAttempt
 from rankscope.core.model.analyzer import Analyzer
 from rankscope.core.model.finding import Finding, Focus, Kind, Machine, as_json, urgency
 from rankscope.core.model.outcome import EarlierFailure, outcome_of
@@ -13,6 +13,7 @@ from rankscope.core.model.process import Process
 from rankscope.core.model.run import Gap, Run
 from rankscope.core.text import capitalized, counted, name_ranks
 from rankscope_flight_recorder.earlier import with_earlier_mismatches
+from rankscope_flight_recorder.readers import logs
 from rankscope_flight_recorder.readers.logs import job_findings
 from rankscope_flight_recorder.verdict import failures
 
@@ -21,8 +22,9 @@ _MOST_ATTEMPTS_NAMED = 5
 
 
 def find_all(run: Run, *, without: Analyzer | None = None) -> list[Finding]:
-    analyzers = [analyze for analyze in catalog.analyzers() if analyze is not without]
-    findings = [finding for analyze in analyzers for finding in analyze(run)]
+    has_only_logs = run.formats == [logs.READER.name]
+    analyzers = catalog.log_analyzers() if has_only_logs else catalog.analyzers()
+    findings = [one for analyze in analyzers if analyze is not without for one in analyze(run)]
     if not has_error(findings):
         findings += job_findings.last_resort(run)
     findings = with_earlier_mismatches(run, findings)
@@ -60,6 +62,10 @@ def has_error(findings: Sequence[Finding]) -> bool:
 
 def _other_attempts(run: Run) -> Iterator[Finding]:
     others = run.facts.of(OtherAttempt)
+    if not others:
+        return
+    from rankscope.core.dump.reader import run_of
+
     if unnamed := len(others[:-_MOST_ATTEMPTS_NAMED]):
         yield Finding(
             Kind.GAP, f"{counted(unnamed, 'older attempt')} not read; --attempt selects one"

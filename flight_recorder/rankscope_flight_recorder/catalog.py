@@ -67,6 +67,13 @@ def analyzers() -> list[Analyzer]:
     ]
 
 
+def log_analyzers() -> list[Analyzer]:
+    from rankscope_flight_recorder.readers.logs import reports
+    from rankscope_flight_recorder.verdict import failures
+
+    return [reports.analyze, failures.analyze]
+
+
 def explainers() -> list[Explainer]:
     from rankscope_flight_recorder.readers.logs import reports
 

@@ -25,9 +25,9 @@ def readers() -> list[Reader]:
 
 
 def analyzers() -> list[Analyzer]:
-    from rankscope_profiler.summary.hints import findings as hints
+    from rankscope_profiler.summary import hint_findings
 
-    return [hints.analyze]
+    return [hint_findings.analyze]
 
 
 def explainers() -> list[Explainer]:

@@ -18,7 +18,7 @@ import math
 import sys
 
 from rankscope.commands.summary import add_top_argument
-from rankscope.core.dump.reader import OtherAttempt
+from rankscope.core.dump.other_attempt import OtherAttempt
 from rankscope.core.errors import UsageError
 from rankscope.core.model.run import Run
 from rankscope.input_arguments import load_with_progress

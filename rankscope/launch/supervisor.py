@@ -17,7 +17,8 @@ from rankscope.core.capture import placement
 from rankscope.core.capture.settings import Settings
 from rankscope.core.capture.stalls import Stalled, unless_stalled
 from rankscope.core.dump.attempts import Attempt, jobs_among, main_attempt
-from rankscope.core.dump.reader import OtherAttempt, run_of
+from rankscope.core.dump.other_attempt import OtherAttempt
+from rankscope.core.dump.reader import run_of
 from rankscope.core.errors import UsageError
 from rankscope.core.model.process import Fate
 from rankscope.core.model.run import Run

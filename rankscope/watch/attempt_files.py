@@ -5,11 +5,13 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from rankscope.core.capture.placement import DUMP_SUFFIX
 from rankscope.core.capture.stalls import Stalled, is_stalled, unless_stalled
 from rankscope.core.dump.attempts import Attempt, sort_into_attempts
+from rankscope.core.dump.layout import DUMP_SUFFIX
+from rankscope.core.dump.reader import run_of
 from rankscope.core.dump.recorded_process import RecordedProcess
 from rankscope.core.errors import InputError
+from rankscope.core.model.run import Run
 from rankscope.watch.local_ranks import LocalRanks
 
 T = TypeVar("T")
@@ -26,6 +28,10 @@ def open_all(paths: Iterable[Path]) -> list[RecordedProcess]:
 
 def dumps_in(folder: Path) -> list[Path]:
     return sorted(folder.glob(f"*{DUMP_SUFFIX}"))
+
+
+def watched_run(own_attempts: list[Attempt]) -> Run | None:
+    return run_of(own_attempts[-1]) if own_attempts else None
 
 
 class AttemptFiles:

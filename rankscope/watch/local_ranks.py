@@ -7,9 +7,10 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 
-from rankscope.core.capture import identity, placement
+from rankscope.core.capture import identity
 from rankscope.core.cgroups import cgroups_of
 from rankscope.core.dump import layout
+from rankscope.core.dump.layout import DUMP_SUFFIX
 from rankscope.core.dump.observations import write_observation
 from rankscope.core.dump.recorded_process import RecordedProcess
 from rankscope.core.dump.snapshots import write_snapshot
@@ -148,7 +149,7 @@ class LocalRanks:
             names = set(os.listdir(self.folder)) - self._seen
         except OSError:
             return
-        for name in sorted(name for name in names if name.endswith(placement.DUMP_SUFFIX)):
+        for name in sorted(name for name in names if name.endswith(DUMP_SUFFIX)):
             path = self.folder / name
             try:
                 process = RecordedProcess.at(path)

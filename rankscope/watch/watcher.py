@@ -4,12 +4,11 @@ import contextlib
 from pathlib import Path
 
 from rankscope.core.dump.attempts import Attempt, sort_into_attempts
-from rankscope.core.dump.reader import run_of
 from rankscope.core.dump.recorded_process import RecordedProcess
 from rankscope.core.errors import InputError
 from rankscope.core.model.run import Run
 from rankscope.watch.announcer import Announcer
-from rankscope.watch.attempt_files import AttemptFiles
+from rankscope.watch.attempt_files import AttemptFiles, watched_run
 from rankscope.watch.clock import REAL_CLOCK, Clock
 from rankscope.watch.exchange.link import Link
 from rankscope.watch.exchange.store_watch import StoreWatch, store_address
@@ -207,5 +206,4 @@ class Watcher:
         return self._lease
 
     def _read_run(self) -> Run | None:
-        attempts = self.files.own_attempts(other_hosts=True)
-        return run_of(attempts[-1]) if attempts else None
+        return watched_run(self.files.own_attempts(other_hosts=True))

@@ -6,7 +6,7 @@ import pytest
 from support.command_line import rankscope_cli
 
 import rankscope
-from rankscope.core.dump.reader import OtherAttempt
+from rankscope.core.dump.other_attempt import OtherAttempt
 
 DUMPS = Path(__file__).with_name("dumps")
 

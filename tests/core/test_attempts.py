@@ -5,7 +5,7 @@ from support.synthetic_dumps import SECOND, SyntheticDump
 
 import rankscope
 from rankscope.core.capture import identity
-from rankscope.core.dump.reader import OtherAttempt
+from rankscope.core.dump.other_attempt import OtherAttempt
 from rankscope.core.errors import InputError
 
 

@@ -1,5 +1,7 @@
 """Whatever happens to a log on its way to us, the verdict never gains a culprit."""
 
+import subprocess
+import sys
 import textwrap
 
 from hypothesis import given, settings
@@ -21,6 +23,9 @@ from support.job_logs import (
     traceback,
     verdict,
 )
+
+import rankscope
+from rankscope import catalog
 
 RUNNING = TORCHRUN_STARTS + steps(6)
 KNOWN = [
@@ -93,6 +98,24 @@ def blamed_in(folder, text):
 
 def test_the_known_logs_have_those_culprits(tmp_path):
     assert [blamed_in(tmp_path, text) for text, _ in KNOWN] == [culprits for _, culprits in KNOWN]
+
+
+def test_no_other_analyzer_finds_anything_in_logs(tmp_path):
+    others = set(catalog.analyzers()) - set(catalog.log_analyzers())
+    assert others
+    for text, _ in KNOWN:
+        (tmp_path / "job.log").write_text(text)
+        run = rankscope.load(tmp_path / "job.log")
+        assert [finding for analyze in others for finding in analyze(run)] == []
+
+
+def test_a_log_is_read_without_importing_what_dumps_need(tmp_path):
+    (log := tmp_path / "job.log").write_text(RUNNING + job_logs.CRASH)
+    command = [sys.executable, "-X", "importtime", "-m", "rankscope", "analyze", log]
+    done = subprocess.run(command, capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 1 and "rankscope.verdict" in imported
+    assert not imported & {"rankscope.core.dump.reader", "rankscope_profiler.summary.hints"}
 
 
 @settings(max_examples=scaled(60, 5000))

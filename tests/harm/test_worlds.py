@@ -6,7 +6,7 @@ import os
 import pytest
 from support.jobs import record_ranks
 
-from rankscope.core.dump.reader import OtherAttempt
+from rankscope.core.dump.other_attempt import OtherAttempt
 from rankscope.core.model.collectives import Op
 from rankscope.watch.workers import workers_of
 

@@ -13,8 +13,6 @@ from typing import NamedTuple
 
 from rankscope.core.capture.stalls import unless_stalled
 
-DUMP_SUFFIX = ".rsdump"
-
 # Not btrfs, ZFS and their like: they copy on write, so reserving blocks guarantees nothing.
 _MAPPABLE_FILESYSTEMS = re.compile(r"ext\d|xfs|tmpfs|ramfs|overlay|rootfs")
 _ROOMY_SHARED_MEMORY = 2 << 30

@@ -20,6 +20,7 @@ from rankscope.core.capture.settings import DETAILS, Settings
 from rankscope.core.capture.source import PACKAGES, Source, Unavailable
 from rankscope.core.capture.step_signal import StepSignal
 from rankscope.core.capture.torch_support import require_native_hooks
+from rankscope.core.dump.layout import DUMP_SUFFIX
 from rankscope.core.model.ending_notes import Resumed
 from rankscope.core.model.notes import Note
 
@@ -252,7 +253,7 @@ def _dump_name(process: dict[str, Any]) -> str:
     host = re.sub(r"[^\w.-]", "_", process["host"])[:64]
     rank = "" if process["rank"] is None else f"-rank{process['rank']}"
     name = f"{time.strftime('%Y%m%d-%H%M%S')}{rank}-{host}-{process['pid']}-{process['token'][:4]}"
-    return name + placement.DUMP_SUFFIX
+    return name + DUMP_SUFFIX
 
 
 def _own_folders() -> tuple[str, ...]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from rankscope.core.errors import InputError, NewerFormatError
 
+DUMP_SUFFIX = ".rsdump"
 MAGIC = b"\x89RSCOPE\n"
 FORMAT_VERSION = 1
 HEADER_BYTES = 48 << 10

@@ -1,17 +1,16 @@
 """Reads the dumps of one attempt into a `Run`."""
 
-import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from rankscope.core.capture.placement import DUMP_SUFFIX
-from rankscope.core.dump import layout
 from rankscope.core.dump.attempts import Attempt, main_attempt, sort_into_attempts
 from rankscope.core.dump.collectives import as_they_were, read_collectives, read_groups
 from rankscope.core.dump.derived import DERIVERS
 from rankscope.core.dump.device import marks_are_current, marks_as_they_were, with_native_error
 from rankscope.core.dump.endings import read_ending
 from rankscope.core.dump.interrupts import with_caught_interrupt
+from rankscope.core.dump.other_attempt import OtherAttempt
+from rankscope.core.dump.recognition import READER
 from rankscope.core.dump.recorded_process import RecordedProcess
 from rankscope.core.dump.threads import read_threads, with_kernel_waits
 from rankscope.core.dump.translator import Translator
@@ -19,7 +18,7 @@ from rankscope.core.dump.worlds import renumber_peers
 from rankscope.core.errors import InputError, NewerFormatError
 from rankscope.core.inputs.attempt_choice import choose_attempt
 from rankscope.core.inputs.error_messages import with_cause
-from rankscope.core.inputs.reading import InputFile, Reader, ReadOptions
+from rankscope.core.inputs.reading import InputFile, ReadOptions
 from rankscope.core.model.collectives import POINT_TO_POINT
 from rankscope.core.model.columns import remap
 from rankscope.core.model.lasting import DIGESTS, FIRST_CALLS
@@ -36,25 +35,7 @@ _LOSSES = {
 }
 
 
-@dataclass(frozen=True)
-class OtherAttempt:
-    """In `run.facts`, for each attempt in the input that was not read."""
-
-    number: int | None
-    """What `--attempt` calls it, if the whole input has been sorted."""
-    attempt: Attempt
-
-    @property
-    def started(self) -> str:
-        return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(self.attempt.started // 10**9))
-
-
-def _recognizes(file: InputFile, head: bytes) -> bool:
-    # A process killed as it created its dump leaves only zeros, which the name must vouch for.
-    return head.startswith(layout.MAGIC) or (file.name.endswith(DUMP_SUFFIX) and not any(head[:8]))
-
-
-def _read(files: Sequence[InputFile], run: Run, options: ReadOptions) -> None:
+def read_dumps(files: Sequence[InputFile], run: Run, options: ReadOptions) -> None:
     processes, problems = [], []
     for done, file in enumerate(files):
         options.progress("Reading dumps", done, len(files))
@@ -221,6 +202,3 @@ def _gaps(process: RecordedProcess, rank: Rank) -> list[Gap]:
             text = _LOSSES.get(section.name, f"some records of {section.name} were dropped")
             gaps.append(Gap(text, rank.number, "A larger dump has more room: RANKSCOPE_DUMP_MIB."))
     return gaps
-
-
-READER = Reader("rankscope dump", 0, _recognizes, _read)

@@ -4,9 +4,7 @@ import contextlib
 
 from rankscope.core.dump.attempts import Attempt
 from rankscope.core.dump.excerpts import Excerpt
-from rankscope.core.dump.reader import run_of
-from rankscope.core.model.run import Run
-from rankscope.watch.attempt_files import AttemptFiles
+from rankscope.watch.attempt_files import AttemptFiles, watched_run
 from rankscope.watch.clock import Clock
 from rankscope.watch.exchange import inquiry
 from rankscope.watch.exchange.inquiry import Inquiry, Testimony
@@ -93,7 +91,7 @@ class StoreWatch:
         except OSError:  # the link will find out whether the store is gone
             return False
         if testimony and testimony.is_for_survey:
-            self._monitor.survey(lambda: _last_run(self._attempts_with(testimony)))
+            self._monitor.survey(lambda: watched_run(self._attempts_with(testimony)))
         elif testimony and (examined := self._files.reading(lambda: self._examine(testimony))):
             is_hopeless = self._judge.conclude(examined, news)
             self._schedule(examined)
@@ -108,7 +106,7 @@ class StoreWatch:
             # Drift shows only between ranks, so the leader also reads the folder, if it is shared.
             other_hosts = leads and self.link.world_size <= inquiry.MOST_WITNESSES
             self._monitor.survey(
-                lambda: _last_run(self._files.own_attempts(other_hosts=other_hosts))
+                lambda: watched_run(self._files.own_attempts(other_hosts=other_hosts))
             )
 
     def _has_untold_failure(self) -> bool:
@@ -140,7 +138,3 @@ class StoreWatch:
             except_for=testimony.accounted_for,
             excerpts=list(testimony.excerpts.values()),
         )
-
-
-def _last_run(attempts: list[Attempt]) -> Run | None:
-    return run_of(attempts[-1]) if attempts else None

@@ -93,7 +93,7 @@ class Monitor:
             self._metrics.wait(_LAST_METRICS_S)
 
     def _survey(self, read: Callable[[], Run | None]) -> None:
-        from rankscope_profiler.summary.hints import findings as hints
+        from rankscope_profiler.summary import hint_findings
 
         catalog.analyzers()
         self._surveys.leave_out_cost_so_far()
@@ -101,7 +101,7 @@ class Monitor:
         run = read()
         if run is None:
             return
-        findings = find_all(run, without=hints.analyze)
+        findings = find_all(run, without=hint_findings.analyze)
         confirmed = self._confirmation.confirmed(run, findings, self._clock.now())
         with self._lock:
             new = [] if self._has_job_ended else self._unknown_among(confirmed)

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rankscope.core.dump.reader import OtherAttempt, run_of
+from rankscope.core.dump.other_attempt import OtherAttempt
+from rankscope.core.dump.reader import run_of
 from rankscope.core.model.run import Run
 from rankscope.core.model.tables import Rows
 from rankscope_sanitizer.training.analysis.bug import Bug, lines_in
