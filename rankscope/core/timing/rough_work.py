@@ -11,7 +11,7 @@ import numpy as np
 
 from rankscope._native import rings
 from rankscope.core.model.run import Rank, Run
-from rankscope.core.model.tables import COLLECTIVES, Rows
+from rankscope.core.model.tables import COLLECTIVES, STEPS, Rows
 from rankscope.core.timing.each_rank import on_all_cores
 from rankscope.core.timing.roles import roles
 from rankscope.core.timing.step_times import common_steps, covered_steps, has_timed_calls
@@ -47,8 +47,9 @@ class _RankWork(NamedTuple):
 
 
 def rough_work(run: Run) -> RoughWork | None:
-    """None for a small run, and where a rank's own record does not show how long it waited."""
-    return run.once(_rough_work) if run.is_large else None
+    """None for a small run, one without steps, or if a rank's own record hides its waits."""
+    applies = run.is_large and any(rank.has(STEPS) for rank in run)
+    return run.once(_rough_work) if applies else None
 
 
 def _rough_work(run: Run) -> RoughWork | None:
