@@ -52,7 +52,8 @@ class Dispatcher {
   // Then the call's tensors are neither sparse nor nested nor anything else with other fields.
   bool is_only_dense(KeySet keys) const { return (keys & ~backends_) == backends_ + 1; }
 
-  // These throw what the kernel throws.
+  // These throw what the kernel throws. Like torch's own dispatch they take no lock, so no thread
+  // may register a kernel for the operator meanwhile.
   void redispatch(const OperatorHandle& op, KeySet keys, ArgumentVector* stack) const;
   // False if the operator has no kernel at that key.
   bool call_kernel_at(DispatchKey key, const OperatorHandle& op, KeySet keys,

@@ -71,6 +71,7 @@ def main(rank, world):
 """
 
 ON_A_DEVICE = """
+from unittest import mock
 from support.pretend_cuda import pretend_graphs_on
 
 def main(rank, world):
@@ -80,7 +81,12 @@ def main(rank, world):
     for _ in range(2):  # DDP agrees on its buckets
         model(torch.ones(2, 4, device=device)).sum().backward()
 
+    refused = torch.cuda.CUDAGraph()
+
     def calls(number):
+        refusing = mock.patch.object(torch._C._CUDAGraph, "capture_begin", side_effect=RuntimeError)
+        with refusing, contextlib.suppress(RuntimeError):
+            refused.capture_begin()  # and so no capture is open
         tensor = torch.ones(number + 1, device=device)
         dist.all_reduce(tensor)
         dist.broadcast(tensor, 1, async_op=True).wait()

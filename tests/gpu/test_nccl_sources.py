@@ -85,6 +85,20 @@ with group_of_one("native"):
         time.sleep(0.05)
     facts["completed_natively"] = progress("native")
 
+# No later call may come to Python, so each call must end its own pause.
+from rankscope._native import nccl
+
+with group_of_one("pauses"), mock.patch.object(nccl, "pause_counters") as pause:
+    side = dist.new_group()
+    dist.all_reduce(torch.ones(1))
+    pause.reset_mock()
+    dist.monitored_barrier(side)
+    facts["pauses_for_barrier"] = [call.args[0] for call in pause.mock_calls]
+    with contextlib.suppress(RuntimeError, ValueError):
+        dist.all_gather([torch.ones(3)], torch.ones(1), group=side)
+    dist.all_reduce(torch.ones(1), group=side)
+    facts["pauses"] = [call.args[0] for call in pause.mock_calls]
+
 pretend_nccl(lambda group: types.SimpleNamespace(name=lambda: "nccl2"))
 with group_of_one("other_backend"):
     dist.all_reduce(torch.ones(1))
@@ -145,6 +159,14 @@ def test_torchs_own_counters_are_read_until_the_group_is_destroyed(job, facts):
 
 def test_calls_that_python_does_not_see_are_followed_too(facts):
     assert facts["completed_natively"] == 5
+
+
+def test_counters_are_read_during_a_call_that_blocks(facts):
+    assert facts["pauses_for_barrier"] == []
+
+
+def test_a_refused_first_call_ends_its_pause_and_the_next_one_is_the_first(facts):
+    assert facts["pauses"] == [True, False, True, False]
 
 
 def test_an_error_of_ours_leaves_no_collective_open(facts):

@@ -106,7 +106,8 @@ class Collectives(Source):
             return None
 
     def _begin(self, call: CollectiveCall, operator: Operator, flags: int) -> Finish:
-        self._routes.begins.emit(call)
+        if not operator.blocks:
+            self._routes.begins.emit(call)
         self._begins.emit(call)
         if operator.blocks:
             self._log.mark(call.id, State.STARTED)
@@ -117,7 +118,9 @@ class Collectives(Source):
         self, take_back: Finish, call: CollectiveCall, flags: int, result: Any, raised: bool
     ) -> None:
         take_back(result, raised)
-        if not raised:
+        if raised:
+            self._routes.refused.emit(call)
+        else:
             call.work = result[-1] if isinstance(result, tuple) else result
             self._routes.issued.emit(call)
             self._issued.emit(call)

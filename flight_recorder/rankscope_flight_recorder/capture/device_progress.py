@@ -1,12 +1,10 @@
 """Follows how far the rank's device has come, with the marks of native/device/progress.h."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 from rankscope.core.capture.source import Source
 from rankscope.core.capture.step_signal import Pause
-from rankscope.core.capture.torch_graphs import graph_classes, is_capturing
+from rankscope.core.capture.torch_graphs import follow_captures, is_capturing
 from rankscope.core.model.device_marks import MarkKind
 from rankscope_flight_recorder.capture.guard_slots import guard_slots
 
@@ -29,8 +27,7 @@ class DeviceProgress(Source):
         self.on_stop(self.finish)
         self.on_stop(self._end_all_captures)
         self.subscribe(self.session.step_finished, self._mark_step)
-        for graph_class in graph_classes():
-            self._pause_in_captures(graph_class)
+        follow_captures(self, self._begin_capture, self._end_capture)
 
     def finish(self) -> None:
         self._native.stop()
@@ -76,41 +73,18 @@ class DeviceProgress(Source):
             return None
         return torch.device(accelerator.type, index)
 
-    def _pause_in_captures(self, graph_class: Any) -> None:
+    def _begin_capture(self, graph: object) -> None:
         """An event would be captured into the graph, and a query would spoil the capture."""
-        begin: Callable[..., Any] = graph_class.capture_begin
-        end: Callable[..., Any] = graph_class.capture_end
-        pause, resume = self.guard(self._begin_capture), self.guard(self._end_capture)
-
-        @functools.wraps(begin)
-        def capture_begin(graph: object, *args: Any, **kwargs: Any) -> Any:
-            pause(id(graph))
-            try:
-                return begin(graph, *args, **kwargs)
-            except BaseException:
-                resume(id(graph))
-                raise
-
-        @functools.wraps(end)
-        def capture_end(graph: object, *args: Any, **kwargs: Any) -> Any:
-            try:
-                return end(graph, *args, **kwargs)
-            finally:
-                resume(id(graph))
-
-        self.patch(graph_class, "capture_begin", capture_begin)
-        self.patch(graph_class, "capture_end", capture_end)
-
-    def _begin_capture(self, graph: int) -> None:
-        if graph not in self._capturing:
-            self._capturing.add(graph)
+        if id(graph) not in self._capturing:
+            self._capturing.add(id(graph))
             self._native.pause()
 
-    def _end_capture(self, graph: int) -> None:
-        if graph in self._capturing:
-            self._capturing.remove(graph)
+    def _end_capture(self, graph: object) -> None:
+        if id(graph) in self._capturing:
+            self._capturing.remove(id(graph))
             self._native.resume()
 
     def _end_all_captures(self) -> None:
-        for graph in list(self._capturing):
-            self._end_capture(graph)
+        while self._capturing:
+            self._capturing.pop()
+            self._native.resume()

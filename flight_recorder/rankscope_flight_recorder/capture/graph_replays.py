@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from rankscope.core.capture.events import CollectiveCall
 from rankscope.core.capture.source import Source
-from rankscope.core.capture.torch_graphs import graph_classes
+from rankscope.core.capture.torch_graphs import follow_captures, graph_classes
 from rankscope.core.capture.wrappers import wrap
 from rankscope.core.model.collectives import CollectiveFlag
 from rankscope.core.model.device_marks import REPLAY_LABEL, MarkKind
@@ -46,15 +46,13 @@ class GraphReplays(Source):
         self._has_replayed = False
         self._add_call = self.guard(self._captured)
         self.on_stop(self._close)
-        begin, end = self.guard(self._begin_capture), self.guard(lambda *_: self._close())
+        follow_captures(self, self._begin_capture, lambda _: self._close())
         before, after = self.guard(self._before_replay), self.guard(self._after_replay)
         for graph_class in graph_classes():
-            wrap(self, graph_class, "capture_begin", begin)
-            wrap(self, graph_class, "capture_end", end)
             wrap(self, graph_class, "replay", before, after)
 
-    def _begin_capture(self, graph: Any, *_: object, **__: object) -> None:
-        self._close()  # an earlier capture may have failed
+    def _begin_capture(self, graph: Any) -> None:
+        self._close()  # an earlier capture may never have been ended
         self._log = self.session.kept(Groups).log
         self._open = self._contents[graph] = _Contents(self._native.CapturedCalls(self._log))
         self._step_at_capture = self.recorder.step

@@ -70,6 +70,7 @@ class NcclCounters(Source):
         self.on_stop(nccl.stop_counters)
         self.subscribe(self._routes.begins, self._or_stop(self._before_call))
         self.subscribe(self._routes.issued, self._or_stop(self._after_call))
+        self.subscribe(self._routes.refused, self._resume)
         self.subscribe(self.session.group_created, self._resume)
         c10d = torch.distributed.distributed_c10d
         self._native_class = getattr(c10d, "ProcessGroupNCCL", None)
@@ -97,13 +98,10 @@ class NcclCounters(Source):
         return stopping
 
     def _before_call(self, call: CollectiveCall) -> None:
-        is_message = call.op in POINT_TO_POINT
-        route = call.group, call.peer if is_message else None
-        if route in self._connected:
+        if _communicator_of(call) in self._connected:
             return
-        self._connected.add(route)
-        self._pause()  # the first call sets up a communicator
-        if is_message:
+        self._pause()  # the first call sets it up
+        if call.op in POINT_TO_POINT:
             # Messages have numbers of their own, which torch writes to the same counter.
             self._followed[call.group] = None
             self._native.abandon_group(call.group)
@@ -111,6 +109,7 @@ class NcclCounters(Source):
             self._followed[call.group] = self._follow(call)
 
     def _after_call(self, call: CollectiveCall) -> None:
+        self._connected.add(_communicator_of(call))
         if followed := self._followed.get(call.group):
             backend = self._backend(call.process_group)
             number = backend._get_sequence_number_for_group()
@@ -182,10 +181,14 @@ class NcclCounters(Source):
         self._pausing_threads.add(threading.get_ident())
         self._native.pause_counters(True)
 
-    def _resume(self, _: None = None) -> None:
+    def _resume(self, _: object = None) -> None:
         self._pausing_threads.discard(threading.get_ident())
         if not self._pausing_threads:
             self._native.pause_counters(False)
+
+
+def _communicator_of(call: CollectiveCall) -> tuple[int, int | None]:
+    return call.group, call.peer if call.op in POINT_TO_POINT else None
 
 
 def _setting(names: tuple[str, ...]) -> str | None:

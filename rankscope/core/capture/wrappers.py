@@ -19,8 +19,10 @@ def wrap(
     name: str,
     before: Callable[..., Any],
     after: Callable[[Any], object] | None = None,
+    *,
+    if_raised: Callable[[Any], object] | None = None,
 ) -> None:
-    """`before` gets the call's arguments, and `after` its result. Neither may raise.
+    """`before` gets the call's arguments, and the other two its result. None may raise.
 
     Does nothing if this version of torch lacks the function.
     """
@@ -38,6 +40,8 @@ def wrap(
         try:
             return original(*args, **kwargs)
         except BaseException as error:
+            if if_raised:
+                if_raised(state)
             hide_this_frame(error)
             raise
         finally:

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from rankscope.core.capture.events import CollectiveCall, Signal
 from rankscope.core.capture.source import Source
-from rankscope.core.capture.torch_graphs import graph_classes
-from rankscope.core.capture.wrappers import wrap
+from rankscope.core.capture.torch_graphs import follow_captures
 from rankscope_flight_recorder.capture.c10d.groups import Groups
 from rankscope_flight_recorder.capture.c10d.operators import REDUCE_OPS
 
@@ -22,6 +21,8 @@ class Routes:
         self.begins: Signal[CollectiveCall] = Signal()
         self.issued: Signal[CollectiveCall] = Signal()
         """As the session's two, but only sure to be sent for the first call on each route."""
+        self.refused: Signal[CollectiveCall] = Signal()
+        """Instead of `issued`, if the call raised. One that blocks sends none of the three."""
         self.hook: Hook | None = None
         """None while Python records every call."""
         self._session = session
@@ -41,10 +42,7 @@ class Routes:
         self._follow_listeners()
         source.subscribe(self._session.group_created, self.forget)
         source.subscribe(self._session.settings_applied, self.forget)
-        begin, end = source.guard(self._begin_capture), source.guard(self._end_capture)
-        for graph_class in graph_classes():
-            wrap(source, graph_class, "capture_begin", begin)
-            wrap(source, graph_class, "capture_end", lambda graph, *_, **__: graph, end)
+        follow_captures(source, self._begin_capture, self._end_capture)
         collectives.set_hook(hook)
 
     def learn(self, call: CollectiveCall, *, on_device: bool) -> None:
@@ -73,7 +71,7 @@ class Routes:
             listeners = session.collective_begins.listeners + session.collective_issued.listeners
             self.hook.set_has_listeners(bool(listeners))
 
-    def _begin_capture(self, graph: object, *_: object, **__: object) -> None:
+    def _begin_capture(self, graph: object) -> None:
         self._open_captures.add(id(graph))
         if self.hook:
             self.hook.set_is_capturing(True)
