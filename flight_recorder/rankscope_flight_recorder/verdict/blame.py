@@ -46,7 +46,7 @@ class Blame(NamedTuple):
 
 def vote_in_group(run: Run, group: int, seq: int, value_of: Mapping[int, Hashable]) -> Vote:
     """On its collective `seq`. Members with no value, and no witness that has one, are unseen."""
-    alike = run.lookalikes.at(group, seq)
+    alike = run.lookalikes.at(group, seq, value_of)
     unseen = len(run.groups[group].members) - len(with_lookalikes(value_of, alike))
     return vote(value_of, max(0, unseen), alike)
 

@@ -68,7 +68,12 @@ class Census:
             alike = _witness_of(self._sides[key].values(), steady, run)
             # It may have made the same calls and then died, which no witness would show.
             in_group[groups[key]] = {rank: alike[rank] for rank in alike if rank in in_place}
-        return Lookalikes(in_place, in_group)
+        compared_from = {
+            (groups[seat.group], number): seat.compared_from
+            for number in steady
+            for seat in self._places[number].seats
+        }
+        return Lookalikes(in_place, in_group, compared_from=compared_from)
 
     def _is_unchanged(self, run: Run, number: int, groups: Mapping[int, int]) -> bool:
         progress = run.ranks[number].progress

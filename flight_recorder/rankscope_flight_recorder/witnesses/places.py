@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from rankscope.core.model.causes import Symptom
 from rankscope.core.model.collectives import OPEN_STATES, POINT_TO_POINT, Group, Op
 from rankscope.core.model.frames import user_frame
 from rankscope.core.model.lasting import DIGESTS
@@ -27,7 +28,8 @@ class Seat(msgspec.Struct, array_like=True, frozen=True):
     issued: int
     calls: int
     """A hash of the calls that it has made there, and of how far they got."""
-    is_waiting: bool
+    compared_from: int
+    """The first call of which the hash holds all that the verdict compares."""
 
 
 class Place(msgspec.Struct, array_like=True, frozen=True):
@@ -55,17 +57,17 @@ def place_of(run: Run, rank: Rank) -> Place:
     state = job_state(run)
     position, waits = state.positions[rank.number], state.waits.get(rank.number, [])
     calls = [rank.collectives[wait.row] for wait in waits if wait.row is not None]
-    waited_in = {int(call["group"]) for call in calls if call["op"] not in POINT_TO_POINT}
     peers = {int(call["peer"]) for call in calls if call["op"] in POINT_TO_POINT}
     peers.update(peer for wait in waits if not wait.meeting.members for peer in wait.meeting.absent)
     ending, device = rank.ending, position.device
+    symptom = isinstance(ending.detail, Symptom) and ending.detail.name
     setups = [(note.function, note.place) for note in rank.notes_of(SetupBegan)[-1:]]
     described = (
         _line(main_stack(rank)),
         rank.process.step,
         [(wait.kind, _line(wait.stack)) for wait in waits],
         (position.activity, position.is_frozen, device and device.busy_streams > 0),
-        (ending.fate, ending.cause, ending.error_type, type(ending.detail)),
+        (ending.fate, ending.cause, ending.error_type, symptom or type(ending.detail)),
         setups if any(wait.setup for wait in waits) else None,
     )
     return Place(
@@ -74,13 +76,8 @@ def place_of(run: Run, rank: Rank) -> Place:
         ending.has_failed,
         position.device_still_ns,
         [
-            Seat(
-                group_key(run.groups[group]),
-                progress.issued,
-                short_hash(_calls_in(run, rank, group)),
-                group in waited_in,
-            )
-            for group, progress in rank.progress.items()
+            _seat(run, rank, group)
+            for group in rank.progress
             if run.groups[group].comparable_from is not None
         ],
         sorted(peers - {-1}),
@@ -92,22 +89,28 @@ def _line(stack: Any) -> object:
     return frame and (frame.file_name, frame.line)
 
 
-def _calls_in(run: Run, rank: Rank, group: int) -> object:
+def _seat(run: Run, rank: Rank, group: int) -> Seat:
+    issued = rank.progress[group].issued
     rows: Rows = rank.collectives
     rows = rows[(rows["group"] == group) & ~np.isin(rows["op"], POINT_TO_POINT)]
     first_open = rows[np.isin(rows["state"], OPEN_STATES)][:1]
-    recent = rows[-_CALLS_COMPARED:][["op", "call", "peer", "stack"]].tolist()
-    described = {call: _described(run, *call) for call in set(recent)}
+    # A host may have queued hundreds of calls behind the one in which its device waits.
+    waits_at = first_open["seq"][first_open["seq"] > 0].min(initial=issued)
+    settled_until = int(waits_at) - _CALLS_COMPARED
+    recent = rows[rows["seq"] > settled_until]
+    calls = recent[["op", "call", "peer", "stack"]].tolist()
+    described = {call: _described(run, *call) for call in set(calls)}
     sums = rank.table(DIGESTS, keep=False)
-    sums = sums[sums["group"] == group]
     # Ranks sum up at different moments, but all have done so for the calls before the recent ones.
-    settled = sums[sums["seq"] <= rank.progress[group].issued - _CALLS_COMPARED]
-    return (
-        rank.progress[group].issued,
+    settled = sums[(sums["group"] == group) & (sums["seq"] <= settled_until)]
+    compared = (
+        issued,
         first_open[["seq", "state", "flags"]].tolist(),
-        [described[call] for call in recent],
+        [described[call] for call in calls],
         settled[-1:][["coverage", "sum"]].tolist(),
     )
+    compared_from = int(recent["seq"].min(initial=issued + 1))
+    return Seat(group_key(run.groups[group]), issued, short_hash(compared), compared_from)
 
 
 def _described(run: Run, op: int, call: int, peer: int, stack: int) -> int:

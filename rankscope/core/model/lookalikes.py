@@ -1,6 +1,6 @@
 """Ranks whose dumps were not read, because their digests equal that of a rank whose dump was."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 WitnessOf = Mapping[int, int]
@@ -17,11 +17,25 @@ class Lookalikes:
     """By index in `Run.groups`: members that made the same calls there, and got as far."""
     compared_until: Mapping[int, int] = field(default_factory=dict)
     """For groups that were still moving, the last sequence number that is known to be alike."""
+    compared_from: Mapping[tuple[int, int], int] = field(default_factory=dict)
+    """By group and witness, the first such number. Its dump may reach further back."""
+    controls: WitnessOf = field(default_factory=dict)
+    """Ranks that were read though they look like a witness, to show what a digest leaves out."""
 
-    def at(self, group: int, seq: int) -> WitnessOf:
+    def at(self, group: int, seq: int, value_of: Mapping[int, Hashable]) -> WitnessOf:
+        """Those that are known to share their witness's value for this collective."""
         if seq > self.compared_until.get(group, seq):
             return {}
-        return self.in_group.get(group, {})
+        contradicted = {
+            witness
+            for control, witness in self.controls.items()
+            if control in value_of and value_of[control] != value_of.get(witness)
+        }
+        return {
+            rank: witness
+            for rank, witness in self.in_group.get(group, {}).items()
+            if witness not in contradicted and seq >= self.compared_from.get((group, witness), seq)
+        }
 
 
 def with_lookalikes(ranks: Iterable[int], witness_of: WitnessOf) -> set[int]:

@@ -36,12 +36,18 @@ class Conflict(NamedTuple):
         return sorted(ranks[:most])
 
     def lookalikes(self, run: Run) -> Lookalikes:
-        witness_of = {}
+        """The sums hold neither shapes nor lines, which only the controls can vouch for."""
+        witness_of, controls = {}, {}
         for side in self.sides:
-            for witness in [rank for rank in side if rank in run.ranks][:1]:
-                witness_of.update({rank: witness for rank in side if rank not in run.ranks})
+            if read := [rank for rank in side if rank in run.ranks]:
+                witness_of.update({rank: read[0] for rank in side if rank not in run.ranks})
+                controls.update(dict.fromkeys(read[1:], read[0]))
         indexes = [at for at, group in enumerate(run.groups) if group_key(group) == self.group]
-        return Lookalikes({}, dict.fromkeys(indexes, witness_of), dict.fromkeys(indexes, self.seq))
+        return Lookalikes(
+            in_group=dict.fromkeys(indexes, witness_of),
+            compared_until=dict.fromkeys(indexes, self.seq),
+            controls=controls,
+        )
 
 
 def call_sums(ranks: Mapping[int, LocalRank]) -> list[CallSum]:

@@ -28,11 +28,11 @@ class Sides:
         self.parting = None if self.is_message else parting_frames(*stacks)
 
     def like(self, number: int) -> list[int]:
-        same = self.did(number)
-        witnesses = [other for other in self.rows if self.did(other) == same]
+        did = {other: self.did(other) for other in self.rows}
+        witnesses = [other for other in self.rows if did[other] == did[number]]
         if self.is_message:
             return witnesses
-        alike = self.run.lookalikes.at(self.divergence.group, self.divergence.seq)
+        alike = self.run.lookalikes.at(self.divergence.group, self.divergence.seq, did)
         return sorted(with_lookalikes(witnesses, alike))
 
     def did(self, number: int) -> str:

@@ -119,7 +119,7 @@ class Meetings:
         position = lined.position_of(seq) if lined else None
         rows = lined.at(position) if lined and position is not None else {}
         is_moving = group in self.run.lookalikes.compared_until
-        alike = {} if is_moving else self.run.lookalikes.at(group, seq)
+        alike = {} if is_moving else self.run.lookalikes.in_group.get(group, {})
         issued = {
             number: self._issued(number, group)
             for number in members
