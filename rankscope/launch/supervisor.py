@@ -25,7 +25,7 @@ from rankscope.core.model.run import Run
 from rankscope.core.scratch import remove_scratch
 from rankscope.core.text import counted
 from rankscope.launch.job import Job, command_id, recording_environment, require_linux
-from rankscope.verdict import find_all, has_error
+from rankscope.verdict import find_all
 from rankscope.watch import housekeeping, recovery
 from rankscope.watch.announcer import Announcer
 from rankscope.watch.host_lock import remove_host_lock, take_host_lock
@@ -173,12 +173,16 @@ class _Watching(threading.Thread):
             time.sleep(1)
             watcher.local.poll()
         findings = find_all(run)
-        is_undecided = has_error(findings) and not any(finding.culprits for finding in findings)
+        errors = [finding for finding in findings if finding.severity == "error"]
+        is_undecided = bool(errors) and not any(error.culprits for error in errors)
         if is_undecided and run.missing_ranks and watcher.hang_verdict:
             for line in watcher.hang_verdict:  # it rested on more than this folder holds
                 self._announcer.say(line)
-            return
-        self._announcer.at_the_end(run, findings, after_abort=self.aborted)
+            findings = [finding for finding in findings if finding.severity == "warning"]
+            if self._announcer.is_new(findings):
+                self._announcer.show(findings)
+        else:
+            self._announcer.at_the_end(run, findings, after_abort=self.aborted)
         # The leader's host may have died too recently for another to have taken over.
         if leads or next(iter(run)).ending.fate in (Fate.RUNNING, Fate.UNKNOWN):
             watcher.monitor.tell(findings)

@@ -27,6 +27,8 @@ class Announcer:
         self._output = output
         self._on_hang = on_hang
         self._printed: set[object] = set()
+        """Of this attempt."""
+        self._has_printed = False
         self._said: set[object] = set()
         self._hook: subprocess.Popen[bytes] | None = None
 
@@ -43,11 +45,18 @@ class Announcer:
     def is_new(self, findings: Sequence[Finding]) -> bool:
         return any(_identity(finding) not in self._printed for finding in findings)
 
-    def during_the_run(self, run: Run, findings: Sequence[Finding]) -> Path | None:
+    def start_anew(self) -> None:
+        self._printed = set()
+
+    def show(self, findings: Sequence[Finding]) -> None:
         self._printed.update(map(_identity, findings))
+        self._has_printed = True
         with contextlib.suppress(OSError):
             self._stream.write("\n")
             print_findings(findings, self._stream)
+
+    def during_the_run(self, run: Run, findings: Sequence[Finding]) -> Path | None:
+        self.show(findings)
         return self.save(run, findings)
 
     def at_the_end(
@@ -60,9 +69,7 @@ class Announcer:
         else:
             with contextlib.suppress(OSError):
                 self._stream.write("\n")
-                print_verdict(
-                    run, findings, self._stream, explore, had_findings=bool(self._printed)
-                )
+                print_verdict(run, findings, self._stream, explore, had_findings=self._has_printed)
         if path is None:
             self.say(f"could not save the verdict in {self._output}")
 

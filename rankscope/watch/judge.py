@@ -98,6 +98,8 @@ class Judge:
     def start_anew(self) -> None:
         """After a restart. A hang of the attempt before was no pause, and the next one is new."""
         self.announcement, self._hanging_since = [], None
+        self._announcer.start_anew()
+        self._monitor.start_anew()
 
     def conclude(self, examined: Examined, news: News) -> bool:
         """Tells the user and the other hosts. Returns whether the job hangs beyond hope."""

@@ -77,6 +77,10 @@ def monitor_with(tmp_path, monkeypatch):
         (finding(Kind.LEAK, 0, line=5), finding(Kind.LEAK, 0, line=6), False),
         (finding(Kind.STRAGGLER, 1, line=5), finding(Kind.STRAGGLER, 1, step=900), True),
         (finding(Kind.STRAGGLER, 1, line=5), finding(Kind.STRAGGLER, 2, line=5), False),
+        (finding(Kind.STRAGGLER, 1), finding(Kind.STRAGGLER, 1, 2), False),
+        (finding(Kind.STRAGGLER, 1, 2), finding(Kind.STRAGGLER, 1), True),
+        (finding(Kind.STALL), finding(Kind.STALL, 1), False),
+        (finding(Kind.STALL, 1), finding(Kind.STALL), True),
         (finding(Kind.STALL, 1, line=5), finding(Kind.STALL, 1, line=6), True),
         (finding(Kind.STALL, 1), finding(Kind.STALL, 1, step=900), False),
         (finding(Kind.STALL, 1), finding(Kind.CRASH, 1), False),
@@ -131,6 +135,16 @@ def test_only_what_lasts_is_confirmed(kind, looks, confirmed_at):
         if confirmation.confirmed(run, [finding(kind, 1)] if look else [], now):
             confirmed.append(number)
     assert confirmed == confirmed_at
+
+
+def test_a_rank_that_joins_a_straggler_stands_its_own_trial():
+    run, confirmation = slow_rank_1(0), Confirmation()
+    looks = [(0, [1]), (20, [1, 2]), (40, [1, 2])]
+    confirmed = [
+        len(confirmation.confirmed(run, [finding(Kind.STRAGGLER, *ranks)], now))
+        for now, ranks in looks
+    ]
+    assert confirmed == [0, 0, 1]
 
 
 def test_a_host_that_sees_some_ranks_confirms_only_what_convicts():

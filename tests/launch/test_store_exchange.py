@@ -268,6 +268,15 @@ def test_a_restart_is_no_pause_and_its_hang_is_a_new_one(tmp_path, server):
     assert lines_in(hooks) == ["ran", "ran"]
 
 
+def test_the_same_stall_after_a_restart_is_told_again(tmp_path, server):
+    told = tmp_path / "told"
+    with job_with(tmp_path, server, world=16, on_finding=f"{COLLECT} {told}", stalled=11) as job:
+        job.verdict()
+        job.change(restarts=1)
+        job.tick_until(lambda _: len(list(job.hosts[0].folder.glob("verdict-*.json"))) == 2)
+        assert [finding["culprits"] for finding in findings_told(job, told)] == [[11], [11]]
+
+
 def test_a_hang_is_found_while_other_threads_keep_all_ranks_active(tmp_path, server, monkeypatch):
     monkeypatch.setattr(own_host, "_CALM_SHARE", 1.0)  # its cost is in real time
     with job_with(tmp_path, server, world=16, stalled=11) as job:

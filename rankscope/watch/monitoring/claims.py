@@ -72,9 +72,8 @@ def _wins_in_folder(output: Path, job: str, claim: _Claim) -> bool:
 
 def _is_taken(claim: _Claim, earlier: Iterable[bytes]) -> bool:
     """By another host. Two findings of one host's verdict are two, however alike they look."""
+    rivals = []
     for text in earlier:
         with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            rival = msgspec.json.decode(text, type=_Claim)
-            if rival.host != claim.host and rival.fingerprint.matches(claim.fingerprint):
-                return True
-    return False
+            rivals.append(msgspec.json.decode(text, type=_Claim))
+    return claim.fingerprint.is_among(one.fingerprint for one in rivals if one.host != claim.host)

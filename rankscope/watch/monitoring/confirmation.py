@@ -65,6 +65,8 @@ def _can_be_judged(run: Run, finding: Finding) -> bool:
 
 
 def _is_unchanged(earlier: Fingerprint, later: Fingerprint) -> bool:
+    if later.kind is Kind.STRAGGLER:  # a rank that joins must stand its own trial
+        return earlier.matches(later) and earlier.ranks == later.ranks
     return earlier.matches(later) and earlier.ranks <= later.ranks
 
 

@@ -16,16 +16,20 @@ class Fingerprint:
     kind: Kind
     step: int | None
     ranks: frozenset[int]
+    culprits: frozenset[int]
     lines: tuple[tuple[str, int], ...]
 
     @staticmethod
     def of(finding: Finding) -> "Fingerprint":
         ranks = frozenset((*finding.culprits, *finding.suspects))
         lines = tuple((location.file, location.line) for location in finding.locations)
-        return Fingerprint(finding.kind, finding.step, ranks, lines)
+        return Fingerprint(finding.kind, finding.step, ranks, frozenset(finding.culprits), lines)
 
     def is_among(self, others: Iterable["Fingerprint"]) -> bool:
-        return any(map(self.matches, others))
+        """Not if it convicts another rank, unless the fault is that of a line, which all run."""
+        same = [other for other in others if self.matches(other)]
+        convicted = frozenset().union(*(other.culprits for other in same))
+        return bool(same) and (self.kind in _KNOWN_BY_LINE or self.culprits <= convicted)
 
     def matches(self, other: "Fingerprint") -> bool:
         if self.kind is not other.kind:

@@ -78,6 +78,11 @@ class Monitor:
                 delivery.start()
                 self._deliveries.append(delivery)
 
+    def start_anew(self) -> None:
+        """After a restart, what comes back is news."""
+        with self._lock:
+            self._known, self._confirmation = [], Confirmation()
+
     def stop_surveys(self) -> None:
         """From now on only the final verdict counts."""
         with self._lock:
