@@ -90,6 +90,11 @@ def test_a_healthy_job_has_its_steps_and_no_finding(start, framework):
         assert_healthy(start(framework, steps=STEPS + 4), STEPS, STEPS + 4)  # from its checkpoint
 
 
+@pytest.mark.parametrize("framework", ["lightning", "transformers"])
+def test_a_healthy_job_has_no_finding_under_all_sanitizers(start, framework):
+    assert_healthy(start(framework, "--sanitize", "all", steps=60), 0, 60)
+
+
 @pytest.mark.parametrize("framework", LAUNCHERS)
 def test_a_stall_is_found_on_the_users_line(start, framework):
     job = start(framework, "--hang-after", "20", "--abort-on-hang", fault="stall")
