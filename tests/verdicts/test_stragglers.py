@@ -298,6 +298,26 @@ def test_a_phase_is_no_straggler_hides_none_and_has_its_cost_told(phase, steady)
     assert ([at.line for at in pause.locations], pause.victims) == ([4, 3], (0, 2))
 
 
+@pytest.mark.parametrize(
+    ("line", "summary"),
+    [(4, "15 evaluations took"), (5, "Training was slow to resume after 15 evaluations")],
+    ids=["metrics", "the next batch"],
+)
+def test_what_follows_a_phase_is_told_by_the_rank_that_worked(line, summary):
+    def program(rank, step):
+        if step % 4 == 3:
+            yield Phase.EVALUATION, 10, 2
+            if rank == 0:
+                yield Phase.CHECKPOINT, 10, 3
+            yield "work", 300 * (rank == 1), line
+        yield "work", 20, 5
+        yield Op.ALL_REDUCE, 8
+
+    (pause,) = pauses(PacedRun(3, 60, program).run)
+    assert pause.summary.startswith(summary)
+    assert (pause.locations[0].ranks, pause.locations[0].line) == ((1,), line)
+
+
 def test_a_checkpoint_in_every_step_is_a_part_of_the_step():
     def program(rank, step):
         if rank == 0:

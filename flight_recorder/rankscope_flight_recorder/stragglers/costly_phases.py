@@ -13,9 +13,11 @@ from rankscope.core.text import capitalized, columns, counted, duration, name_ra
 from rankscope.core.timing.intervals import Intervals
 from rankscope.core.timing.phases import interruptions
 from rankscope.core.timing.sampled_lines import Window, costliest_lines
+from rankscope_flight_recorder.stragglers.after_phases import SlowReturn, slow_return
 
 _LEAST_SHARE = 0.1
 _LEAST_COST_NS = 2 * 10**9
+_MOST_RANKS_EXAMINED = 16
 _ADVICE = {
     Phase.EVALUATION: "Evaluate less often, or on fewer samples.",
     Phase.CHECKPOINT: "Save less often, or in the background, as with "
@@ -30,14 +32,33 @@ def costly_phases(run: Run, awaited: Collection[Phase]) -> Iterator[Finding]:
         rows_of = {rank.number: rows for rank in run if len(rows := _ended(run, rank, phase))}
         if not rows_of:
             continue
-        rank = run.ranks[max(rows_of, key=lambda number: lengths(rows_of[number]).sum())]
-        rows, steps = rows_of[rank.number], rank.steps
-        cost = int(lengths(rows).sum())
-        bounds = [*rows["start"][:1], *rows["end"][-1:], *steps["start"][:1], *steps["end"][-1:]]
-        share = cost / (max(bounds) - min(bounds))
-        is_costly = len(steps) and cost >= _LEAST_COST_NS and share >= _LEAST_SHARE
-        if is_costly or phase in awaited:
-            yield _finding(run, phase, rank, rows, ranks_of(rows_of), share)
+        costliest = sorted(rows_of, key=lambda number: -lengths(rows_of[number]).sum())
+        if phase in awaited or _is_costly(run.ranks[costliest[0]], rows_of[costliest[0]]):
+            yield from _explain(run, phase, {number: rows_of[number] for number in costliest})
+
+
+def _is_costly(rank: Rank, rows: Rows) -> bool:
+    is_long = len(rank.steps) > 0 and lengths(rows).sum() >= _LEAST_COST_NS
+    return bool(is_long) and _share(rank, rows) >= _LEAST_SHARE
+
+
+def _share(rank: Rank, rows: Rows) -> float:
+    steps = rank.steps
+    bounds = [*rows["start"][:1], *rows["end"][-1:], *steps["start"][:1], *steps["end"][-1:]]
+    return float(lengths(rows).sum() / (max(bounds) - min(bounds)))
+
+
+def _explain(run: Run, phase: Phase, rows_of: dict[int, Rows]) -> Iterator[Finding]:
+    """By the first of these ranks that did not merely wait for another afterwards."""
+    for position, (number, rows) in enumerate(rows_of.items()):
+        rank = run.ranks[number]
+        slow = slow_return(run, rank, rows) if position < _MOST_RANKS_EXAMINED else None
+        if slow is None:
+            yield _finding(run, phase, rank, rows, ranks_of(rows_of))
+            return
+        if not slow.is_waiting:
+            yield _slow_return(phase, rank, rows, slow)
+            return
 
 
 def _ended(run: Run, rank: Rank, phase: Phase) -> Rows:
@@ -47,9 +68,8 @@ def _ended(run: Run, rank: Rank, phase: Phase) -> Rows:
     return ended
 
 
-def _finding(
-    run: Run, phase: Phase, rank: Rank, rows: Rows, doers: tuple[int, ...], share: float
-) -> Finding:
+def _finding(run: Run, phase: Phase, rank: Rank, rows: Rows, doers: tuple[int, ...]) -> Finding:
+    share = _share(rank, rows)
     longest, cost = rows[lengths(rows).argmax()], int(lengths(rows).sum())
     stack = run.stacks[longest["stack"]]
     idle = ranks_of(run.ranks.keys() - set(doers))
@@ -73,5 +93,20 @@ def _finding(
         locations=locate(*({rank.number: each} for each in stacks)),
         evidence=tuple(columns(evidence)),
         advice=_ADVICE_FOR_SOME_RANKS if idle and phase is Phase.EVALUATION else _ADVICE[phase],
+        _focus=Focus(int(longest["start"]), rank.number),
+    )
+
+
+def _slow_return(phase: Phase, rank: Rank, rows: Rows, slow: SlowReturn) -> Finding:
+    longest, stack = rows[lengths(rows).argmax()], slow.line.stack
+    cost = min(slow.line.time, int(lengths(rows).sum()))
+    return Finding(
+        Kind.PAUSE,
+        f"Training was slow to resume after {counted(len(rows), phase.label)}, which cost "
+        f"{duration(cost)} on rank {rank.number}",
+        known_step(longest["step"]),
+        locations=locate({rank.number: stack}),
+        evidence=tuple(columns([("at", *quote_stack(stack, rank))])),
+        advice="If a DataLoader starts its workers anew there, set persistent_workers=True.",
         _focus=Focus(int(longest["start"]), rank.number),
     )
