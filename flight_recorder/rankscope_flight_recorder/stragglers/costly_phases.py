@@ -30,11 +30,19 @@ def costly_phases(run: Run, awaited: Collection[Phase]) -> Iterator[Finding]:
     """The `awaited` ones made a rank wait as long as a hang, so they are always reported."""
     for phase in _ADVICE:
         rows_of = {rank.number: rows for rank in run if len(rows := _ended(run, rank, phase))}
-        if not rows_of:
-            continue
         costliest = sorted(rows_of, key=lambda number: -lengths(rows_of[number]).sum())
-        if phase in awaited or _is_costly(run.ranks[costliest[0]], rows_of[costliest[0]]):
-            yield from _explain(run, phase, {number: rows_of[number] for number in costliest})
+        for position, number in enumerate(costliest):
+            rank, rows = run.ranks[number], rows_of[number]
+            if phase not in awaited and not _is_costly(rank, rows):
+                break
+            slow = slow_return(run, rank, rows) if position < _MOST_RANKS_EXAMINED else None
+            if slow and slow.is_waiting:
+                continue  # the rank that it waited for has the cause
+            if slow:
+                yield _slow_return(phase, rank, rows, slow)
+            else:
+                yield _finding(run, phase, rank, rows, ranks_of(rows_of))
+            break
 
 
 def _is_costly(rank: Rank, rows: Rows) -> bool:
@@ -46,19 +54,6 @@ def _share(rank: Rank, rows: Rows) -> float:
     steps = rank.steps
     bounds = [*rows["start"][:1], *rows["end"][-1:], *steps["start"][:1], *steps["end"][-1:]]
     return float(lengths(rows).sum() / (max(bounds) - min(bounds)))
-
-
-def _explain(run: Run, phase: Phase, rows_of: dict[int, Rows]) -> Iterator[Finding]:
-    """By the first of these ranks that did not merely wait for another afterwards."""
-    for position, (number, rows) in enumerate(rows_of.items()):
-        rank = run.ranks[number]
-        slow = slow_return(run, rank, rows) if position < _MOST_RANKS_EXAMINED else None
-        if slow is None:
-            yield _finding(run, phase, rank, rows, ranks_of(rows_of))
-            return
-        if not slow.is_waiting:
-            yield _slow_return(phase, rank, rows, slow)
-            return
 
 
 def _ended(run: Run, rank: Rank, phase: Phase) -> Rows:
