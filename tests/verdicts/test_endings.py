@@ -71,6 +71,18 @@ def test_a_kill_long_before_ctrl_c_is_still_a_crash():
     assert job.verdicts() == [("crash", (1,), ())]
 
 
+@pytest.mark.parametrize(
+    ("last_heartbeat", "waits", "culprits"),
+    [(0.1, True, [1]), (0.1, False, [1]), (-0.04, True, [1]), (-0.04, False, [0, 1])],
+)
+def test_a_rank_that_is_killed_right_after_anothers_error_is_a_victim(
+    last_heartbeat, waits, culprits
+):
+    job = trained(2).issue([0] if waits else [], step=6, state=State.STARTED)
+    job.raises([1], "a bad batch", line(7)).ends([0], Fate.VANISHED, last_heartbeat)
+    assert sorted(job.verdicts()) == [("crash", (number,), ()) for number in culprits]
+
+
 def test_the_word_runtime_does_not_make_a_timeout():
     job = stopped(cut_off(trained(3), [0, 2]), [1]).stands_at([1], line(7))
     job.raises([0, 2], f"gloo runtime error: {LOST}", IN_TORCH, line(10), after=0.1)

@@ -70,6 +70,7 @@ class _Failures:
         self._first_interrupted = next(
             (position for position in timed if position.cause is Cause.INTERRUPTED), None
         )
+        self._first_with_error = next(filter(_has_own_error, timed), None)
         self._any_timed_out = any(position.cause is Cause.TIMEOUT for position in failed)
 
     def consequence_for(self, position: Position) -> Cause | None:
@@ -103,7 +104,7 @@ class _Failures:
         if interrupted and not is_later(run, interrupted.rank, rank, _INTERRUPT_HANDLED_WITHIN_NS):
             return True
         if rank.ending.cause is Cause.KILLED:
-            return is_later(run, rank, first.rank)
+            return is_later(run, rank, first.rank) or self._outlived_an_error(position)
         awaited = (run.ranks[peer] for wait in position.waits for peer in wait.meeting.absent)
         if any(peer.ending.has_failed and not is_later(run, peer, rank) for peer in awaited):
             return True
@@ -120,9 +121,23 @@ class _Failures:
         is_awaited = any(rank.number in wait.meeting.absent for wait in first.waits)
         return is_later(run, rank, first.rank) and not (is_awaited and not self._any_timed_out)
 
+    def _outlived_an_error(self, killed: Position) -> bool:
+        """A launcher such as Ray kills the others at once. An error's time is exact."""
+        failed = self._first_with_error
+        if failed is None or Capability.HEARTBEAT not in killed.rank.capabilities:
+            return False
+        # A rank that was in no call did not fail for lack of one that waited for it.
+        is_awaited = any(failed.rank.number in wait.meeting.absent for wait in killed.waits)
+        margin = -_SAME_MOMENT_NS if is_awaited and not failed.waits else 0
+        return is_later(self._run, killed.rank, failed.rank, margin)
+
     def _is_same_stroke(self, rank: Rank, other: Rank) -> bool:
         are_killed = rank.ending.cause is other.ending.cause is Cause.KILLED
         return are_killed and not is_later(self._run, other, rank)
+
+
+def _has_own_error(position: Position) -> bool:
+    return position.cause is Cause.OWN and not is_mute(position.rank)
 
 
 def _same_error(rank: Rank, other: Rank) -> bool:
