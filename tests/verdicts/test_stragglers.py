@@ -11,6 +11,7 @@ from rankscope.core.model.phase import Phase
 from rankscope.core.model.span_kind import SpanKind
 from rankscope.core.model.tables import SAMPLES, SPANS
 from rankscope.core.text import duration
+from rankscope.core.timing.phase_costs import phase_costs
 from rankscope_flight_recorder.capture.cpu_allowance import cpu_quota
 from rankscope_flight_recorder.stragglers.cpu_limits import CpuAllowance
 
@@ -299,11 +300,11 @@ def test_a_phase_is_no_straggler_hides_none_and_has_its_cost_told(phase, steady)
 
 
 @pytest.mark.parametrize(
-    ("line", "summary"),
-    [(4, "15 evaluations took"), (5, "Training was slow to resume after 15 evaluations")],
+    ("line", "summary", "evaluation_ms"),
+    [(4, "15 evaluations took", 310), (5, "Training was slow to resume after 15 evaluations", 10)],
     ids=["metrics", "the next batch"],
 )
-def test_what_follows_a_phase_is_told_by_the_rank_that_worked(line, summary):
+def test_what_follows_a_phase_is_told_by_the_rank_that_worked(line, summary, evaluation_ms):
     def program(rank, step):
         if step % 4 == 3:
             yield Phase.EVALUATION, 10, 2
@@ -313,9 +314,12 @@ def test_what_follows_a_phase_is_told_by_the_rank_that_worked(line, summary):
         yield "work", 20, 5
         yield Op.ALL_REDUCE, 8
 
-    (pause,) = pauses(PacedRun(3, 60, program).run)
+    run = PacedRun(3, 60, program).run
+    (pause,) = pauses(run)
     assert pause.summary.startswith(summary)
     assert (pause.locations[0].ranks, pause.locations[0].line) == ((1,), line)
+    costs = {cost.phase: cost.total_ns / cost.count for cost in phase_costs(run, run.ranks[1])}
+    assert costs[Phase.EVALUATION] == pytest.approx(evaluation_ms * MS, rel=0.1)
 
 
 def test_a_checkpoint_in_every_step_is_a_part_of_the_step():

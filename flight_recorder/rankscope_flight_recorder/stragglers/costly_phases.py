@@ -11,9 +11,9 @@ from rankscope.core.model.tables import Rows
 from rankscope.core.quoting import quote_stack
 from rankscope.core.text import capitalized, columns, counted, duration, name_ranks
 from rankscope.core.timing.intervals import Intervals
+from rankscope.core.timing.phase_costs import SlowReturn, slow_return
 from rankscope.core.timing.phases import interruptions
 from rankscope.core.timing.sampled_lines import Window, costliest_lines
-from rankscope_flight_recorder.stragglers.after_phases import SlowReturn, slow_return
 
 _LEAST_SHARE = 0.1
 _LEAST_COST_NS = 2 * 10**9
@@ -93,12 +93,11 @@ def _finding(run: Run, phase: Phase, rank: Rank, rows: Rows, doers: tuple[int, .
 
 
 def _slow_return(phase: Phase, rank: Rank, rows: Rows, slow: SlowReturn) -> Finding:
-    longest, stack = rows[lengths(rows).argmax()], slow.line.stack
-    cost = min(slow.line.time, int(lengths(rows).sum()))
+    longest, stack = rows[lengths(rows).argmax()], slow.stack
     return Finding(
         Kind.PAUSE,
         f"Training was slow to resume after {counted(len(rows), phase.label)}, which cost "
-        f"{duration(cost)} on rank {rank.number}",
+        f"{duration(slow.total_ns)} on rank {rank.number}",
         known_step(longest["step"]),
         locations=locate({rank.number: stack}),
         evidence=tuple(columns([("at", *quote_stack(stack, rank))])),

@@ -10,7 +10,8 @@ from rankscope.core.model.phase import Phase
 from rankscope.core.model.tables import UNKNOWN, Rows
 from rankscope.core.timing.arrivals import arrivals
 from rankscope.core.timing.intervals import Intervals
-from rankscope.core.timing.phases import phase_costs, startup_steps
+from rankscope.core.timing.phase_costs import phase_costs
+from rankscope.core.timing.phases import startup_steps
 from rankscope_profiler.summary.activity import Activity
 from rankscope_profiler.summary.contrast import contrast_lines
 from rankscope_profiler.summary.device_time import DeviceTime, device_time

@@ -1,7 +1,6 @@
 """Start-up, evaluations and checkpoints, and the ordinary steps that hold none of them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -28,15 +27,6 @@ _FEWEST_FOR_ROUTINE = 3
 _NEIGHBOURS = 9
 
 
-@dataclass(frozen=True)
-class PhaseCost:
-    phase: Phase
-    count: int
-    total_ns: int
-    stack: int
-    """Of the longest. 0 for the start-up."""
-
-
 def phases(run: Run) -> dict[int, Rows]:
     """PHASES of each rank, in order and without overlap. One that is still open ends last."""
     return run.once(_phases_of_all)
@@ -56,18 +46,6 @@ def phase_at(run: Run, rank: Rank, time: int) -> Phase | None:
     rows = phases(run)[rank.number]
     kinds = rows["kind"][(rows["start"] <= time) & (time <= rows["end"])]
     return Phase(kinds[-1]) if len(kinds) else None
-
-
-def phase_costs(run: Run, rank: Rank) -> list[PhaseCost]:
-    rows = phases(run)[rank.number]
-    costs = []
-    for indexes in grouped(rows["kind"]):
-        times = lengths(rows[indexes])
-        longest = rows[indexes[times.argmax()]]
-        phase = Phase(longest["kind"])
-        count = 1 if phase is Phase.STARTUP else len(indexes)
-        costs.append(PhaseCost(phase, count, int(times.sum()), int(longest["stack"])))
-    return costs
 
 
 def ordinary_steps(run: Run, steps: Rows) -> Rows:

@@ -1,23 +1,50 @@
-"""A phase takes all that its step lasted beyond a usual one. Was that time really the phase's?"""
+"""What the phases cost. Not all that their steps lasted beyond a usual one is theirs."""
 
 import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from rankscope.core.model.columns import grouped, lengths
 from rankscope.core.model.frames import Stack
+from rankscope.core.model.phase import Phase
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import SAMPLES, Rows
 from rankscope.core.timing.arrivals import reached_times
 from rankscope.core.timing.intervals import Intervals
-from rankscope.core.timing.phases import PHASES, without_phases
-from rankscope.core.timing.sampled_lines import LineTime, Window, costliest_lines
+from rankscope.core.timing.phases import PHASES, phases, without_phases
+from rankscope.core.timing.sampled_lines import Window, costliest_lines
+
+
+@dataclass(frozen=True)
+class PhaseCost:
+    phase: Phase
+    count: int
+    total_ns: int
+    stack: int
+    """Of the longest. 0 for the start-up."""
 
 
 class SlowReturn(NamedTuple):
-    line: LineTime
+    stack: Stack
+    total_ns: int
     is_waiting: bool
     """For another rank."""
+
+
+def phase_costs(run: Run, rank: Rank) -> Iterator[PhaseCost]:
+    all_rows = phases(run)[rank.number]
+    for indexes in grouped(all_rows["kind"]):
+        rows = all_rows[indexes]
+        longest, total = rows[lengths(rows).argmax()], int(lengths(rows).sum())
+        phase, stack = Phase(longest["kind"]), int(longest["stack"])
+        if phase is Phase.STARTUP:
+            yield PhaseCost(phase, 1, total, stack)
+        else:
+            slow = slow_return(run, rank, rows)
+            yield PhaseCost(phase, len(rows), total - (slow.total_ns if slow else 0), stack)
 
 
 def slow_return(run: Run, rank: Rank, rows: Rows) -> SlowReturn | None:
@@ -29,7 +56,7 @@ def slow_return(run: Run, rank: Rank, rows: Rows) -> SlowReturn | None:
         return None
     calls = rank.collectives
     waiting = added & Intervals.union(reached_times(calls), calls["end"])
-    return SlowReturn(line, 2 * waiting.total > line.time)
+    return SlowReturn(line.stack, min(int(line.time), added.total), 2 * waiting.total > line.time)
 
 
 def _trains(run: Run, rank: Rank, stack: Stack, rows: Rows) -> bool:
