@@ -115,7 +115,8 @@ def test_a_log_is_read_without_importing_what_dumps_need(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 1 and "rankscope.verdict" in imported
-    assert not imported & {"rankscope.core.dump.reader", "rankscope_profiler.summary.hints"}
+    needless = {"rankscope.core.dump.reader", "rankscope_profiler.summary.hints", "msgspec"}
+    assert not imported & needless
 
 
 @settings(max_examples=scaled(60, 5000))

@@ -7,6 +7,7 @@ from rankscope.core.dump.observations import add_observation
 from rankscope.core.model.finding import Finding, Kind, as_json, locate
 from rankscope.core.model.frames import Frame
 from rankscope.core.model.lasting import Reported
+from rankscope_flight_recorder.earlier import reports
 
 JOB = """
 import torch, torch.distributed as dist
@@ -44,7 +45,7 @@ def mismatches(job):
 
 
 def test_the_sums_name_the_rank_and_its_call_with_no_watcher(job, monkeypatch):
-    monkeypatch.setattr("rankscope_flight_recorder.earlier.reported_mismatches", lambda run: [])
+    monkeypatch.setattr(reports, "reported_mismatches", lambda run: [])
     run = job.load()
     assert len(set(run.ranks[0].collectives["group"])) == 1
     lone, often = mismatches(job)

@@ -6,8 +6,6 @@ from rankscope.core.model.columns import is_message
 from rankscope.core.model.finding import Finding, Kind
 from rankscope.core.model.lasting import DIGESTS
 from rankscope.core.model.run import Rank, Run
-from rankscope_flight_recorder.earlier.digests import digest_mismatches
-from rankscope_flight_recorder.earlier.reports import reported_mismatches
 
 
 def with_earlier_mismatches(run: Run, findings: list[Finding]) -> list[Finding]:
@@ -15,6 +13,9 @@ def with_earlier_mismatches(run: Run, findings: list[Finding]) -> list[Finding]:
     recorded = [rank for rank in run if rank.has(DIGESTS)]
     if not any(map(_has_lost_collectives, recorded)):
         return findings
+    from rankscope_flight_recorder.earlier.digests import digest_mismatches
+    from rankscope_flight_recorder.earlier.reports import reported_mismatches
+
     merged = list(findings)
     for earlier in reported_mismatches(run):
         present = _same_cause(earlier, merged)

@@ -4,12 +4,10 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import TypeVar
 
 from rankscope.core.errors import InputError
 from rankscope.core.inputs.reading import Advance, InputFile, ReadOptions
-from rankscope.core.inputs.worker_process import WorkerProcess
 
 T = TypeVar("T")
 Read = Callable[[InputFile, Advance], T]
@@ -34,6 +32,8 @@ def in_processes(
     beside_the_largest = progress.total - max(progress.sizes.values())
     if _workers(files) == 1 or beside_the_largest < _WORTH_PROCESSES_BYTES:
         return _sorted_out(progress.follow(functools.partial(_attempt, read), one) for one in files)
+    from rankscope.core.inputs.worker_process import WorkerProcess
+
     workers: dict[int, WorkerProcess] = {}
 
     def read_elsewhere(file: InputFile, advance: Advance) -> T | InputError:
@@ -60,6 +60,8 @@ def in_processes(
 def _on_all_cores(
     read: Read[T | InputError], progress: "_Progress", stop: Callable[[], None] = lambda: None
 ) -> tuple[list[T], list[InputError]]:
+    from concurrent.futures import ThreadPoolExecutor  # one short log needs none
+
     files = list(progress.sizes)
     with ThreadPoolExecutor(_workers(files)) as pool:
         try:
@@ -67,6 +69,10 @@ def _on_all_cores(
         finally:
             progress.is_abandoned = True  # or Ctrl-C would wait for the largest file
             stop()
+
+
+class _AbandonedError(Exception):
+    """Ends a read whose result nobody waits for."""
 
 
 class _Progress:
@@ -80,7 +86,7 @@ class _Progress:
 
     def advance(self, count: int) -> None:
         if self.is_abandoned:
-            raise CancelledError
+            raise _AbandonedError
         with self._lock:
             self._done += count
             self._options.progress(self._what, self._done, self.total)

@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import msgspec
-
 from rankscope.core.model import tables
 from rankscope.core.model.collectives import Call, Group, Progress
 from rankscope.core.model.frames import Stack
@@ -59,6 +57,8 @@ def typed_notes(raw_notes: list[RawNote], kind: type[NoteT]) -> list[NoteT]:
     notes = []
     for raw in raw_notes:
         if raw.kind == kind.KIND:
+            import msgspec  # logs have no notes, and need not pay for it
+
             fields = {**raw.data, "time": int(raw.time), "step": raw.step}
             with contextlib.suppress(msgspec.ValidationError):
                 notes.append(msgspec.convert(fields, kind))

@@ -165,6 +165,8 @@ def _holds_its_stream(meetings: Meetings, row: Any) -> bool:
 def _first_of_each_lane(rows: Rows, chosen: Rows) -> list[int]:
     """A group runs its collectives in order, and each pair of ranks its messages."""
     indexes = np.flatnonzero(chosen & (rows["flags"] & CollectiveFlag.CAPTURED.value == 0))
+    if len(indexes) < 2:
+        return list(indexes.tolist())
     calls = rows[indexes]
     channels = (calls["peer"] + 2) * 2 + (calls["op"] == Op.SEND.value)
     lanes = np.where(is_message(calls), channels, 0)
