@@ -38,14 +38,6 @@ class CallWhileHandling(Note):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Freeze(Note):
-    """The process was stopped until the time of this note."""
-
-    KIND = "gap"
-    frozen_ns: int
-
-
-@dataclass(frozen=True, kw_only=True)
 class StacksRefused(Note):
     KIND = "stacks"
     problem: str

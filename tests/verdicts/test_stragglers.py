@@ -322,6 +322,31 @@ def test_what_follows_a_phase_is_told_by_the_rank_that_worked(line, summary, eva
     assert costs[Phase.EVALUATION] == pytest.approx(evaluation_ms * MS, rel=0.1)
 
 
+@pytest.mark.parametrize("on_device", [False, True])
+@pytest.mark.parametrize(
+    ("stopped", "expected"),
+    [((0, 1, 2), {}), ((1,), {"straggler": (1,), "pause": ()})],
+    ids=["the job", "one rank"],
+)
+def test_a_suspended_job_blames_nobody_for_where_it_stood(stopped, expected, on_device):
+    suspended = range(10, 100, 10)
+
+    def program(rank, step):
+        yield "work", 20 + 4000 * (rank == 1 and step in suspended), 5
+        yield Op.ALL_REDUCE, 8
+        yield "sync", 9
+
+    run = PacedRun(3, 100, program, on_device=on_device).run
+    run.hang_after_ns = 3000 * MS
+    for step in run.ranks[1].steps[list(suspended)]:
+        resumed = int(step["start"]) + 4020 * MS
+        for number in stopped:
+            note = RawNote("gap", resumed, int(step["step"]), {"frozen_ns": 4000 * MS})
+            run.ranks[number].notes.append(note)
+    findings = [*stragglers(run), *pauses(run)]
+    assert {finding.kind: finding.culprits for finding in findings} == expected
+
+
 def test_a_checkpoint_in_every_step_is_a_part_of_the_step():
     def program(rank, step):
         if rank == 0:

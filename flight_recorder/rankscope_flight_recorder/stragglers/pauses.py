@@ -16,6 +16,7 @@ from rankscope.core.model.span_kind import SpanKind
 from rankscope.core.model.tables import UNKNOWN
 from rankscope.core.text import capitalized, counted, duration, name_ranks
 from rankscope.core.timing.arrivals import arrivals, reached_times
+from rankscope.core.timing.freezes import frozen_times
 from rankscope.core.timing.intervals import Intervals, between
 from rankscope.core.timing.phases import phase_at
 from rankscope.core.timing.sampled_lines import Window, costliest_lines
@@ -85,8 +86,9 @@ def _long_waits(run: Run, rank: Rank) -> list[_Wait]:
     step_ends = rank.steps["end"] if on_host.all() else reached[:0]
     events = np.sort(np.concatenate([reached, step_ends]))
     since = events[np.searchsorted(events, arrival) - 1]
+    awake = arrival - since - frozen_times(rank).within(since, arrival)
     waits = {}
-    for at in np.flatnonzero(has_met & (arrival - since >= shortest)).tolist():
+    for at in np.flatnonzero(has_met & (awake >= shortest)).tolist():
         waits[since[at]] = _Wait(int(arrival[at] - since[at]), rank, long[at], int(arrival[at]))
     return list(waits.values())
 

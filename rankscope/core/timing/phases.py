@@ -8,6 +8,7 @@ from rankscope.core.model.columns import grouped, lengths, median
 from rankscope.core.model.phase import Phase
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import UNKNOWN, Rows, Table
+from rankscope.core.timing.freezes import suspended_steps
 from rankscope.core.timing.intervals import Intervals, between
 
 PHASES = Table(
@@ -55,7 +56,7 @@ def ordinary_steps(run: Run, steps: Rows) -> Rows:
 
 
 def without_phases(run: Run, steps: Rows) -> Rows:
-    """In which of a rank's STEPS no rank had a phase, for which this one may have waited."""
+    """In which of a rank's STEPS no rank had a phase, and the job was not suspended."""
     is_free: Rows = ~np.isin(steps["step"], run.once(_interrupted_steps))
     is_free[: startup_steps(steps)] = False
     return is_free
@@ -80,7 +81,7 @@ def startup_steps(steps: Rows) -> int:
 
 
 def _interrupted_steps(run: Run) -> Rows:
-    numbers = [np.zeros(0, np.int32)]
+    numbers = [np.zeros(0, np.int32), *suspended_steps(run)]
     for rank in run:
         if len(rows := interruptions(run, rank)):
             # Where a step ends with the phase, the other ranks wait for it in their next one.

@@ -9,7 +9,7 @@ from rankscope.core.model.process import Capability, Fate
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import UNKNOWN
 from rankscope.core.timing.alignment import final_alignment
-from rankscope_flight_recorder.notes import Freeze
+from rankscope.core.timing.freezes import Freeze
 from rankscope_flight_recorder.verdict.standing.activity import (
     Activity,
     end_of,
