@@ -87,6 +87,30 @@ def test_the_next_run_brings_home_what_a_killed_container_left(tmp_path, own_hos
     assert not [path for path in (tmp_path / "host").rglob("*") if path.is_file()]
 
 
+def test_a_copy_that_gets_the_inode_number_of_its_deleted_dump_is_no_killed_rank(
+    tmp_path, monkeypatch
+):
+    """ext4 and XFS give a freed number to the next file."""
+    env = {**AS_RANK, "RANKSCOPE_DISABLE": "watcher", "RANKSCOPE_MIRROR": "0"}
+    with live_job(tmp_path, STEPPING, env=env) as job:
+        assert ask(job) == "stepped"
+        (dump,) = (tmp_path / "dumps").glob("*.rsdump")
+        copy = shutil.copy(dump, tmp_path)
+        job.kill()
+        job.wait()
+    assert rankscope.load(dump).ranks[0].ending.fate is Fate.VANISHED
+
+    freed, real_fstat = dump.stat(), os.fstat
+    dump.unlink()
+
+    def fstat(descriptor):
+        status = real_fstat(descriptor)
+        return os.stat_result((status.st_mode, freed.st_ino, *status[2:]))
+
+    monkeypatch.setattr(os, "fstat", fstat)
+    assert rankscope.load(copy).ranks[0].ending.fate is Fate.UNKNOWN
+
+
 def is_running(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1

@@ -20,6 +20,7 @@ from rankscope.core.capture.settings import DETAILS, Settings
 from rankscope.core.capture.source import PACKAGES, Source, Unavailable
 from rankscope.core.capture.step_signal import StepSignal
 from rankscope.core.capture.torch_support import require_native_hooks
+from rankscope.core.dump.birth_time import birth_time
 from rankscope.core.dump.layout import DUMP_SUFFIX
 from rankscope.core.model.ending_notes import Resumed
 from rankscope.core.model.notes import Note
@@ -70,7 +71,8 @@ class Session:
         self._cancel_wait: Callable[[], None] = lambda: None
         capture.hide_folders(_own_folders())
         status = self.path.stat()
-        self.describe(**self.process, inode=[status.st_dev, status.st_ino])
+        inode = [status.st_dev, status.st_ino]
+        self.describe(**self.process, inode=inode, born=birth_time(self.path))
         if self.place.is_mirrored:
             self.describe(path=str(self.path), output=str(self.place.real_output))
 

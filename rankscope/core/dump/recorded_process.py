@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from rankscope.core.capture.identity import boot_id
 from rankscope.core.capture.settings import DEFAULT_HANG_AFTER
 from rankscope.core.dump import layout
+from rankscope.core.dump.birth_time import birth_time
 from rankscope.core.dump.dump_file import DumpFile
 from rankscope.core.dump.tick_clock import TickClock
 from rankscope.core.errors import InputError
@@ -143,6 +144,9 @@ class RecordedProcess:
             with path.open("rb") as file:
                 status = os.fstat(file.fileno())
                 if [status.st_dev, status.st_ino] != self.get("inode", list):
+                    return None
+                # A copy may have been given the number of the dump, once that was deleted.
+                if self.get("born", int) not in (None, birth_time(path)):
                     return None
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
