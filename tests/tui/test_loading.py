@@ -8,7 +8,7 @@ from support.tui_pilot import FakeSource, User, opened
 from support.tui_runs import Job
 
 from rankscope.core.errors import InputError
-from rankscope.core.model.process import Fate
+from rankscope.core.model.process import Ending, Fate
 from rankscope.core.model.run import Run
 from rankscope_tui.app import RankscopeApp
 
@@ -98,6 +98,15 @@ async def test_screens_without_data_say_how_to_record_it():
         for key in ("2", "3", "4", "f", "5", "w", "6", "7", "8"):
             await user.press(key, "enter", "right_square_bracket")
             assert "rankscope run" in user.text, key
+
+
+async def test_a_job_that_has_ended_is_not_told_to_record_its_stacks(tmp_path):
+    job = Job(tmp_path, fate=Fate.EXITED)
+    for rank in job.run:
+        rank.threads, rank.ending = [], Ending(Fate.EXITED)
+    async with opened((job.run, [])) as user:
+        await user.press("4")
+        assert "Every rank has ended" in user.text and "Record the job" not in user.text
 
 
 async def test_no_color_and_a_tiny_terminal(job, monkeypatch):

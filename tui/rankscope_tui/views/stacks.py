@@ -8,6 +8,7 @@ from textual.binding import Binding, BindingType
 
 from rankscope.core.model.finding import Finding
 from rankscope.core.model.frames import Frame, user_frame
+from rankscope.core.model.process import Fate
 from rankscope.core.text import name_ranks
 from rankscope_tui import code
 from rankscope_tui.code import Hidden
@@ -45,6 +46,12 @@ class StacksView(View[list[TreeLine]]):
     def prepare(self, reading: Reading, wanted: bool) -> list[TreeLine]:
         if lines := stack_tree(reading, wanted):
             return lines
+        fates = {rank.ending.fate for rank in reading.run}
+        if fates and fates <= {Fate.EXITED, Fate.DETACHED}:
+            raise NothingToShow(
+                "Every rank has ended, so none has a stack.\n\n"
+                "Press f to see where their time went."
+            )
         raise NothingToShow(
             "The input does not say where the ranks stand.\n\n"
             "Record the job: rankscope run -- COMMAND\nFor a job that is running: rankscope stacks"
