@@ -2,16 +2,14 @@ import numpy as np
 import pytest
 from support.paced_runs import MS, PacedRun, data_parallel
 from support.simulation import Fault, Simulation
+from support.slowdown_findings import blamed, stragglers
 
 import rankscope
 from rankscope.core.model.collectives import Op
 from rankscope.core.model.frames import Frame
 from rankscope.core.model.notes import RawNote
-from rankscope.core.model.phase import Phase
 from rankscope.core.model.span_kind import SpanKind
 from rankscope.core.model.tables import SAMPLES, SPANS
-from rankscope.core.text import duration
-from rankscope.core.timing.phase_costs import phase_costs
 from rankscope_flight_recorder.capture.cpu_allowance import cpu_quota
 from rankscope_flight_recorder.stragglers.cpu_limits import CpuAllowance
 
@@ -20,10 +18,6 @@ def slow_job(tmp_path, **sizes):
     return rankscope.load(
         Simulation(**sizes, steps=40, faults=(Fault("slow", 1, 10),)).write(tmp_path)
     )
-
-
-def stragglers(run):
-    return [finding for finding in rankscope.analyze(run) if finding.kind == "straggler"]
 
 
 def test_it_says_since_when_and_at_what_cost(tmp_path):
@@ -87,14 +81,6 @@ def every(period, rank, milliseconds=300, steps=60, size=4):
     return delays
 
 
-def blamed(run):
-    return [finding.culprits for finding in stragglers(run)]
-
-
-def pauses(run):
-    return [finding for finding in rankscope.analyze(run) if finding.kind == "pause"]
-
-
 @pytest.mark.parametrize(("period", "rank"), [(2, 2), (6, 2), (6, 0), (10, 0), (20, 0)])
 def test_a_delay_now_and_then_is_a_straggler_on_any_rank(period, rank):
     (finding,) = stragglers(data_parallel(every(period, rank, steps=120)))
@@ -119,33 +105,6 @@ def test_a_barrier_after_the_delay_excuses_nothing():
         yield Op.ALL_REDUCE, 8
 
     assert blamed(PacedRun(3, 60, program).run) == [(0,)]
-
-
-@pytest.mark.parametrize("pausing", [0, 1])
-def test_one_long_pause_hides_no_steady_delay_and_makes_none(pausing):
-    def program(rank, step, steady):
-        yield "work", steady * (rank == 1), 5
-        yield "work", 120_000 * ((rank, step) == (pausing, 40)), 6
-        yield "work", 10, 7
-        yield Op.ALL_REDUCE, 8
-
-    run = PacedRun(2, 60, lambda rank, step: program(rank, step, 30)).run
-    (finding,), (pause,) = stragglers(run), pauses(run)
-    assert (finding.culprits, finding.locations[0].line) == ((1,), 5)
-    assert (pause.victims, pause.step, pause.locations[0].line) == ((1 - pausing,), 40, 6)
-    assert not stragglers(PacedRun(2, 60, lambda rank, step: program(rank, step, 0)).run)
-
-
-def test_a_pause_is_laid_at_the_rank_that_did_not_wait_itself():
-    def program(rank, step):
-        if rank:
-            yield Op.RECV, 4, rank - 1
-        yield "work", 120_000 if (rank, step) == (0, 3) else 10, 5
-        if rank < 2:
-            yield Op.SEND, 6, rank + 1
-
-    (pause,) = pauses(PacedRun(3, 6, program).run)
-    assert pause.summary.endswith("while rank 0 was busy at train.py:5 in main")
 
 
 @pytest.mark.parametrize("size", [2, 4, 8])
@@ -279,82 +238,6 @@ def test_the_cpu_limit_is_read_from_either_kind_of_control_group(tmp_path, group
         (tmp_path / name).write_text(text)
     assert cpu_quota(str(tmp_path), str(tmp_path)) == (0.5, 7000)
     assert cpu_quota(tmp_path / "missing", tmp_path) is None
-
-
-@pytest.mark.parametrize("phase", [Phase.CHECKPOINT, Phase.EVALUATION])
-@pytest.mark.parametrize("steady", [0, 40])
-def test_a_phase_is_no_straggler_hides_none_and_has_its_cost_told(phase, steady):
-    def program(rank, step):
-        if rank == 1 and step % 4 == 3:
-            yield phase, 10, 3
-            yield "work", 290, 4  # the upload
-        yield "work", 20 + steady * (rank == 2), 5
-        yield Op.ALL_REDUCE, 8
-
-    run = PacedRun(3, 60, program).run
-    assert blamed(run) == ([(2,)] if steady else [])
-    (pause,) = pauses(run)
-    cost = duration(15 * (300 - steady) * MS)
-    assert pause.summary.startswith(f"15 {phase.label}s took {cost}")
-    assert ([at.line for at in pause.locations], pause.victims) == ([4, 3], (0, 2))
-
-
-@pytest.mark.parametrize(
-    ("line", "summary", "evaluation_ms"),
-    [(4, "15 evaluations took", 310), (5, "Training was slow to resume after 15 evaluations", 10)],
-    ids=["metrics", "the next batch"],
-)
-def test_what_follows_a_phase_is_told_by_the_rank_that_worked(line, summary, evaluation_ms):
-    def program(rank, step):
-        if step % 4 == 3:
-            yield Phase.EVALUATION, 10, 2
-            if rank == 0:
-                yield Phase.CHECKPOINT, 10, 3
-            yield "work", 300 * (rank == 1), line
-        yield "work", 20, 5
-        yield Op.ALL_REDUCE, 8
-
-    run = PacedRun(3, 60, program).run
-    (pause,) = pauses(run)
-    assert pause.summary.startswith(summary)
-    assert (pause.locations[0].ranks, pause.locations[0].line) == ((1,), line)
-    costs = {cost.phase: cost.total_ns / cost.count for cost in phase_costs(run, run.ranks[1])}
-    assert costs[Phase.EVALUATION] == pytest.approx(evaluation_ms * MS, rel=0.1)
-
-
-@pytest.mark.parametrize("on_device", [False, True])
-@pytest.mark.parametrize(
-    ("stopped", "expected"),
-    [((0, 1, 2), {}), ((1,), {"straggler": (1,), "pause": ()})],
-    ids=["the job", "one rank"],
-)
-def test_a_suspended_job_blames_nobody_for_where_it_stood(stopped, expected, on_device):
-    suspended = range(10, 100, 10)
-
-    def program(rank, step):
-        yield "work", 20 + 4000 * (rank == 1 and step in suspended), 5
-        yield Op.ALL_REDUCE, 8
-        yield "sync", 9
-
-    run = PacedRun(3, 100, program, on_device=on_device).run
-    run.hang_after_ns = 3000 * MS
-    for step in run.ranks[1].steps[list(suspended)]:
-        resumed = int(step["start"]) + 4020 * MS
-        for number in stopped:
-            note = RawNote("gap", resumed, int(step["step"]), {"frozen_ns": 4000 * MS})
-            run.ranks[number].notes.append(note)
-    findings = [*stragglers(run), *pauses(run)]
-    assert {finding.kind: finding.culprits for finding in findings} == expected
-
-
-def test_a_checkpoint_in_every_step_is_a_part_of_the_step():
-    def program(rank, step):
-        if rank == 0:
-            yield Phase.CHECKPOINT, 100, 3
-        yield "work", 20, 5
-        yield Op.ALL_REDUCE, 8
-
-    assert blamed(PacedRun(2, 30, program).run) == [(0,)]
 
 
 def on_devices(slow_rank=None, kernel=0, host=0, reads=(0,)):

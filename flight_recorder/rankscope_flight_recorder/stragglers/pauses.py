@@ -31,6 +31,8 @@ class _Wait(NamedTuple):
     rank: Rank
     row: int
     until: int
+    awake: int
+    """The part of its length in which the rank was not stopped."""
 
 
 def analyze(run: Run) -> Iterator[Finding]:
@@ -89,7 +91,8 @@ def _long_waits(run: Run, rank: Rank) -> list[_Wait]:
     awake = arrival - since - frozen_times(rank).within(since, arrival)
     waits = {}
     for at in np.flatnonzero(has_met & (awake >= shortest)).tolist():
-        waits[since[at]] = _Wait(int(arrival[at] - since[at]), rank, long[at], int(arrival[at]))
+        length = int(arrival[at] - since[at])
+        waits[since[at]] = _Wait(length, rank, long[at], int(arrival[at]), int(awake[at]))
     return list(waits.values())
 
 
@@ -112,7 +115,7 @@ def _pause(run: Run, waiters: list[_Wait], late: Rank, row: int, absence: Interv
     return Finding(
         Kind.PAUSE,
         capitalized(
-            f"{name_ranks(victims)} waited {duration(wait.length)} in {operation} while {doing}"
+            f"{name_ranks(victims)} waited {duration(wait.awake)} in {operation} while {doing}"
         ),
         known_step(call["step"]),
         victims=victims,

@@ -7,15 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankscope.core.model.columns import grouped, lengths
+from rankscope.core.model.columns import grouped
 from rankscope.core.model.frames import Stack
 from rankscope.core.model.phase import Phase
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import SAMPLES, Rows
 from rankscope.core.timing.arrivals import reached_times
+from rankscope.core.timing.freezes import active_lengths, suspensions
 from rankscope.core.timing.intervals import Intervals
 from rankscope.core.timing.phases import PHASES, phases, without_phases
 from rankscope.core.timing.sampled_lines import Window, costliest_lines
+
+_NOTABLE_DELAY = 0.25
+"""As a share of the mean delay after a phase."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,8 @@ class PhaseCost:
 class SlowReturn(NamedTuple):
     stack: Stack
     total_ns: int
+    phase_count: int
+    """How many of the phases it followed."""
     is_waiting: bool
     """For another rank."""
 
@@ -38,7 +44,8 @@ def phase_costs(run: Run, rank: Rank) -> Iterator[PhaseCost]:
     all_rows = phases(run)[rank.number]
     for indexes in grouped(all_rows["kind"]):
         rows = all_rows[indexes]
-        longest, total = rows[lengths(rows).argmax()], int(lengths(rows).sum())
+        times = active_lengths(run, rank, rows)
+        longest, total = rows[times.argmax()], int(times.sum())
         phase, stack = Phase(longest["kind"]), int(longest["stack"])
         if phase is Phase.STARTUP:
             yield PhaseCost(phase, 1, total, stack)
@@ -49,14 +56,20 @@ def phase_costs(run: Run, rank: Rank) -> Iterator[PhaseCost]:
 
 def slow_return(run: Run, rank: Rank, rows: Rows) -> SlowReturn | None:
     """If most of these phases' time passed on a line of the training that followed them."""
-    whole = Intervals.of(rows)
+    whole = Intervals.of(rows) - suspensions(run, rank)
     added = whole - Intervals.of(rank.table(PHASES, keep=False))
     line = next(iter(costliest_lines(run, Window(rank, added))), None)
     if line is None or 2 * line.time < whole.total or not _trains(run, rank, line.stack, rows):
         return None
     calls = rank.collectives
     waiting = added & Intervals.union(reached_times(calls), calls["end"])
-    return SlowReturn(line.stack, min(int(line.time), added.total), 2 * waiting.total > line.time)
+    delays = added.within(rows["start"], rows["end"])
+    return SlowReturn(
+        line.stack,
+        min(int(line.time), added.total),
+        int(np.count_nonzero(delays >= _NOTABLE_DELAY * delays.mean())),
+        2 * waiting.total > line.time,
+    )
 
 
 def _trains(run: Run, rank: Rank, stack: Stack, rows: Rows) -> bool:

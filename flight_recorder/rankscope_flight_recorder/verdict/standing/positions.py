@@ -9,7 +9,8 @@ from rankscope.core.model.process import Capability, Fate
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import UNKNOWN
 from rankscope.core.timing.alignment import final_alignment
-from rankscope.core.timing.freezes import Freeze
+from rankscope.core.timing.freezes import frozen_times
+from rankscope.core.timing.intervals import between
 from rankscope_flight_recorder.verdict.standing.activity import (
     Activity,
     end_of,
@@ -98,9 +99,7 @@ class Positions(dict[int, Position]):
         rank = self.run.ranks[wait.rank]
         if wait.since <= 0 or end_of(rank) <= 0:
             return UNKNOWN
-        lasted = end_of(rank) - wait.since
-        for freeze in rank.notes_of(Freeze):
-            lasted -= min(max(0, freeze.time - wait.since), freeze.frozen_ns)
+        lasted = (between(wait.since, end_of(rank)) - frozen_times(rank)).total
         if self.devices_still_for is not None:
             lasted = min(lasted, self.devices_still_for)
         return max(0, lasted)
