@@ -1,8 +1,8 @@
-"""The tables of cost rank: its GPU, collectives, top costs and memory."""
+"""The tables of one rank: its GPU, collectives, top costs and memory."""
 
 from dataclasses import astuple, replace
 
-from rankscope.core.text import byte_size, counted, duration
+from rankscope.core.text import byte_size, counted, duration, shortened
 from rankscope_profiler.summary.collectives import CollectiveCost
 from rankscope_profiler.summary.gpu import Gpu
 from rankscope_profiler.summary.module_tree import equal_layers
@@ -102,7 +102,7 @@ def _gpu(page: Page, gpu: Gpu, title: str, remark: str, top: int) -> None:
     several = len({stream.device for stream in gpu.streams}) > 1
     header = ("device", "stream", "busy", "idle", "delay", "queue", "idle because of")
     page.table(
-        header, (_stream_row(stream, several) for stream in gpu.streams[:top]), keep_start=True
+        header, (_stream_row(stream, several) for stream in gpu.streams[:top]), fit=shortened
     )
 
 
@@ -133,10 +133,15 @@ def _stream_row(stream: Stream, show_device: bool) -> tuple[str, ...]:
 
 
 def _collectives(page: Page, costs: list[CollectiveCost], title: str, top: int) -> None:
-    error = sum(cost.clock_error_ns or 0 for cost in costs)
-    page.heading(title, f"clock error ±{duration(error)}" if error else "")
+    """A table for each group, since 80 columns have no room for its name in the rows."""
     header = ("count", "size", "time", "waiting", "transfer", "bus rate", "collective")
-    page.table(header, map(_collective_row, costs[:top]), keep_start=True)
+    for group in dict.fromkeys(cost.group for cost in costs[:top]):
+        shown = [cost for cost in costs[:top] if cost.group == group]
+        remark = f"group {group}"
+        if error := sum(cost.clock_error_ns or 0 for cost in shown):
+            remark += f"; clock error ±{duration(error)}"
+        page.heading(title, remark)
+        page.table(header, map(_collective_row, shown), fit=shortened)
     if any(cost.total_ns and _is_partial(cost) for cost in costs[:top]):
         page.say(
             "Not all of a group's ranks are in the input, so a transfer may include waiting.", "dim"
@@ -157,7 +162,7 @@ def _collective_row(cost: CollectiveCost) -> tuple[str, ...]:
         time_cell(cost.waiting_ns),
         time_cell(cost.transfer_ns),
         f"{at_least}{byte_size(rate)}/s" if rate else "",
-        f"{cost.op} in {'group ' * cost.group[:1].isdigit()}{cost.group}",
+        cost.op,
     )
 
 
@@ -188,13 +193,16 @@ def _costs(
     has_total: bool = True,
 ) -> None:
     unit = "in all" if costs[0].step_ns is None else "per step"
-    page.heading(title, ", ".join(filter(None, (unit, remark))))
     rows = []
     for cost in costs:
         self_time, total, gpu, calls = _shown_figures(cost)
+        if not (self_time or total or gpu or calls):
+            continue  # it ran only outside the steps
         times = (time_cell(self_time), time_cell(total * has_total), time_cell(gpu))
         rows.append((*times, f"{calls:,.10g}" if calls and has_calls else "", cost.name))
-    page.table(("self", "total", "GPU", "calls", ""), rows)
+    if rows:
+        page.heading(title, ", ".join(filter(None, (unit, remark))))
+        page.table(("self", "total", "GPU", "calls", ""), rows)
 
 
 def _shown_figures(cost: Cost) -> tuple[int, int, int, float]:

@@ -3,18 +3,30 @@
 import os
 import re
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TextIO
 
 from rich.console import Console
 from rich.text import Text
 
-from rankscope.core.text import columns, duration, printable, shortened
+from rankscope.core.text import columns, duration, printable
 
 _INDENT = "  "
 _NARROWEST_NAME = 16
 _BEFORE_UNIT = re.compile(r"(?<=\d) (?=([num]?s|[KMGT]iB)\b)")
 _GLUE = "\0"  # `printable` has escaped any other
+
+
+def _keeping_the_end(name: str, room: int) -> str:
+    """The end of a path or a line says more than its start."""
+    if len(name) <= room:
+        return name
+    # In `train.py:40 > llama.py:88 in forward`, the function goes first.
+    if " > " in name and " in " in name:
+        name = name.rpartition(" in ")[0]
+        return name if len(name) <= room else "..." + name[3 - room :]
+    head = room // 4
+    return f"{name[:head]}...{name[len(name) - (room - head - 3) :]}"
 
 
 class _Line(NamedTuple):
@@ -24,7 +36,7 @@ class _Line(NamedTuple):
     remark: str = ""
     name_at: int | None = None
     """In a row of a table, where the name begins. A row is cut, and a sentence wrapped."""
-    keeps_start: bool = False
+    fit: Callable[[str, int], str] = _keeping_the_end
 
 
 class Page:
@@ -40,12 +52,13 @@ class Page:
         self._lines.append(_Line(printable(sentence), style, _INDENT))
 
     def table(
-        self, header: Sequence[str], rows: Iterable[Sequence[str]], *, keep_start: bool = False
+        self,
+        header: Sequence[str],
+        rows: Iterable[Sequence[str]],
+        *,
+        fit: Callable[[str, int], str] = _keeping_the_end,
     ) -> None:
-        """Columns with nothing in them go. The last is the name, which is cut to fit.
-
-        The end of a path or a line says more than its start. For other names, `keep_start`.
-        """
+        """Columns with nothing in them go. The last is the name, which `fit` makes narrower."""
         cells = [[printable(cell) for cell in row] for row in rows]
         if not cells:
             return
@@ -55,7 +68,7 @@ class Page:
         for position, (line, row) in enumerate(zip(lines, table, strict=True)):
             name_at = len(line) - len(row[-1].strip())
             style = "" if position else "dim"
-            self._lines.append(_Line(line, style, _INDENT, "", name_at, keep_start))
+            self._lines.append(_Line(line, style, _INDENT, "", name_at, fit))
 
     def print(self, stream: TextIO) -> None:
         """Lines fit a terminal, or $COLUMNS. In a file or a pipe they stay whole."""
@@ -73,8 +86,7 @@ def _fitted(line: _Line, width: int | None) -> list[Text]:
     if line.name_at is not None:
         numbers, name = line.text[: line.name_at], line.text[line.name_at :]
         room = max(width - len(line.indent + numbers), _NARROWEST_NAME)
-        name = shortened(name, room) if line.keeps_start else _cut(name, room)
-        return [Text(line.indent + numbers + name, line.style)]
+        return [Text(line.indent + numbers + line.fit(name, room), line.style)]
     wrapped = [Text(text, line.style) for text in _wrapped(line.text, line.indent, width)]
     return wrapped + [Text(text, "dim") for text in _wrapped(line.remark, _INDENT, width)]
 
@@ -89,17 +101,6 @@ def _wrapped(text: str, indent: str, width: int) -> list[str]:
         break_on_hyphens=False,
     )
     return [line.replace(_GLUE, " ") for line in lines]
-
-
-def _cut(name: str, room: int) -> str:
-    if len(name) <= room:
-        return name
-    # In `train.py:40 > llama.py:88 in forward`, the function goes first.
-    if " > " in name and " in " in name:
-        name = name.rpartition(" in ")[0]
-        return name if len(name) <= room else "..." + name[3 - room :]
-    head = room // 4
-    return f"{name[:head]}...{name[len(name) - (room - head - 3) :]}"
 
 
 def time_cell(nanoseconds: float | None) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 from rankscope.core.text import name_ranks
 from rankscope_profiler.summary.overview import RankSummary, Summary
@@ -9,6 +10,7 @@ from rankscope_profiler.summary.text.page import Page
 from rankscope_profiler.summary.value_trends import ValueTrend
 
 _BARS = "▁▂▃▄▅▆▇█"
+_NOT_FINITE = "!"
 _MOST_RANKS = 8
 
 
@@ -33,7 +35,7 @@ def draw_values(page: Page, summary: Summary, shown: RankSummary) -> None:
     rows = [_row(rank, losses[rank], all_losses) for rank in drawn]
     rows += [_row(shown.rank, trend, trend.points) for trend in others]
     page.heading("Values", remark)
-    page.table(("", "rank", "first", "last", "highest", "at step", ""), rows)
+    page.table(("", "rank", "first", "last", "highest", "at step", ""), rows, fit=_merged)
 
 
 def _row(rank: int, trend: ValueTrend, scale: Sequence[float | None]) -> tuple[str, ...]:
@@ -48,11 +50,19 @@ def _bars(points: Sequence[float | None], scale: Sequence[float | None]) -> str:
     height: Callable[[float], float] = math.log if 0 < 10 * low < high else float
     span = height(high) - height(low) or 1.0
     return "".join(
-        "!"
+        _NOT_FINITE
         if value is None
         else _BARS[round((height(value) - height(low)) / span * (len(_BARS) - 1))]
         for value in points
     )
+
+
+def _merged(bars: str, room: int) -> str:
+    """Neighbours give way to the highest of them, so that a spike shows at any width."""
+    count = min(room, len(bars))
+    bounds = [position * len(bars) // count for position in range(count)]
+    stretches = (bars[start:end] for start, end in pairwise([*bounds, len(bars)]))
+    return "".join(max(stretch, key=(_BARS + _NOT_FINITE).index) for stretch in stretches)
 
 
 def _number(value: float | None) -> str:
