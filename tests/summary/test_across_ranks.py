@@ -65,6 +65,14 @@ def test_nobody_is_named_when_ranks_take_turns_or_differ_little():
     assert summarize(build_run(LATE, arriving(lambda step: 810))).waited_for is None
 
 
+@pytest.mark.parametrize(("last_in", "named"), [(6, None), (9, 0)])
+def test_of_two_ranks_that_wait_for_each_other_one_must_cause_twice_as_much(last_in, named):
+    first = arriving(lambda step: 800 if step <= last_in else 300)
+    second = arriving(lambda step: 300 if step <= last_in else 800)
+    late = summarize(build_run(first, second)).waited_for
+    assert (late and late.rank) == named
+
+
 def test_a_rank_that_only_passes_a_wait_on_is_not_named():
     def member(*calls):
         def fill(rank, start, step):

@@ -91,8 +91,10 @@ def waited_for(ranks: dict[int, Waiting]) -> WaitedFor | None:
     # What every rank waits, as in the bubbles of a pipeline, was passed on by nobody.
     least = min(waits.waited_ns for waits in ranks.values())
     least += min(waits.unsplit_ns for waits in ranks.values())
+    # What every rank causes, as when ranks are last by chance, sets none of them apart.
+    common = min(waits.caused_ns for waits in ranks.values())
     net = {
-        number: waits.caused_ns - (waits.waited_ns + waits.unsplit_ns - least)
+        number: waits.caused_ns - common - (waits.waited_ns + waits.unsplit_ns - least)
         for number, waits in ranks.items()
     }
     number, runner_up = sorted(net, key=lambda number: -net[number])[:2]
