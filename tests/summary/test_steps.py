@@ -38,6 +38,17 @@ def test_a_step_is_split_into_its_phases_and_clipping_is_not_forward():
     assert microseconds(steps.breakdown) == [100, 200, 400, 150, None, 150]
 
 
+@pytest.mark.parametrize(
+    ("issued", "gpu", "backward"), [(700, False, 415), (735, False, 400), (700, True, 400)]
+)
+def test_on_the_cpu_backward_lasts_until_its_gradients_are_reduced(issued, gpu, backward):
+    def fill(rank, start, step):
+        train(rank, start, step)
+        rank.collective(start + issued + 5, start + 745, gpu=gpu)
+
+    assert steps_of(each_step(fill, [1000] * 3)).breakdown.backward_ns == backward * US
+
+
 def test_sampled_steps_divide_up_the_others():
     def fill(rank, start, step):
         train(rank, start, step, operators=step == 2)

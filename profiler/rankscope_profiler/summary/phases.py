@@ -47,6 +47,7 @@ def host_phases(activity: "Activity") -> Phases:
     is_backward = operators["kind"] == SpanKind.BACKWARD
     is_backward |= named(run, operators["name"], lambda name: "copy_bucket_to_grad" in name)
     nodes = Intervals.of(operators, is_backward)
+    nodes |= _waits_for_gradients(activity, nodes)
     is_call = of_kind(operators, SpanKind.OPERATOR, SpanKind.MODULE, SpanKind.RUNTIME)
     calls = Intervals.of(operators, is_call & (operators["thread"] == activity.main_thread)) - nodes
     backward = _bridged(nodes, calls | data | optimizer | boundaries) | marked["backward"]
@@ -61,6 +62,14 @@ def host_phases(activity: "Activity") -> Phases:
         backward - (data | optimizer),
         optimizer - data,
     )
+
+
+def _waits_for_gradients(activity: "Activity", nodes: Intervals) -> Intervals:
+    """On the CPU, `backward()` returns only when the collectives of its nodes have ended."""
+    indexes, idle = activity.blocking_collectives
+    rows = activity.rank.collectives[indexes]
+    is_of_a_node = nodes.contains(rows["issued"])
+    return Intervals.union(idle[is_of_a_node], rows["end"][is_of_a_node])
 
 
 def _bridged(intervals: Intervals, obstacles: Intervals) -> Intervals:
