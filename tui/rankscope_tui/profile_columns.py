@@ -40,7 +40,12 @@ _FIGURES = {
         _Figure("GPU", "gpu_ns", optional=2),
         _CALLS,
     ),
-    "Shapes": (_PER_STEP, _Figure("GPU/step", "step_gpu_ns"), _CALLS),
+    "Shapes": (
+        _PER_STEP,
+        _Figure("GPU/step", "step_gpu_ns"),
+        _Figure("Calls/step", "step_count", _count, 1),
+        _TOTAL._replace(optional=2),
+    ),
     "Kernels": (_PER_STEP, _TOTAL, _CALLS),
     PYTHON: (_PER_STEP, _SELF, _TOTAL),
     WORKERS: (_Figure("Share", "share", "{:.0%}".format), _Figure("Samples", "samples", _count)),
