@@ -144,13 +144,16 @@ def test_a_suspension_of_the_job_is_not_billed_to_the_phase_that_it_hit(stopped,
     assert bool(pauses(run)) == (len(stopped) == 1)
 
 
-def test_one_stall_after_an_evaluation_is_not_told_of_them_all():
+@pytest.mark.parametrize("line", [5, 4], ids=["a line of each step", "a line that runs once"])
+def test_one_stall_after_an_evaluation_is_not_told_of_them_all(line):
     def program(rank, step):
         if step % 4 == 3:
             yield Phase.EVALUATION, 10, 2
-        yield "work", 20 + 4000 * ((rank, step) == (1, 11)), 5
+        if (rank, step) == (1, 11):
+            yield "work", 4000, line
+        yield "work", 20, 5
         yield Op.ALL_REDUCE, 8
 
     (pause,) = pauses(PacedRun(3, 60, program, jitter=0.05).run)
     assert pause.summary.startswith("Training was slow to resume after 1 of 15 evaluations")
-    assert (pause.step, pause.advice) == (11, "")
+    assert (pause.step, pause.advice, pause.locations[0].line) == (11, "", line)

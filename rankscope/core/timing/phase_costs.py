@@ -55,25 +55,28 @@ def phase_costs(run: Run, rank: Rank) -> Iterator[PhaseCost]:
 
 
 def slow_return(run: Run, rank: Rank, rows: Rows) -> SlowReturn | None:
-    """If most of these phases' time passed on a line of the training that followed them."""
+    """If most of these phases' time passed on a line of the training that followed them.
+
+    A line whose callers do not tell is the phases' own if it follows at least half of them.
+    """
     whole = Intervals.of(rows) - suspensions(run, rank)
     added = whole - Intervals.of(rank.table(PHASES, keep=False))
     line = next(iter(costliest_lines(run, Window(rank, added))), None)
-    if line is None or 2 * line.time < whole.total or not _trains(run, rank, line.stack, rows):
+    if line is None or 2 * line.time < whole.total:
+        return None
+    delays = added.within(rows["start"], rows["end"])
+    delayed = int(np.count_nonzero(delays >= _NOTABLE_DELAY * delays.mean()))
+    with_training, with_phases = _shared_callers(run, rank, line.stack, rows)
+    if with_phases > with_training or (with_phases == with_training and 2 * delayed >= len(rows)):
         return None
     calls = rank.collectives
     waiting = added & Intervals.union(reached_times(calls), calls["end"])
-    delays = added.within(rows["start"], rows["end"])
-    return SlowReturn(
-        line.stack,
-        min(int(line.time), added.total),
-        int(np.count_nonzero(delays >= _NOTABLE_DELAY * delays.mean())),
-        2 * waiting.total > line.time,
-    )
+    total = min(int(line.time), added.total)
+    return SlowReturn(line.stack, total, delayed, 2 * waiting.total > line.time)
 
 
-def _trains(run: Run, rank: Rank, stack: Stack, rows: Rows) -> bool:
-    """It has more callers in common with some ordinary step than with any of the phases."""
+def _shared_callers(run: Run, rank: Rank, stack: Stack, rows: Rows) -> tuple[int, int]:
+    """The most callers that the stack shares with an ordinary step, and with one of the phases."""
     samples = rank.table(SAMPLES, keep=False)
     ordinary = Intervals.of(rank.steps, without_phases(run, rank.steps))
 
@@ -82,7 +85,7 @@ def _trains(run: Run, rank: Rank, stack: Stack, rows: Rows) -> bool:
         return max((_callers_in_common(stack, other) for other in others), default=0)
 
     usual = samples["stack"][ordinary.contains(samples["start"])]
-    return most_in_common(usual) > most_in_common(rows["stack"])
+    return most_in_common(usual), most_in_common(rows["stack"])
 
 
 def _callers_in_common(first: Stack, second: Stack) -> int:
