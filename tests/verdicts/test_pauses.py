@@ -4,6 +4,7 @@ import pytest
 from support.paced_runs import MS, PacedRun
 from support.slowdown_findings import blamed, pauses, stragglers
 
+import rankscope
 from rankscope.core.model.collectives import Op
 from rankscope.core.model.notes import RawNote
 from rankscope.core.model.phase import Phase
@@ -154,6 +155,12 @@ def test_one_stall_after_an_evaluation_is_not_told_of_them_all(line):
         yield "work", 20, 5
         yield Op.ALL_REDUCE, 8
 
-    (pause,) = pauses(PacedRun(3, 60, program, jitter=0.05).run)
+    run = PacedRun(3, 60, program, jitter=0.05).run
+    (pause,) = pauses(run)
     assert pause.summary.startswith("Training was slow to resume after 1 of 15 evaluations")
     assert (pause.step, pause.advice, pause.locations[0].line) == (11, "", line)
+    *_, evaluations, delay = rankscope.summary(run)["ranks"][1]["steps"]["phases"]
+    assert (delay["name"], delay["count"]) == ("post-evaluation delay", 1)
+    assert delay["line"] == f"train.py:{line} in main"
+    assert delay["total_ns"] == pytest.approx(4000 * MS, rel=0.1)
+    assert evaluations["total_ns"] < 400 * MS

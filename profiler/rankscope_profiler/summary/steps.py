@@ -51,7 +51,7 @@ class Steps:
     """How many of them have operators and kernels."""
     startup_ns: int | None
     phases: list[PhaseTime]
-    """The start-up, evaluations and checkpoints."""
+    """The start-up, evaluations and checkpoints, and delays of the training after them."""
     median_ns: int
     mean_ns: int
     p95_ns: int
@@ -128,6 +128,9 @@ def _phases(activity: Activity, startup: Rows) -> list[PhaseTime]:
     for cost in phase_costs(activity.run, activity.rank):
         line = line_of(activity.run.stacks[cost.stack])
         times.append(PhaseTime(cost.phase.label, cost.count, cost.total_ns, line and str(line)))
+        if slow := cost.slow_return:
+            name, line = f"post-{cost.phase.label} delay", line_of(slow.stack)
+            times.append(PhaseTime(name, slow.phase_count, slow.total_ns, line and str(line)))
     # Steps that are taken from the optimizer have a start-up too.
     if len(startup) and not any(time.name == Phase.STARTUP.label for time in times):
         times.insert(0, PhaseTime(Phase.STARTUP.label, 1, int(startup.sum()), None))

@@ -22,15 +22,6 @@ _NOTABLE_DELAY = 0.25
 """As a share of the mean delay after a phase."""
 
 
-@dataclass(frozen=True)
-class PhaseCost:
-    phase: Phase
-    count: int
-    total_ns: int
-    stack: int
-    """Of the longest. 0 for the start-up."""
-
-
 class SlowReturn(NamedTuple):
     stack: Stack
     total_ns: int
@@ -38,6 +29,17 @@ class SlowReturn(NamedTuple):
     """How many of the phases it followed."""
     is_waiting: bool
     """For another rank."""
+
+
+@dataclass(frozen=True)
+class PhaseCost:
+    phase: Phase
+    count: int
+    total_ns: int
+    stack: int
+    """Of the longest. 0 for the start-up."""
+    slow_return: SlowReturn | None = None
+    """Not a part of `total_ns`."""
 
 
 def phase_costs(run: Run, rank: Rank) -> Iterator[PhaseCost]:
@@ -51,7 +53,7 @@ def phase_costs(run: Run, rank: Rank) -> Iterator[PhaseCost]:
             yield PhaseCost(phase, 1, total, stack)
         else:
             slow = slow_return(run, rank, rows)
-            yield PhaseCost(phase, len(rows), total - (slow.total_ns if slow else 0), stack)
+            yield PhaseCost(phase, len(rows), total - (slow.total_ns if slow else 0), stack, slow)
 
 
 def slow_return(run: Run, rank: Rank, rows: Rows) -> SlowReturn | None:
