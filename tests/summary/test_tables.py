@@ -67,3 +67,21 @@ def test_a_table_per_step_leaves_out_what_ran_only_outside_the_steps():
     text = "\n".join(lines_of(summarize(build_run(each_step(fill, [1000] * 5)))))
     assert "aten::mm" in text
     assert "aten::normal_" not in text
+
+
+@pytest.mark.parametrize(
+    ("launched", "ends", "verdict"),
+    [
+        (40, 350, "idle for 69% of the traced time. It mostly waits for the host"),
+        (None, 350, "idle for 69% of the traced time. "),
+        (40, 1000, "No hint"),
+    ],
+)
+def test_a_job_whose_gpu_is_often_idle_is_not_called_fine(launched, ends, verdict):
+    def fill(rank, start, step):
+        rank.kernel("sgemm", start + 50, start + ends, launched and start + launched)
+
+    lines = lines_of(summarize(build_run(each_step(fill, [1000] * 30))))
+    top = " ".join(" ".join(lines[: lines.index("")]).split()) + " "
+    assert verdict in top
+    assert ("host" in top) == ("host" in verdict)

@@ -26,6 +26,10 @@ class Gpu:
     exposed_comm_ns: int
     streams: list[Stream]
 
+    @property
+    def recorded_ns(self) -> int:
+        return self.span_ns - self.unrecorded_ns
+
 
 def gpu_figures(activity: Activity) -> Gpu | None:
     work = activity.work

@@ -84,7 +84,7 @@ def _telling_modules(modules: list[Cost]) -> list[Cost]:
 
 def _gpu(page: Page, gpu: Gpu, title: str, remark: str, top: int) -> None:
     page.heading(title, remark)
-    span = gpu.span_ns - gpu.unrecorded_ns
+    span = gpu.recorded_ns
     extras = {
         "in CUDA graphs": gpu.kernels_in_graphs,
         "with no recorded launch": gpu.kernels - gpu.kernels_with_launch,

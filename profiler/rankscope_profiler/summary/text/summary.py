@@ -65,7 +65,7 @@ def _rank_row(rank: RankSummary) -> tuple[str, ...]:
         time_cell(steps.p95_ns if steps and steps.count > 1 else None),
         time_cell(waiting.waited_ns if waiting else None),
         time_cell(waiting.caused_ns if waiting else None),
-        share_cell(gpu.busy_ns, gpu.span_ns - gpu.unrecorded_ns) if gpu else "",
+        share_cell(gpu.busy_ns, gpu.recorded_ns) if gpu else "",
         byte_size(rank.memory.peak_allocated_bytes) if rank.memory else "",
         "",
     )

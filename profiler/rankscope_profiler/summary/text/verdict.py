@@ -1,6 +1,7 @@
 """The top of a summary: what went wrong, whom the ranks wait for, and what to fix."""
 
 from rankscope.core.text import counted, duration
+from rankscope_profiler.summary.gpu import Gpu
 from rankscope_profiler.summary.overview import Problem, RankSummary, Summary
 from rankscope_profiler.summary.steps import Steps
 from rankscope_profiler.summary.text.page import Page
@@ -32,7 +33,7 @@ def draw_verdict(page: Page, summary: Summary, shown: RankSummary | None) -> Non
         page.heading("This input holds no steps, operators, kernels or memory.")
         page.say("Try `rankscope analyze` on it, or record a profile with `rankscope run`.")
     elif not summary.findings and not summary.waited_for and not summary.hints:
-        _no_answer(page, shown.steps if shown else None)
+        _no_answer(page, shown)
 
 
 def _problem(page: Page, problem: Problem) -> None:
@@ -55,11 +56,17 @@ def _waited_for(page: Page, summary: Summary, late: WaitedFor) -> None:
         page.say(f"Clock error: ±{duration(late.clock_error_ns)} for each wait.")
 
 
-def _no_answer(page: Page, steps: Steps | None) -> None:
+def _no_answer(page: Page, shown: RankSummary | None) -> None:
+    steps = shown.steps if shown else None
+    idle_gpu = _idle_gpu(shown.gpu) if shown and shown.gpu else None
     if steps is None:
         page.heading("No hint. The input has no steps, so the figures are totals.")
+        if idle_gpu:
+            page.say(idle_gpu)
         return
     doubts = _doubts(steps)
+    if idle_gpu:
+        doubts.insert(0, idle_gpu)
     headline = f"A step takes {duration(steps.median_ns)}."
     if doubts:
         page.heading(f"{headline} Whether it could be faster is unclear.")
@@ -69,6 +76,17 @@ def _no_answer(page: Page, steps: Steps | None) -> None:
         page.heading(
             f"{headline} No hint: no known cause of lost time stands out.", style="bold green"
         )
+
+
+def _idle_gpu(gpu: Gpu) -> str | None:
+    idle_ns = gpu.recorded_ns - gpu.busy_ns
+    if idle_ns <= 2 * _NOTABLE_SHARE * gpu.recorded_ns:
+        return None
+    sentence = f"The GPU is idle for {idle_ns / gpu.recorded_ns:.0%} of the traced time."
+    causes = gpu.streams[0].idle
+    if 2 * (causes.host_ns + causes.data_ns) > idle_ns:
+        sentence += " It mostly waits for the host to launch work."
+    return sentence
 
 
 def _doubts(steps: Steps) -> list[str]:
