@@ -26,6 +26,21 @@ DONE = "Training completed\n"
 LIMIT = cancelled("DUE TO TIME LIMIT")
 NOBODY = [("crash", [])]
 LOGGED = traceback("OSError: bad image", outermost="load")
+AGENT_LOSES_THE_STORE = f"""\
+Traceback (most recent call last):
+  File "{job_logs.LIBRARY}/distributed/elastic/rendezvous/backend.py", line 117, in _call_store
+torch.distributed.DistNetworkError: failed to recv, got 0 bytes
+
+The above exception was the direct cause of the following exception:
+
+Traceback (most recent call last):
+  File "{job_logs.LIBRARY}/distributed/run.py", line 922, in <module>
+torch.distributed.elastic.rendezvous.api.RendezvousConnectionError: The store is gone.
+srun: error: node2: task 1: Exited with exit code 1
+"""
+SERVER_STOPS = "INFO [launcher.py:100] [shutdown] API server: shutdown triggered\n"
+ENGINE_DEAD = traceback("vllm.v1.engine.exceptions.EngineDeadError: See above.")
+WANDB_SUMMARY = "".join(f"wandb:   train/head{head}/epoch {head}.0\n" for head in range(9))
 
 
 def timed(*clock_times):
@@ -50,6 +65,9 @@ LOGS = {
     "the last step of an epoch": ("epoch 1 step 9/9 loss 0.5\n", "unknown", []),
     "it says so": (steps(9) + DONE, "finished", []),
     "it says so, and trains on": (DONE + steps(9), "unknown", []),
+    "wandb sums up afterwards": (steps(9) + DONE + WANDB_SUMMARY, "finished", []),
+    "a server is told to stop": (SERVER_STOPS + ENGINE_DEAD, "finished", []),
+    "a server stops for its dead engine": (ENGINE_DEAD + SERVER_STOPS, "failed", NOBODY),
     "a script's closing words come too early": (
         steps(9) + "Job finished at 07:00\n",
         "unknown",
@@ -182,3 +200,42 @@ def test_a_file_of_which_nothing_is_understood_says_so(tmp_path, text):
     (tmp_path / "file").write_text(text)
     reply = rankscope_cli("analyze", tmp_path / "file")
     assert reply.status == 2 and "nothing in it was understood" in reply.stderr
+
+
+@pytest.mark.parametrize(
+    ("before", "culprits", "summary"),
+    [
+        (torchrun_fails({0: 2}), (0,), "Rank 0 exited with status 2"),
+        (steps(9) + DONE, (), "The job failed after it had said that its work was done"),
+        (steps(9), (), "A process raised torch.distributed.DistNetworkError"),
+    ],
+    ids=["a rank failed", "the work was done", "nothing else"],
+)
+def test_an_error_of_torchruns_agent_is_no_ranks(tmp_path, before, culprits, summary):
+    (tmp_path / "job.log").write_text(before + AGENT_LOSES_THE_STORE)
+    first = rankscope.analyze(rankscope.load(tmp_path / "job.log"))[0]
+    assert first.summary.startswith(summary)
+    assert (first.culprits, first.suspects) == (culprits, ())
+
+
+@pytest.mark.parametrize(
+    ("error", "is_explained"),
+    [
+        ("RuntimeError: One of the subprocesses has abruptly died during map operation.", True),
+        ("RuntimeError: DataLoader worker (pid 71) is killed by signal: Killed. ", True),
+        ("KeyError: 'label'", False),
+    ],
+)
+def test_a_memory_kill_explains_the_death_of_a_ranks_child(tmp_path, error, is_explained):
+    kill = "slurmstepd: error: Detected 4 oom_kill events in StepId=7.batch.\n"
+    (tmp_path / "job.log").write_text(traceback(error, 1) + torchrun_fails({1: 1}) + kill)
+    first = rankscope.analyze(rankscope.load(tmp_path / "job.log"))[0]
+    assert first.culprits == (1,)
+    assert ("more host memory" in first.advice) == is_explained
+    assert any("oom_kill" in line for line in first.evidence) == is_explained
+
+
+def test_a_traceback_inside_a_message_gives_the_cause(tmp_path):
+    outer = traceback("RuntimeError: The actor failed to import on the worker:")
+    text = outer + "\n" + traceback("ImportError: undefined symbol: attend")
+    assert verdict(tmp_path / "job.log", text)[2].startswith("A process raised ImportError")

@@ -36,7 +36,9 @@ def without_consequences(logs: list[Evidence]) -> tuple[list[Evidence], EndOfJob
         logs = [_up_to_the_stop(log, end.stop.line) for log in logs]
     if end.finish and all(_has_only_teardown_errors(log, end.finish.line) for log in logs):
         errors = [work.line for log in logs for work in log.works]
-        errors += [failure.line for log in logs for failure in log.failures if not failure.vague]
+        errors += [
+            failure.line for log in logs for failure in log.failures if not failure.is_wrapper
+        ]
         exits = [exit for log in logs for exit in log.exits if _is_a_failure(exit)]
         return list(map(_cleared, logs)), end._replace(teardown_errors=errors, teardown_exits=exits)
     return logs, end
@@ -129,7 +131,7 @@ def _up_to_the_stop(log: Evidence, stop: Line) -> Evidence:
 def _has_only_teardown_errors(log: Evidence, finish: Line) -> bool:
     """A timeout is none: a rank that waits for minutes after the others are done is stuck."""
     entries = [entry.line for entries in (log.works, log.failures, log.exits) for entry in entries]
-    is_explained = bool(log.works) or any(not failure.vague for failure in log.failures)
+    is_explained = bool(log.works) or any(not failure.is_wrapper for failure in log.failures)
     return (
         all(_is_after(line, finish) for line in entries)
         and all(work.has_error for work in log.works)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -22,6 +23,9 @@ from rankscope_flight_recorder.readers.logs.lines import Line
 
 _MOST_UNPLACED = 8
 _MOST_COMPARED = 16
+_CHILD_DIED = re.compile(
+    r"(?:worker|process).{0,60}(?:abruptly|unexpectedly|is killed by signal: Killed)"
+)
 
 
 class Endings:
@@ -145,13 +149,21 @@ class Endings:
             ending = _from_failure(failure)
             if exit and ending.signal is not None and ending.signal == exit.signal:
                 return dataclasses.replace(ending, quotes=(*ending.quotes, exit.line.quote()))
-            return ending
+            return self._with_the_kill_of_a_child(ending)
         assert exit
         # One rank's timeout takes the others down too, also those whose own lines are lost.
         cause = timeout or (self._first_timeout if aborted else None)
         if cause and exit.signal != SIGTERM:
             return _after_timeout(cause, exit.signal)
         return self._from_exit(exit)
+
+    def _with_the_kill_of_a_child(self, ending: Ending) -> Ending:
+        """A rank whose worker the kernel killed can only say that it died."""
+        kill = self._kill_of(None)
+        if not kill or not _CHILD_DIED.search(ending.message):
+            return ending
+        quotes = (*ending.quotes, kill.line.quote())
+        return dataclasses.replace(ending, out_of_memory_kill=True, quotes=quotes)
 
     def _from_exit(self, exit: Exit) -> Ending:
         signal, quotes = exit.signal, [exit.line.quote()]

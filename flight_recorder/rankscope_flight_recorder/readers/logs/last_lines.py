@@ -13,7 +13,7 @@ _MOST_KEPT = 5
 _MOST_SEARCHED = 200
 # What libraries print while any job shuts down, and the rules around banners.
 _NOISE = re.compile(
-    r"^\W*$|^wandb: (?!ERROR api_key)|destroy_process_group\(\)|resource_tracker|warnings\.warn\("
+    r"^\W*$|^wandb:(?! ERROR api_key)|destroy_process_group\(\)|resource_tracker|warnings\.warn\("
     r"|NCCL INFO|distributed[./](?:elastic|run\b|launch)|\[launch\.py:\d|HYDRA_FULL_ERROR"
     r"|^sys:1: |^slurmstepd\S*: error: (?:_is_a_lwp|.*cgroup|Exceeded step memory)"
 )

@@ -182,6 +182,8 @@ class _LineReader:
         return says is Says.FINISHED
 
     def _note_progress(self, line: Line) -> None:
+        if line.text.startswith("wandb:"):
+            return  # its closing summary repeats the last step, under many names
         if bar := BAR.search(line.text):
             # tqdm draws its last state again as the process dies.
             before = self._bars.get(line.origin.stream, bar[1])

@@ -49,6 +49,7 @@ _CHAINS = ("During handling of the above exception", "The above exception was th
 _SPAWNED = re.compile(r"-- Process (\d{1,4}) terminated with the following error")
 _LAUNCHER_FILES = re.compile(
     r"distributed/(?:run|launch|launcher/api)\.py|accelerate/commands/|/bin/(?:torchrun|deepspeed)$"
+    r"|distributed/elastic/(?:rendezvous|agent)/"
 )
 _WRAPPER = re.compile("|".join(wrapper for dialect in DIALECTS for wrapper in dialect.wrappers))
 _FATAL_TITLES = WordFinder([title for dialect in DIALECTS for title in dialect.fatal_titles])
@@ -158,6 +159,8 @@ class TracebackScanner:
         elif header["original"] or said.startswith(_CHAINS):
             traceback.follows = self._latest.get(line.origin)
             traceback.wraps = bool(header["original"])
+        elif (outer := self._latest.get(line.origin)) and _introduces(outer, line):
+            traceback.follows, traceback.wraps = outer, True
         elif spawned := _SPAWNED.match(said):
             traceback.header = written_by(line, local_rank=int(spawned[1]))._replace(from_hook=True)
         elif header["summary"] and self._evidence.exits:
@@ -225,6 +228,8 @@ class TracebackScanner:
         self._expect_a_task(line, failure, failure.message)
         from_launcher = any(_LAUNCHER_FILES.search(frame.file) for frame in frames[:4])
         failure.vague = from_launcher or failure.is_wrapper
+        if from_launcher:
+            self._evidence.launcher_nodes.add(line.origin.node)
         at_exit = bool(frames) and frames[0].function == "_run_finalizers"
         if not traceback.harmless and not at_exit:
             self._evidence.failures.append(failure)
@@ -258,6 +263,11 @@ class TracebackScanner:
         failure = self._latest[line.origin]
         failure.message = f"{failure.message}\n{line.text}".strip()[:LONGEST_MESSAGE]
         return line.from_hook
+
+
+def _introduces(failure: Failure, title: Line) -> bool:
+    """A message that ends in a colon may go on with a traceback, after an empty line."""
+    return failure.message.endswith(":") and title.number == failure.quotes[-1].line + 2
 
 
 def _join_wrapped(failure: Failure, rest: str) -> None:

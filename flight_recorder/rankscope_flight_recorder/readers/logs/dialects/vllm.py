@@ -31,6 +31,7 @@ DIALECT = Dialect(
             Trait.FOLLOW_UP,
         ),
         Rule("Started server process", r"INFO: +Started server process \[\d", Says.LAUNCH),
+        Rule("shutdown triggered", r"\[shutdown\] API server: shutdown triggered", Says.FINISHED),
         Rule("Application shutdown", r"INFO: +Application shutdown complete", Says.FINISHED),
     ),
     prefixes=(
