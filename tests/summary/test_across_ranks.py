@@ -73,6 +73,18 @@ def test_of_two_ranks_that_wait_for_each_other_one_must_cause_twice_as_much(last
     assert (late and late.rank) == named
 
 
+def test_a_wait_after_the_last_step_is_not_one_of_the_steps():
+    def then_a_barrier(member, at):
+        def fill(rank):
+            member(rank)
+            rank.collective(at, 90_000, op=Op.BARRIER)
+
+        return fill
+
+    run = build_run(then_a_barrier(EARLY, 89_000), then_a_barrier(LATE, 11_000))
+    assert summarize(run).waited_for.rank == 1
+
+
 def test_a_rank_that_only_passes_a_wait_on_is_not_named():
     def member(*calls):
         def fill(rank, start, step):

@@ -127,3 +127,13 @@ def test_a_trace_without_step_markers_takes_them_from_the_optimizer():
 
     steps = steps_of(fill)
     assert (steps.count, steps.median_ns) == (3, 1000 * US)
+
+
+def test_a_stall_in_a_step_that_was_not_sampled_is_neither_forward_nor_backward():
+    def fill(rank, start, step):
+        train(rank, start, step, operators=step == 2)
+
+    times = [1000] * 19 + [21_000]
+    breakdown = steps_of(each_step(fill, times, lambda step: step == 2)).breakdown
+    assert breakdown.forward_ns + breakdown.backward_ns == pytest.approx(600 * US, rel=0.1)
+    assert breakdown.other_ns > 1100 * US

@@ -1,5 +1,7 @@
 """Long waits that ended, evaluations, checkpoints and suspensions: none has a culprit."""
 
+import io
+
 import pytest
 from support.paced_runs import MS, PacedRun
 from support.slowdown_findings import blamed, pauses, stragglers
@@ -10,6 +12,8 @@ from rankscope.core.model.notes import RawNote
 from rankscope.core.model.phase import Phase
 from rankscope.core.text import duration
 from rankscope.core.timing.phase_costs import phase_costs
+from rankscope_profiler.summary.overview import summarize
+from rankscope_profiler.summary.text.summary import print_summary
 
 
 def suspend(run, ranks, step, after_ms, for_ms):
@@ -164,3 +168,8 @@ def test_one_stall_after_an_evaluation_is_not_told_of_them_all(line):
     assert delay["line"] == f"train.py:{line} in main"
     assert delay["total_ns"] == pytest.approx(4000 * MS, rel=0.1)
     assert evaluations["total_ns"] < 400 * MS
+    parts = rankscope.summary(run, steps=[11])["ranks"][1]["step"]["parts"]
+    assert {part["name"]: part["time_ns"] for part in parts}["evaluation"] < 50 * MS
+    text = io.StringIO()
+    print_summary(summarize(run), text, 1, 6)
+    assert "Post-evaluation delay: " in text.getvalue().partition("\n\n")[0]

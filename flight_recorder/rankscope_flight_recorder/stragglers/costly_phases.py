@@ -11,8 +11,8 @@ from rankscope.core.quoting import quote_stack
 from rankscope.core.text import capitalized, columns, counted, duration, name_ranks
 from rankscope.core.timing.freezes import active_lengths, suspensions
 from rankscope.core.timing.intervals import Intervals, between
-from rankscope.core.timing.phase_costs import SlowReturn, slow_return
-from rankscope.core.timing.phases import interruptions
+from rankscope.core.timing.phase_costs import SlowReturn, billed_phases, slow_return
+from rankscope.core.timing.phases import PHASES
 from rankscope.core.timing.sampled_lines import Window, costliest_lines
 
 _LEAST_SHARE = 0.1
@@ -67,7 +67,9 @@ def _share(run: Run, rank: Rank, rows: Rows) -> float:
 
 def _ended(run: Run, rank: Rank, phase: Phase) -> Rows:
     """One in which the rank hung or died is the verdict's to explain."""
-    rows = interruptions(run, rank)
+    if not rank.has(PHASES):
+        return PHASES.rows()
+    rows = billed_phases(run, rank)
     ended: Rows = rows[(rows["kind"] == phase) & (rows["end"] != rank.process.last_seen)]
     return ended
 

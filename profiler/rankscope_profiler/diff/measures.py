@@ -187,7 +187,9 @@ def _parts(activity: Activity) -> Measures:
         times["other"] = (divided["other"] - paused_time(divided)) * scale
     else:
         times["other"] = running
-    times["gc and compiles"] = paused
+    times["gc and compiles"] = paused - parts["device"]
+    if parts["device"].any():
+        times["device"] = parts["device"]
     return {name: Measure(1, values) for name, values in times.items() if len(values)}
 
 

@@ -50,7 +50,7 @@ class Activity:
     def steps(self) -> StepIndex:
         # Not a bound method, whose cycle would keep the tables until the next collection.
         details = partial(_first_detail, self._table), partial(_launch_times, self._table)
-        return index_steps(self.run, self.rank.steps, self.all_spans, self._asked_for, *details)
+        return index_steps(self.run, self.rank, self.all_spans, self._asked_for, *details)
 
     @cached_property
     def steps_with_spans(self) -> Rows:

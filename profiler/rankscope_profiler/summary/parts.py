@@ -4,18 +4,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rankscope.core.model.columns import sums
+from rankscope.core.model.columns import lengths, median, sums
 from rankscope.core.model.phase import Phase
 from rankscope.core.model.tables import UNKNOWN, Rows, SpanKind, Table
 from rankscope.core.timing.arrivals import arrivals
 from rankscope.core.timing.intervals import NEVER, Intervals
-from rankscope.core.timing.phases import phases
+from rankscope.core.timing.phase_costs import billed_times
 from rankscope_profiler.summary.activity import Activity
 from rankscope_profiler.summary.waiting import lost_to_waiting
 
 PARTS = ("data", "forward", "backward", "optimizer", "waiting", "other")
-PAUSES = ("checkpoint", "evaluation", "compile", "gc")
-"""They are a share of "other". Where two overlap, the time goes to the first."""
+PAUSES = ("checkpoint", "evaluation", "compile", "gc", "device")
+"""They are a share of "other". Where two overlap, the time goes to the first.
+
+"device" is what a step took longer than a host that runs ahead spent on it.
+"""
+_LIKE_A_SAMPLED_STEP = 2
+"""What a step runs beyond this many times the longest sampled one is of no known part."""
 
 STEP_PARTS = Table(
     "step_parts",
@@ -44,16 +49,21 @@ def step_parts(activity: Activity) -> Rows:
     if not len(steps):
         return parts
     parts["step"], parts["start"] = steps.rows["step"], steps.rows["start"]
-    parts["total"] = steps.lengths
+    parts["total"] = lengths(steps.rows)
     paused = NEVER
     for name, intervals in _pauses(activity).items():
         parts[name] = steps.covered(intervals - paused)
         paused |= intervals
     waiting = lost_to_waiting(activity) - paused
+    runs_ahead = steps.device_excess.any()
+    held = NEVER if runs_ahead else waiting
     for name, intervals in activity.phases._asdict().items():
-        parts[name] = steps.covered(intervals - (waiting | paused))
-    parts["waiting"] = steps.covered(waiting)
+        parts[name] = steps.covered(intervals - (held | paused))
+    parts["waiting"] = steps.covered(held)
     parts["other"] = parts["total"] - sum(parts[name] for name in PARTS[:-1])
+    if runs_ahead:
+        on_device = waiting.within(steps.ends - steps.lengths, steps.ends)
+        _fit_to_the_device(parts, steps.device_excess, on_device)
     for name in ("forward", "backward"):
         parts[name][~steps.detailed & (parts[name] == 0)] = UNKNOWN
     parts["waiting"][~_shows_waiting(activity)] = UNKNOWN
@@ -70,7 +80,7 @@ def breakdown(parts: Rows) -> Breakdown:
     waiting = known_mean(parts["waiting"])
     waiting = waiting and min(waiting, total - data - optimizer)
     rest = total - data - optimizer - (waiting or 0)
-    unpaused = max(rest - int(paused_time(parts).mean()), 0)
+    unpaused = max(rest - int(paused_time(parts).mean()) - _stalled_time(parts), 0)
     forward = _portion(parts, "forward", unpaused)
     backward = _portion(parts, "backward", unpaused)
     backward = backward and min(backward, rest - (forward or 0))
@@ -95,6 +105,35 @@ def running_time(parts: Rows) -> Rows:
     return running
 
 
+def _stalled_time(parts: Rows) -> int:
+    """A mean per step. The sampled steps cannot tell what a stall in another was spent on."""
+    running = running_time(parts)
+    sampled = running[parts["forward"] != UNKNOWN]
+    if not len(sampled):
+        return 0
+    return int(np.maximum(running - _LIKE_A_SAMPLED_STEP * sampled.max(), 0).mean())
+
+
+def _fit_to_the_device(parts: Rows, excess: Rows, waiting: Rows) -> None:
+    """Where the host caught up, it waited for earlier steps, and for this one as long as usual."""
+    usual = median(excess[excess > 0]) if (excess > 0).any() else 0
+    parts["total"] += excess
+    waited = np.where(excess >= 0, excess, np.minimum(usual, parts["total"]))
+    # The wait is most often in no part. Otherwise it has made its part the longest.
+    surplus = np.maximum(waited - excess - (parts["other"] - paused_time(parts)), 0)
+    names = (*PARTS[:-1], *PAUSES)
+    times, steps = np.array([parts[name] for name in names]), np.arange(len(parts))
+    for longest in np.argsort(-times, axis=0):
+        cut = np.minimum(surplus, times[longest, steps])
+        times[longest, steps] -= cut
+        surplus -= cut
+    for name, fitted in zip(names, times, strict=True):
+        parts[name] = fitted
+    parts["waiting"] = np.minimum(waiting, waited)
+    parts["device"] = waited - parts["waiting"]
+    parts["other"] = parts["total"] - sum(parts[name] for name in PARTS[:-1])
+
+
 def _portion(parts: Rows, name: str, running_ns: int) -> int | None:
     known = parts[parts[name] != UNKNOWN]
     if not len(known):
@@ -103,10 +142,9 @@ def _portion(parts: Rows, name: str, running_ns: int) -> int | None:
 
 
 def _pauses(activity: Activity) -> dict[str, Intervals]:
-    rows = phases(activity.run)[activity.rank.number]
     return {
-        "checkpoint": Intervals.of(rows, rows["kind"] == Phase.CHECKPOINT),
-        "evaluation": Intervals.of(rows, rows["kind"] == Phase.EVALUATION),
+        "checkpoint": billed_times(activity.run, activity.rank, Phase.CHECKPOINT),
+        "evaluation": billed_times(activity.run, activity.rank, Phase.EVALUATION),
         "compile": Intervals.of(activity.spans(SpanKind.COMPILE)),
         "gc": Intervals.of(activity.spans(SpanKind.GARBAGE_COLLECTION)),
     }

@@ -85,7 +85,7 @@ def training_samples(activity: Activity) -> Samples:
     samples = Samples(rows[rows["count"] > 0], SAMPLE_PERIOD_NS, seen)
     # On a busy host the sampler wakes late, and each sample stands for more time.
     if (count := samples.in_steps(seen).count) >= _FEWEST_TO_MEASURE_PERIOD:
-        period = int(steps.lengths[seen].sum()) // count
+        period = int(lengths(steps.rows)[seen].sum()) // count
         if SAMPLE_PERIOD_NS < period < _LATEST_SAMPLER * SAMPLE_PERIOD_NS:
             samples = replace(samples, period_ns=period)
     return samples

@@ -8,8 +8,9 @@ import numpy as np
 
 from rankscope.core.model import tables
 from rankscope.core.model.columns import lengths, named
-from rankscope.core.model.run import Run
+from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import UNKNOWN, Rows, SpanKind
+from rankscope.core.timing.device_steps import step_lengths
 from rankscope.core.timing.intervals import Intervals
 from rankscope.core.timing.phases import ordinary_steps
 
@@ -21,6 +22,9 @@ _SMALLEST_RING = 1000
 class StepIndex:
     rows: Rows
     """STEPS"""
+    lengths: Rows
+    ends: Rows
+    """Like `lengths`, the device's where the host's would mislead."""
     ordinary: Rows
     """The steps with no start-up, evaluation or checkpoint in them."""
     asked_for: Rows | None
@@ -33,8 +37,10 @@ class StepIndex:
         return len(self.rows)
 
     @cached_property
-    def lengths(self) -> Rows:
-        return lengths(self.rows)
+    def device_excess(self) -> Rows:
+        """By how much each step took longer than on the host. Negative where that caught up."""
+        excess: Rows = self.lengths - lengths(self.rows)
+        return excess
 
     @cached_property
     def steady(self) -> Rows:
@@ -108,16 +114,19 @@ class Batches:
 
 def index_steps(
     run: Run,
-    steps: Rows,
+    rank: Rank,
     spans: Rows,
     asked_for: Sequence[int] | None,
     first_detail: Callable[[], int],
     launch_times: Callable[[], Rows],
 ) -> StepIndex:
-    rows = steps if len(steps) else _between_optimizer_steps(run, spans)
+    rows = rank.steps if len(rank.steps) else _between_optimizer_steps(run, spans)
     rows = rows.compress(lengths(rows) > 0)
     chosen = None if asked_for is None else np.isin(rows["step"], asked_for)
-    return StepIndex(rows, ordinary_steps(run, rows), chosen, first_detail, launch_times)
+    (times, ends, is_true), ordinary = step_lengths(rank, rows), ordinary_steps(run, rows)
+    if (ordinary & is_true).any():
+        ordinary &= is_true
+    return StepIndex(rows, times, ends, ordinary, chosen, first_detail, launch_times)
 
 
 def _between_optimizer_steps(run: Run, spans: Rows) -> Rows:

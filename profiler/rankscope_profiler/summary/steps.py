@@ -64,8 +64,9 @@ class Steps:
     outliers: list[Outlier]
     breakdown: Breakdown
     gc_ns: int
-    """Like `compile_ns`, a mean per step that is part of the breakdown's `other_ns`."""
+    """Like the next two, a mean per step that is part of the breakdown's `other_ns`."""
     compile_ns: int
+    device_wait_ns: int
     gpu_breakdown: Breakdown | None
     """The GPU's busy time, by the phase that launched the work."""
     device: DeviceTime | None
@@ -98,6 +99,7 @@ def step_figures(activity: Activity) -> Steps | None:
         breakdown=breakdown(parts),
         gc_ns=int(with_spans["gc"].mean()),
         compile_ns=int(with_spans["compile"].mean()),
+        device_wait_ns=int(parts["device"].mean()),
         gpu_breakdown=_gpu_breakdown(activity),
         device=device_time(activity),
     )

@@ -62,9 +62,8 @@ def waiting_figures(activity: Activity) -> Waiting | None:
     steps, is_split = activity.steps, split["waiting"] != UNKNOWN
     # A device may reach a collective several steps after its host issued it.
     issued = np.where(rows["issued"] > 0, rows["issued"], rows["start"])
-    is_steady = np.append(steps.steady, True)[steps.position_of(issued)] & steps.keeps(issued)
-    if len(steps) and not steps.ordinary[0]:
-        is_steady &= issued >= steps.rows["start"][0]
+    # What comes before the first step or after the last, as a final evaluation, is in none.
+    is_steady = np.append(steps.steady, not len(steps))[steps.position_of(issued)]
     chosen, unsplit = is_steady & is_split, Intervals.of(rows, is_steady & ~is_split)
     if not chosen.any():
         return None

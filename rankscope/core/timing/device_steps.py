@@ -3,9 +3,12 @@
 A time runs from one mark to the next, so it includes whatever the device waited for in between.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
-from rankscope.core.model.device_marks import BACKWARD_LABEL, MarkKind
+from rankscope.core.model.columns import lengths
+from rankscope.core.model.device_marks import BACKWARD_LABEL, DEVICE_TIME_ERROR_NS, MarkKind
 from rankscope.core.model.run import Rank
 from rankscope.core.model.tables import DEVICE_MARKS, UNKNOWN, Rows, Table
 
@@ -27,9 +30,45 @@ DEVICE_STEPS = Table(
 )
 
 
+_MISLEADING = 0.1
+"""The share of the time by which the host's steps may differ from the device's, and still count."""
+
+
+class StepLengths(NamedTuple):
+    times: Rows
+    ends: Rows
+    is_true: Rows
+    """False where the host's time misleads, and the device's is not known."""
+
+
+def step_lengths(rank: Rank, steps: Rows) -> StepLengths:
+    """How long these STEPS of the host really took.
+
+    A host that runs ahead ends most steps at once, and waits for them all in the next one that
+    reads a result. Then the device's times count.
+    """
+    on_host = StepLengths(lengths(steps), steps["end"], np.ones(len(steps), bool))
+    if not rank.has(DEVICE_MARKS):
+        return on_host
+    # Reversed, since a count that was set back keeps its later steps.
+    marked = device_steps(rank)[::-1]
+    _, from_the_end, indexes = np.intersect1d(
+        steps["step"][::-1], marked["step"], return_indices=True
+    )
+    positions, marked = len(steps) - 1 - from_the_end, marked[indexes]
+    if not len(marked) or marked["lag"].mean() <= DEVICE_TIME_ERROR_NS:
+        return on_host
+    on_device = lengths(marked)
+    if abs(on_device - on_host.times[positions]).sum() <= _MISLEADING * on_device.sum():
+        return on_host
+    times, ends, is_true = lengths(steps), steps["end"].copy(), np.zeros(len(steps), bool)
+    times[positions], ends[positions], is_true[positions] = on_device, marked["end"], True
+    return StepLengths(times, ends, is_true)
+
+
 def device_steps(rank: Rank) -> Rows:
     """DEVICE_STEPS, for the steps that the device has finished and whose marks are still there."""
-    marks = rank.table(DEVICE_MARKS)
+    marks = rank.table(DEVICE_MARKS, keep=False)
     ends = np.flatnonzero(marks["kind"] == MarkKind.STEP)
     first, last = ends[:-1], ends[1:]
     reached = marks["reached"]
@@ -43,6 +82,20 @@ def device_steps(rank: Rank) -> Rows:
     steps["lag"] = np.maximum(reached[last] - marks["queued"][last], 0)
     _add_phases(steps, marks, first, last)
     return steps
+
+
+def without_backlog(rank: Rank, rows: Rows) -> Rows:
+    """Stretches of the host, each from when the device had ended the steps before it."""
+    if not rank.has(DEVICE_MARKS):
+        return rows
+    marks = rank.table(DEVICE_MARKS, keep=False)
+    marks = marks[(marks["kind"] == MarkKind.STEP) & (marks["reached"] > 0)]
+    # A mark is queued a moment after the step that it begins.
+    latest = np.searchsorted(marks["queued"], rows["end"]) - 1
+    caught_up = np.append(marks["reached"], 0)[latest]
+    moved = rows.copy()
+    moved["start"] = np.clip(caught_up, rows["start"], rows["end"])
+    return moved
 
 
 def _add_phases(steps: Rows, marks: Rows, first: Rows, last: Rows) -> None:

@@ -13,8 +13,9 @@ from rankscope.core.model.phase import Phase
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import SAMPLES, Rows
 from rankscope.core.timing.arrivals import reached_times
+from rankscope.core.timing.device_steps import without_backlog
 from rankscope.core.timing.freezes import active_lengths, suspensions
-from rankscope.core.timing.intervals import Intervals
+from rankscope.core.timing.intervals import NEVER, Intervals
 from rankscope.core.timing.phases import PHASES, phases, without_phases
 from rankscope.core.timing.sampled_lines import Window, costliest_lines
 
@@ -29,6 +30,7 @@ class SlowReturn(NamedTuple):
     """How many of the phases it followed."""
     is_waiting: bool
     """For another rank."""
+    times: Intervals
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,28 @@ class PhaseCost:
     """Not a part of `total_ns`."""
 
 
+def billed_phases(run: Run, rank: Rank) -> Rows:
+    """Its PHASES. An evaluation first waits for the training that the host has queued."""
+    rows = phases(run)[rank.number]
+    is_later = rows["kind"] != Phase.STARTUP
+    if is_later.any():
+        rows = rows.copy()
+        rows[is_later] = without_backlog(rank, rows[is_later])
+    return rows
+
+
+def billed_times(run: Run, rank: Rank, phase: Phase) -> Intervals:
+    rows = billed_phases(run, rank)
+    rows = rows[rows["kind"] == phase]
+    if not len(rows):
+        return NEVER
+    times = Intervals.of(rows) - suspensions(run, rank)
+    slow = slow_return(run, rank, rows)
+    return times - slow.times if slow else times
+
+
 def phase_costs(run: Run, rank: Rank) -> Iterator[PhaseCost]:
-    all_rows = phases(run)[rank.number]
+    all_rows = billed_phases(run, rank)
     for indexes in grouped(all_rows["kind"]):
         rows = all_rows[indexes]
         times = active_lengths(run, rank, rows)
@@ -67,14 +89,16 @@ def slow_return(run: Run, rank: Rank, rows: Rows) -> SlowReturn | None:
     if line is None or 2 * line.time < whole.total:
         return None
     delays = added.within(rows["start"], rows["end"])
-    delayed = int(np.count_nonzero(delays >= _NOTABLE_DELAY * delays.mean()))
+    is_delayed = delays >= _NOTABLE_DELAY * delays.mean()
+    delayed = int(is_delayed.sum())
     with_training, with_phases = _shared_callers(run, rank, line.stack, rows)
     if with_phases > with_training or (with_phases == with_training and 2 * delayed >= len(rows)):
         return None
     calls = rank.collectives
     waiting = added & Intervals.union(reached_times(calls), calls["end"])
     total = min(int(line.time), added.total)
-    return SlowReturn(line.stack, total, delayed, 2 * waiting.total > line.time)
+    times = added & Intervals.of(rows, is_delayed)
+    return SlowReturn(line.stack, total, delayed, 2 * waiting.total > line.time, times)
 
 
 def _shared_callers(run: Run, rank: Rank, stack: Stack, rows: Rows) -> tuple[int, int]:

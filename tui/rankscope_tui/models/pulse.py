@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankscope.core.model.columns import lengths, median
+from rankscope.core.model.columns import median
 from rankscope.core.model.frames import Frame, user_frame
 from rankscope.core.model.run import Rank, Run
-from rankscope.core.model.tables import UNKNOWN
+from rankscope.core.model.tables import UNKNOWN, Rows
 from rankscope.core.model.values import step_values
+from rankscope.core.timing.device_steps import step_lengths
 from rankscope.core.timing.phases import startup_steps
 from rankscope.core.timing.step_times import step_times
 from rankscope_flight_recorder.verdict.explain.tables import what
@@ -61,7 +62,7 @@ def pulse(run: Run, now: int) -> Pulse:
         step, rows = _step_of(run, rank), finished_steps(run, rank)
         if curve := step_time_curve(run, rank):
             step = step if step >= 0 else int(rows["step"][-1]) + 1
-            step_ns = median(lengths(rows[startup_steps(rows) :][-_RECENT_STEPS:]))
+            step_ns = _recent_step_time(rank, rows)
             since_step_ns = max(end_of(rank) - int(rows["end"][-1]), UNKNOWN)
     memories = [(rank.number, memory) for rank in run if (memory := memory_figures(rank))]
     fullest = max(memories, key=lambda entry: entry[1].peak_allocated_bytes, default=None)
@@ -69,6 +70,12 @@ def pulse(run: Run, now: int) -> Pulse:
     loss = float(sum(map(float, losses)) / len(losses)) if losses else None
     still = _still_ranks(run, now)
     return Pulse(step, step_ns, since_step_ns, curve, _slowest(run), fullest, loss, still)
+
+
+def _recent_step_time(rank: Rank, rows: Rows) -> int:
+    times, _, is_true = step_lengths(rank, rows)
+    after_startup = is_true & (np.arange(len(rows)) >= startup_steps(rows))
+    return median(times[after_startup if after_startup.any() else is_true][-_RECENT_STEPS:])
 
 
 def _step_of(run: Run, rank: Rank) -> int:
@@ -88,11 +95,11 @@ def _slowest(run: Run) -> Slowest | None:
     columns = np.flatnonzero(times.is_ordinary)[-_RECENT_STEPS:] if times else ()
     if times is None or len(columns) < _FEWEST_STEPS:
         return None
-    step_lengths = times.end[:, columns] - times.start[:, columns]
-    work = step_lengths - times.waiting[:, columns]
+    whole = times.end[:, columns] - times.start[:, columns]
+    work = whole - times.waiting[:, columns]
     row = int(np.median(work, axis=1).argmax())
     excess = work[row] - np.median(np.delete(work, row, axis=0), axis=0)
-    is_slow = excess > _WORTH_NAMING * np.median(step_lengths)
+    is_slow = excess > _WORTH_NAMING * np.median(whole)
     if is_slow.mean() < _SHARE_OF_STEPS:
         return Slowest(None)
     return Slowest(times.ranks[row].number, int(np.median(excess)))

@@ -9,6 +9,7 @@ from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import Rows
 from rankscope.core.model.values import step_values
 from rankscope.core.text import duration
+from rankscope.core.timing.device_steps import step_lengths
 from rankscope.core.timing.phases import startup_steps
 from rankscope.core.timing.step_times import step_times
 from rankscope_profiler.summary.activity import Activity
@@ -53,7 +54,7 @@ def step_time_curve(run: Run, rank: Rank) -> StepCurve | None:
     rows = rows[lengths(rows) > 0]
     if not len(rows):
         return None
-    steps, times = rows["step"], lengths(rows)
+    steps, times = rows["step"], step_lengths(rank, rows).times
     scale = _time_scale(times[startup_steps(rows) :])
     if (np.diff(steps) <= 0).any():  # a count that was set back keeps its later steps
         steps, latest = np.unique(steps[::-1], return_index=True)

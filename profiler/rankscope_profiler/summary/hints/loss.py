@@ -1,6 +1,6 @@
 """Time that one rank loses to one cause, and the bar that it must pass to be mentioned."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from rankscope.core.model.columns import grouped
@@ -40,13 +40,15 @@ class Window:
 
     times: Intervals
     steps: int
+    device_excess_ns: int = 0
+    """By how much the steps took longer than on the host."""
 
     def holds(self, rows: Rows) -> Rows:
         return rows.compress(self.times.contains(rows["start"]))
 
     def saving(self, lost_ns: float, least_share: float) -> Saving | None:
         """None if it is not worth mentioning."""
-        share = min(float(lost_ns) / max(self.times.total, 1), 1)
+        share = min(float(lost_ns) / max(self.times.total + self.device_excess_ns, 1), 1)
         each = int(lost_ns / max(self.steps, 1))
         is_worth = share >= least_share and each >= _LEAST_SAVING_NS
         return Saving(each, share, self.steps > 0) if is_worth else None
@@ -69,12 +71,14 @@ def all_steps(activity: Activity) -> Window:
 
 def sampled_steps(activity: Activity) -> Window:
     window = steps_window(activity, activity.steps.sampled)
-    return Window(window.times - activity.unrecorded, window.steps)
+    return replace(window, times=window.times - activity.unrecorded)
 
 
 def steps_window(activity: Activity, chosen: Rows) -> Window:
     if len(chosen):
-        return Window(Intervals.of(activity.steps.rows, chosen), int(chosen.sum()))
+        steps = activity.steps
+        excess = int(steps.device_excess[chosen].sum())
+        return Window(Intervals.of(steps.rows, chosen), int(chosen.sum()), excess)
     process = activity.rank.process
     return Window(between(process.started, process.last_seen), 0)
 

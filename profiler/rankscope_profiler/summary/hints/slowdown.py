@@ -14,7 +14,12 @@ _LEAST_GROWTH = 0.25
 _WORTH = 0.03
 _MOST_OF_THE_GROWTH = 0.4
 _FROM_SAMPLED_STEPS = ("forward", "backward", "other")  # of which each side may have only one
-_NAMES = {"data": "Loading data", "gc": "Garbage collection", "compile": "Compiling"}
+_NAMES = {
+    "data": "Loading data",
+    "gc": "Garbage collection",
+    "compile": "Compiling",
+    "device": "The wait for the device",
+}
 
 
 def slowdown(activity: Activity) -> Iterator[Loss]:

@@ -13,7 +13,11 @@ from rankscope_profiler.summary.text.page import Page, change_cell, share_cell, 
 from rankscope_profiler.summary.trend import StepChange
 
 _MOST_OUTLIERS = 3
-_LABELS = {"waiting": "waiting for other ranks", "gc": "garbage collection"}
+_LABELS = {
+    "waiting": "waiting for other ranks",
+    "gc": "garbage collection",
+    "device": "waiting for the device",
+}
 
 
 def draw_steps(page: Page, steps: Steps, whose: str) -> None:
@@ -35,7 +39,7 @@ def draw_steps(page: Page, steps: Steps, whose: str) -> None:
     if steps.phases:
         page.say("Not in these figures:")
         for phase in steps.phases:
-            page.say(f"  {_phase(phase)}")
+            page.say(f"  {describe_phase(phase)}")
 
 
 def draw_step(page: Page, view: StepView, whose: str, top: int) -> None:
@@ -114,7 +118,11 @@ def _on_device(device: DeviceTime) -> str:
 
 
 def _other(steps: Steps) -> str:
-    pauses = {"collecting garbage": steps.gc_ns, "compiling": steps.compile_ns}
+    pauses = {
+        "collecting garbage": steps.gc_ns,
+        "compiling": steps.compile_ns,
+        _LABELS["device"]: steps.device_wait_ns,
+    }
     large = [
         f"{duration(time)} {what}" for what, time in pauses.items() if time * 100 > steps.mean_ns
     ]
@@ -130,7 +138,7 @@ def _outlier(outlier: Outlier) -> str:
     return f"step {outlier.step} took {duration(outlier.time_ns)}: {why or 'cause unclear'}"
 
 
-def _phase(phase: PhaseTime) -> str:
+def describe_phase(phase: PhaseTime) -> str:
     what = phase.name if phase.count == 1 else counted(phase.count, phase.name)
     return f"{what}: {duration(phase.total_ns)}{f', at {phase.line}' if phase.line else ''}"
 

@@ -1,17 +1,19 @@
 """The top of a summary: what went wrong, whom the ranks wait for, and what to fix."""
 
-from rankscope.core.text import counted, duration
+from rankscope.core.model.phase import Phase
+from rankscope.core.text import capitalized, counted, duration
 from rankscope_profiler.summary.gpu import Gpu
 from rankscope_profiler.summary.overview import Problem, RankSummary, Summary
 from rankscope_profiler.summary.steps import Steps
 from rankscope_profiler.summary.text.page import Page
-from rankscope_profiler.summary.text.steps import describe_change
+from rankscope_profiler.summary.text.steps import describe_change, describe_phase
 from rankscope_profiler.summary.trend import FEWEST_STEPS
 from rankscope_profiler.summary.waiting import WaitedFor
 
 _MOST_PROBLEMS = 3
 _STYLES = {"error": "bold red", "warning": "bold yellow"}
 _NOTABLE_SHARE = 0.1
+_LEAST_PHASE_NS = 2 * 10**9
 
 
 def draw_verdict(page: Page, summary: Summary, shown: RankSummary | None) -> None:
@@ -96,6 +98,12 @@ def _doubts(steps: Steps) -> list[str]:
         doubts.append(f"There are too few ordinary steps to tell: {steps.count}.")
     if steps.change and steps.change.ratio > 2 * _NOTABLE_SHARE:
         doubts.append(describe_change(steps.change))
+    doubts += [
+        f"{capitalized(describe_phase(phase))}."
+        for phase in steps.phases
+        if phase.name != Phase.STARTUP.label
+        and phase.total_ns > max(notable * steps.count, _LEAST_PHASE_NS)
+    ]
     if steps.descheduled_ns > notable:
         doubts.append(
             f"The host is busy: {duration(steps.descheduled_ns)} per step is a wait for a core."

@@ -138,6 +138,6 @@ def _workers(steps: JudgedSteps, replicas: list[list[int]]) -> list[Imbalance]:
         f"In nearly every step rank {steps.times.ranks[slowest].number} works longer than its "
         f"peers, by {duration(np.median(removed[slowest]))}."
     )
-    advice = "`rankscope analyze` names the cause. If it is the hardware, replace that host."
+    advice = "`rankscope analyze` names the cause."
     loss = Loss("worker", "The same work takes longer", saving, (evidence,), advice, UNKNOWN)
     return [Imbalance(list(removed), loss)]
