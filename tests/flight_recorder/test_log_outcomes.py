@@ -1,5 +1,7 @@
 """How the job of a log ended, and what may be claimed of it."""
 
+import json
+
 import pytest
 from support import job_logs
 from support.command_line import rankscope_cli
@@ -43,6 +45,10 @@ ENGINE_DEAD = traceback("vllm.v1.engine.exceptions.EngineDeadError: See above.")
 WANDB_SUMMARY = "".join(f"wandb:   train/head{head}/epoch {head}.0\n" for head in range(9))
 
 
+def mllog(key, status=None):
+    return f":::MLLOG {json.dumps({'key': key, 'metadata': {'status': status}})}\n"
+
+
 def timed(*clock_times):
     return "".join(
         f"2025-05-06 {time},100 INFO step {step} loss 2.5\n"
@@ -66,6 +72,8 @@ LOGS = {
     "it says so": (steps(9) + DONE, "finished", []),
     "it says so, and trains on": (DONE + steps(9), "unknown", []),
     "wandb sums up afterwards": (steps(9) + DONE + WANDB_SUMMARY, "finished", []),
+    "an MLPerf run": (mllog("run_start") + mllog("run_stop", "success"), "finished", []),
+    "one that gave up": (mllog("run_start") + mllog("run_stop", "aborted"), "unknown", []),
     "a server is told to stop": (SERVER_STOPS + ENGINE_DEAD, "finished", []),
     "a server stops for its dead engine": (ENGINE_DEAD + SERVER_STOPS, "failed", NOBODY),
     "a script's closing words come too early": (
@@ -239,3 +247,13 @@ def test_a_traceback_inside_a_message_gives_the_cause(tmp_path):
     outer = traceback("RuntimeError: The actor failed to import on the worker:")
     text = outer + "\n" + traceback("ImportError: undefined symbol: attend")
     assert verdict(tmp_path / "job.log", text)[2].startswith("A process raised ImportError")
+
+
+def test_an_abort_that_follows_a_progress_bar_keeps_its_error(tmp_path):
+    text = (
+        "Capturing:  50%|#####     | 1/2 [00:23<00:23, 23.87s/it] "
+        "terminate called after throwing an instance of 'c10::Error'\n"
+        "  what():  CUDA out of memory.\n"
+    )
+    summary = verdict(tmp_path / "job.log", text)[2].partition("\n")[0]
+    assert "c10::Error: CUDA out of memory" in summary

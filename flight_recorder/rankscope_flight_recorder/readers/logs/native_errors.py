@@ -15,8 +15,9 @@ _WATCHDOG_ENDS = re.compile(
     r"|(ProcessGroupNCCL's watchdog got stuck.{0,99}|Heartbeat monitor timed out.*)"
     r"|(Terminating the process after attempting to dump debug info.*)"
 )
+# A progress bar leaves its line open.
 _TERMINATE = re.compile(
-    r"terminate called (?:after throwing an instance of '(.*?)'|without an act)"
+    r"(?:.*?\d%\|.*?\] *)?terminate called (?:after throwing an instance of '(.*?)'|without an act)"
 )
 _WHAT = re.compile(r" {0,4}what\(\): +(.*)")
 _FRAME = re.compile(
@@ -50,7 +51,7 @@ class NativeErrorScanner:
             self._device_assert(line, match)
         elif match := _WATCHDOG_ENDS.search(text):
             self._watchdog_ends(line, match)
-        elif match := _TERMINATE.match(text):
+        elif "terminate called" in text and (match := _TERMINATE.match(text)):
             failure = Failure(line, match[1] or "std::terminate", signal=SIGABRT)
             self._terminating[line.origin.stream] = failure
             # It only repeats what the watchdog has just logged, there with the rank.

@@ -1,4 +1,4 @@
-"""Lightning, Transformers, Accelerate, Megatron, verl, Hydra, and many scripts' closing words."""
+"""Lightning, Transformers, Accelerate, Megatron, verl, Hydra, MLPerf, and many closing words."""
 
 from rankscope_flight_recorder.readers.logs.dialects.rules import (
     RANK,
@@ -34,6 +34,8 @@ DIALECT = Dialect(
         ),
         Rule("train_runtime", r"""["']train_runtime["']: ['"]?\d""", Says.FINISHED),
         Rule("Training Progress: 100%", r"Training Progress: 100%\|", Says.FINISHED),
+        Rule('"run_start"', r':::MLLOG \{.*"key": "run_start"', Says.NOTHING),
+        Rule('"run_stop"', r':::MLLOG \{.*"key": "run_stop".*"status": "success"', Says.FINISHED),
         Rule("[after training", r"\[after training is done\]", Says.FINISHED),
         Rule("[exiting program", r"\[exiting program (?:at iteration|after) \d", Says.FINISHED),
         Rule("Training time ", r"Training time (?:\d+ days?, )?\d+:\d\d:\d\d$", Says.FINISHED),
