@@ -9,8 +9,11 @@ from support.slowdown_findings import pauses
 import rankscope
 from rankscope.core.model.collectives import Op
 from rankscope.core.model.phase import Phase
+from rankscope.core.model.tables import DEVICE_MARKS
+from rankscope.watch.monitoring.pace import pace_in
 from rankscope_profiler.summary.overview import summarize
 from rankscope_tui.models.pulse import pulse
+from rankscope_tui.models.step_curves import step_time_curve
 
 
 def job(kernel_ms=lambda rank, step: 50, host_ms=lambda step: 0, evaluation_ms=None):
@@ -94,3 +97,56 @@ def test_the_parts_of_any_step_add_up_and_none_is_negative(seed):
         view = summarize(run, steps=[step]).ranks[0].step
         assert view.time_ns == sum(part.time_ns for part in view.parts)
         assert min(part.time_ns for part in view.parts) >= 0
+
+
+def with_marks(run, kept):
+    for rank in run:
+        rank.provide(DEVICE_MARKS.name, rank.table(DEVICE_MARKS)[kept])
+    return run
+
+
+def test_a_slowdown_is_found_after_the_ring_has_dropped_its_marks():
+    run = with_marks(job(lambda rank, step: 100 if step >= 40 else 50), slice(70, None))
+    change = summarize(run).ranks[0].steps.change
+    assert (change.before_ns, change.after_ns) == (ms(51), ms(101))
+    assert change.step == pytest.approx(40, abs=2)
+
+
+def test_a_step_that_the_device_never_finished_has_no_time():
+    run = with_marks(job(), slice(35))
+    curve = step_time_curve(run, run.ranks[0]).series
+    assert curve.places[-1] == 34
+    assert curve.values[1:].min() == ms(51)
+    with pytest.raises(rankscope.UsageError, match="it has finished 0-34"):
+        summarize(run, steps=[45])
+
+
+def test_the_wait_of_a_sync_is_no_line_of_its_step_and_no_slow_python():
+    run = job(host_ms=lambda step: 2000 * (step == 45))
+    assert summarize(run, steps=[20]).ranks[0].step.lines == []
+    assert summarize(run).hints == []
+
+
+def test_no_critical_path_runs_through_a_host_whose_device_is_busy():
+    assert summarize(job()).critical_path is None
+    assert summarize(job(lambda rank, step: 1, lambda step: 50)).critical_path is not None
+
+
+@pytest.mark.parametrize("slower", ["device", "host"])
+def test_a_slowdown_is_the_devices_if_that_is_never_idle(slower):
+    def program(rank, step):
+        extra = 40 * (step >= 50)
+        yield "sync", 4
+        yield "work", 2 + extra * (slower == "host"), 5
+        yield "kernel", 50 + extra * (slower == "device"), 6
+
+    summary = summarize(PacedRun(1, 100, program, on_device=True).run)
+    change = summary.ranks[0].steps.change
+    assert (change.parts[0].name == "device") == (slower == "device")
+    named = [line.name for line in change.lines if line.is_clear]
+    assert named == ["train.py:5 in main"] * (slower == "host")
+
+
+def test_the_pace_of_a_job_without_collectives_is_the_devices():
+    run = PacedRun(1, 40, lambda rank, step: [("kernel", 200, 6)], on_device=True).run
+    assert pace_in(run).step == pytest.approx(0.2, rel=0.05)

@@ -181,18 +181,25 @@ class Activity:
         was_held = start - self.queued[first] > LAUNCH_LATENCY_NS
         return Intervals.union(resumed[was_held], start[was_held])
 
-    def exposed_share(self, times: Intervals) -> float:
-        """How much of these times the device may have been idle, going by its marks alone.
-
-        It has work from when a mark is queued until it reaches it.
-        """
+    @cached_property
+    def _marks(self) -> Rows:
         marks = self._table(tables.DEVICE_MARKS)
-        marks = marks.compress(marks["reached"] > 0)
-        seen = times - between(0, int(marks["queued"].min())) if len(marks) else NEVER
-        if not seen.total:
-            return 1
-        at_work = Intervals.union(marks["queued"], marks["reached"] - DEVICE_TIME_ERROR_NS)
-        return (seen - at_work).total / seen.total
+        return marks.compress(marks["reached"] > 0)
+
+    @cached_property
+    def marked(self) -> Intervals:
+        """The time for which the dump still holds the device's marks."""
+        return ~between(0, int(self._marks["queued"].min())) if len(self._marks) else NEVER
+
+    @cached_property
+    def device_at_work(self) -> Intervals:
+        """Going by its marks alone: from when one is queued until the device reaches it."""
+        return Intervals.union(self._marks["queued"], self._marks["reached"] - DEVICE_TIME_ERROR_NS)
+
+    def exposed_share(self, times: Intervals) -> float:
+        """How much of these times the device may have been idle."""
+        seen = times & self.marked
+        return (seen - self.device_at_work).total / seen.total if seen.total else 1
 
     @cached_property
     def syncs(self) -> Rows:

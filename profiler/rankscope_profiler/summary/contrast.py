@@ -7,7 +7,7 @@ from rankscope.core.model.frames import Stack, line_of
 from rankscope.core.model.tables import UNKNOWN, Rows
 from rankscope_profiler.summary.activity import Activity
 from rankscope_profiler.summary.parts import PAUSES, breakdown
-from rankscope_profiler.summary.samples import training_samples
+from rankscope_profiler.summary.samples import exposed_samples
 
 UNDIVIDED = "forward, backward and other"
 
@@ -58,7 +58,7 @@ def part_times(parts: Rows, is_divided: bool) -> dict[str, int]:
 
 def contrast_lines(activity: Activity, usual: Rows, chosen: Rows) -> list[Contrast]:
     """The lines that take longer in the chosen steps, the largest excess first."""
-    samples = activity.once(training_samples)
+    samples = activity.once(exposed_samples)
     usual, chosen = usual & samples.seen, chosen & samples.seen
     if not usual.any() or not chosen.any():
         return []

@@ -73,6 +73,8 @@ def critical_path(activity: Activity, step: int | None = None) -> CriticalPath |
     if len(chosen):
         row = steps.rows[chosen[np.argsort(steps.lengths[chosen])[(len(chosen) - 1) // 2]]]
         start, end, step = int(row["start"]), int(row["end"]), int(row["step"])
+        if not len(work) and activity.exposed_share(between(start, end)) < 0.5:
+            return None  # the path is on the device, of which no kernel is known
     elif not len(steps) and step is None and len(work):
         start, end = int(activity.launched.min()), int(work["end"].max()) + 1
     else:

@@ -75,12 +75,15 @@ def python_samples(activity: Activity) -> Samples:
 
 
 def _elsewhere(activity: Activity) -> Intervals:
-    """When the host paused, or may have waited for a worker or for another rank."""
+    """When the host paused, or may have waited for a worker, another rank or its device."""
     loads = activity.spans(SpanKind.DATA_LOADER)
     from_workers = named(activity.run, loads["name"], lambda name: "SingleProcess" not in name)
     collectives = activity.rank.collectives
     on_host = collectives["flags"] & CollectiveFlag.ON_DEVICE.value == 0
-    return activity.pauses | Intervals.of(loads, from_workers) | Intervals.of(collectives, on_host)
+    waits = Intervals.of(loads, from_workers) | Intervals.of(collectives, on_host)
+    # A rare sync is in no sampled step, and so is not known as an operator.
+    catching_up = Intervals.of(activity.steps.rows, activity.steps.device_excess < 0)
+    return activity.pauses | waits | (catching_up & (activity.device_at_work | ~activity.marked))
 
 
 def _share_outside_operators(activity: Activity, samples: Samples, stacks: Rows) -> Rows:

@@ -91,6 +91,25 @@ def training_samples(activity: Activity) -> Samples:
     return samples
 
 
+def exposed_samples(activity: Activity) -> Samples:
+    """Get it with `activity.once`."""
+    return without_hidden(activity, activity.once(training_samples))
+
+
+def without_hidden(activity: Activity, samples: Samples) -> Samples:
+    """While the device has work, the host's time is free, or is spent in waiting for it."""
+    rows, size = samples.rows, len(activity.run.stacks)
+    if not len(rows) or not len(activity.device_at_work):
+        return samples
+    hidden = activity.device_at_work.within(rows["start"], rows["end"]) / lengths(rows)
+    # Where the marks are gone, a stack is taken to be as hidden as it was later.
+    is_marked = activity.marked.contains(rows["start"])
+    counts = rows["count"] * is_marked
+    seen = np.maximum(np.bincount(rows["stack"], counts, size), 1)
+    usual = np.bincount(rows["stack"], counts * hidden, size) / seen
+    return samples.scaled(1 - np.where(is_marked, hidden, usual[rows["stack"]]))
+
+
 def _cut_at(runs: Rows, borders: Rows) -> Rows:
     starts, ends = runs["start"], runs["start"] + lengths(runs) + 1
     first = np.searchsorted(borders, starts, side="right")

@@ -25,6 +25,8 @@ class StepIndex:
     lengths: Rows
     ends: Rows
     """Like `lengths`, the device's where the host's would mislead."""
+    is_timed: Rows
+    """False where only the host's misleading time is left."""
     ordinary: Rows
     """The steps with no start-up, evaluation or checkpoint in them."""
     asked_for: Rows | None
@@ -122,11 +124,13 @@ def index_steps(
 ) -> StepIndex:
     rows = rank.steps if len(rank.steps) else _between_optimizer_steps(run, spans)
     rows = rows.compress(lengths(rows) > 0)
+    times, ends, is_true = step_lengths(run, rank, rows)
+    rows = rows[: len(times)]
     chosen = None if asked_for is None else np.isin(rows["step"], asked_for)
-    (times, ends, is_true), ordinary = step_lengths(rank, rows), ordinary_steps(run, rows)
+    ordinary = ordinary_steps(run, rows)
     if (ordinary & is_true).any():
         ordinary &= is_true
-    return StepIndex(rows, times, ends, ordinary, chosen, first_detail, launch_times)
+    return StepIndex(rows, times, ends, is_true, ordinary, chosen, first_detail, launch_times)
 
 
 def _between_optimizer_steps(run: Run, spans: Rows) -> Rows:

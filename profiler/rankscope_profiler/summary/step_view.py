@@ -17,7 +17,7 @@ from rankscope.core.timing.phases import startup_steps
 from rankscope_profiler.summary.activity import Activity
 from rankscope_profiler.summary.contrast import UNDIVIDED, Contrast, part_times
 from rankscope_profiler.summary.parts import PARTS, PAUSES, step_parts
-from rankscope_profiler.summary.samples import training_samples
+from rankscope_profiler.summary.samples import exposed_samples
 
 _TYPICAL_UP_TO = 4 / 3
 _LEAST_LATENESS = 0.05
@@ -71,7 +71,7 @@ class StepViews:
     def of(self, step: int) -> StepView | None:
         """None if the rank did not finish that step, or its record is gone."""
         position = self._position_of.get(step)
-        if position is None:
+        if position is None or not self._steps.is_timed[position]:
             return None
         row = dict(zip(self._parts.dtype.names or (), self._parts[position].item(), strict=True))
         divided, undivided = self._typical_parts
@@ -151,7 +151,7 @@ class StepViews:
         return dict(zip(positions[longest].tolist(), waits, strict=True))
 
     def _lines(self, position: int) -> list[Contrast]:
-        run, period = self._activity.run, self._activity.once(training_samples).period_ns
+        run, period = self._activity.run, self._activity.once(exposed_samples).period_ns
         counts: Counter[str] = Counter()
         stacks: dict[str, int] = {}
         for stack, count in self._samples.get(position, ()):
@@ -166,7 +166,7 @@ class StepViews:
 
     @cached_property
     def _samples(self) -> dict[int, list[tuple[int, int]]]:
-        rows = self._activity.once(training_samples).rows
+        rows = self._activity.once(exposed_samples).rows
         samples = defaultdict(list)
         for position, stack, count in rows[["position", "stack", "count"]].tolist():
             samples[position].append((stack, count))
@@ -174,14 +174,14 @@ class StepViews:
 
     @cached_property
     def _line_names(self) -> dict[int, str]:
-        stacks = np.unique(self._activity.once(training_samples).rows["stack"]).tolist()
+        stacks = np.unique(self._activity.once(exposed_samples).rows["stack"]).tolist()
         return {
             stack: str(line_of(self._activity.run.stacks[stack]) or "(unknown)") for stack in stacks
         }
 
     @cached_property
     def _usual_lines(self) -> dict[str, int]:
-        samples = self._activity.once(training_samples)
+        samples = self._activity.once(exposed_samples)
         typical = self._typical & samples.seen
         counts: Counter[str] = Counter()
         for stack, count in samples.in_steps(typical).by_stack().items():

@@ -6,6 +6,7 @@ import numpy as np
 
 from rankscope.core.model.columns import median
 from rankscope.core.model.tables import Rows
+from rankscope.core.timing.intervals import Intervals
 from rankscope_profiler.summary.activity import Activity
 from rankscope_profiler.summary.contrast import Contrast, contrast_lines, contrast_parts
 from rankscope_profiler.summary.noise import compare_steps
@@ -85,6 +86,9 @@ def _change_in(
         parts[_with_sampled(activity, earlier)], parts[_with_sampled(activity, later)]
     )
     direction = 1 if changed > usual else -1
+    contrasts.sort(key=lambda part: -direction * part.excess_ns)
+    if contrasts[0].name != "waiting" and _is_of_the_device(activity, earlier, later, figures):
+        contrasts = [Contrast("device", *figures)]
     return StepChange(
         step=_first_step(activity, positions, onset, (usual + changed) / 2, direction),
         is_gradual=is_gradual,
@@ -92,9 +96,22 @@ def _change_in(
         after_ns=figures[1],
         is_clear=compare_steps(times[before], times[after]).is_real,
         is_host_busy=is_host_busy,
-        parts=sorted(contrasts, key=lambda part: -direction * part.excess_ns),
+        parts=contrasts,
         lines=contrast_lines(activity, earlier, later) if direction > 0 else [],
     )
+
+
+def _is_of_the_device(
+    activity: Activity, earlier: Rows, later: Rows, figures: tuple[int, int]
+) -> bool:
+    """Whether the device had too little idle time in the slower steps for the host to be the cause.
+
+    A host that has filled the queue blocks in any call, and so any of its parts seems to grow.
+    """
+    before_ns, after_ns = figures
+    slower = Intervals.of(activity.steps.rows, later if after_ns > before_ns else earlier)
+    idle_ns = activity.exposed_share(slower) * max(figures)
+    return 2 * idle_ns < abs(after_ns - before_ns)
 
 
 def _with_sampled(activity: Activity, chosen: Rows) -> Rows:

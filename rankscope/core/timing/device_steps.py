@@ -3,14 +3,16 @@
 A time runs from one mark to the next, so it includes whatever the device waited for in between.
 """
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from rankscope.core.model.columns import lengths
 from rankscope.core.model.device_marks import BACKWARD_LABEL, DEVICE_TIME_ERROR_NS, MarkKind
-from rankscope.core.model.run import Rank
+from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import DEVICE_MARKS, UNKNOWN, Rows, Table
+from rankscope.core.timing.phases import without_phases
 
 DEVICE_STEPS = Table(
     "device_steps",
@@ -35,13 +37,15 @@ _MISLEADING = 0.1
 
 
 class StepLengths(NamedTuple):
+    """Of the first of the host's steps: the device may never have finished the last."""
+
     times: Rows
     ends: Rows
     is_true: Rows
     """False where the host's time misleads, and the device's is not known."""
 
 
-def step_lengths(rank: Rank, steps: Rows) -> StepLengths:
+def step_lengths(run: Run, rank: Rank, steps: Rows) -> StepLengths:
     """How long these STEPS of the host really took.
 
     A host that runs ahead ends most steps at once, and waits for them all in the next one that
@@ -61,9 +65,27 @@ def step_lengths(rank: Rank, steps: Rows) -> StepLengths:
     on_device = lengths(marked)
     if abs(on_device - on_host.times[positions]).sum() <= _MISLEADING * on_device.sum():
         return on_host
-    times, ends, is_true = lengths(steps), steps["end"].copy(), np.zeros(len(steps), bool)
-    times[positions], ends[positions], is_true[positions] = on_device, marked["end"], True
-    return StepLengths(times, ends, is_true)
+    steps = steps[: positions.max() + 1]
+    is_ordinary = without_phases(run, steps)
+    result = StepLengths(lengths(steps), steps["end"].copy(), ~is_ordinary)
+    _spread_syncs(result, is_ordinary, int(positions.min()))
+    result.times[positions], result.ends[positions] = on_device, marked["end"]
+    result.is_true[positions] = True
+    return result
+
+
+def _spread_syncs(result: StepLengths, is_ordinary: Rows, count: int) -> None:
+    """For the first `count` steps, whose marks are gone. Those between two syncs get their mean."""
+    on_host, is_ordinary = result.times[:count], is_ordinary[:count]
+    if not is_ordinary.any():
+        return
+    syncs = np.flatnonzero(~is_ordinary | (on_host > on_host[is_ordinary].mean())).tolist()
+    for previous, sync in pairwise(syncs):
+        if is_ordinary[sync]:
+            between = slice(previous + 1, sync + 1)
+            mean = int(on_host[between].mean())
+            result.ends[between] = result.ends[sync] - mean * np.arange(sync - previous)[::-1]
+            result.times[between], result.is_true[between] = mean, True
 
 
 def device_steps(rank: Rank) -> Rows:

@@ -13,7 +13,7 @@ from rankscope.core.model.device_marks import MarkKind
 from rankscope.core.model.run import Rank, Run
 from rankscope.core.model.tables import DEVICE_MARKS, Rows
 from rankscope.core.timing.arrivals import reached_times
-from rankscope.core.timing.timeline import runs_on_device, timeline
+from rankscope.core.timing.timeline import timeline
 
 _STEPS = 16
 _COLLECTIVES = 2048
@@ -56,7 +56,7 @@ def pace_in(run: Run) -> Pace | None:
 def _newest_steps(rank: Rank) -> tuple[Rows, Rows]:
     """Their starts and ends. The host may be many steps ahead of its device, whose steps count."""
     starts, ends = rank.steps["start"], rank.steps["end"]
-    if runs_on_device(rank):
+    if rank.has(DEVICE_MARKS):
         marks = rank.table(DEVICE_MARKS)
         reached = np.sort(marks["reached"][(marks["kind"] == MarkKind.STEP)])
         reached = reached[reached > 0]

@@ -62,7 +62,7 @@ def pulse(run: Run, now: int) -> Pulse:
         step, rows = _step_of(run, rank), finished_steps(run, rank)
         if curve := step_time_curve(run, rank):
             step = step if step >= 0 else int(rows["step"][-1]) + 1
-            step_ns = _recent_step_time(rank, rows)
+            step_ns = _recent_step_time(run, rank, rows)
             since_step_ns = max(end_of(rank) - int(rows["end"][-1]), UNKNOWN)
     memories = [(rank.number, memory) for rank in run if (memory := memory_figures(rank))]
     fullest = max(memories, key=lambda entry: entry[1].peak_allocated_bytes, default=None)
@@ -72,9 +72,9 @@ def pulse(run: Run, now: int) -> Pulse:
     return Pulse(step, step_ns, since_step_ns, curve, _slowest(run), fullest, loss, still)
 
 
-def _recent_step_time(rank: Rank, rows: Rows) -> int:
-    times, _, is_true = step_lengths(rank, rows)
-    after_startup = is_true & (np.arange(len(rows)) >= startup_steps(rows))
+def _recent_step_time(run: Run, rank: Rank, rows: Rows) -> int:
+    times, _, is_true = step_lengths(run, rank, rows)
+    after_startup = is_true & (np.arange(len(times)) >= startup_steps(rows))
     return median(times[after_startup if after_startup.any() else is_true][-_RECENT_STEPS:])
 
 

@@ -54,7 +54,9 @@ def step_time_curve(run: Run, rank: Rank) -> StepCurve | None:
     rows = rows[lengths(rows) > 0]
     if not len(rows):
         return None
-    steps, times = rows["step"], step_lengths(rank, rows).times
+    times, _, is_true = step_lengths(run, rank, rows)
+    rows, times = rows[: len(times)][is_true], times[is_true]
+    steps = rows["step"]
     scale = _time_scale(times[startup_steps(rows) :])
     if (np.diff(steps) <= 0).any():  # a count that was set back keeps its later steps
         steps, latest = np.unique(steps[::-1], return_index=True)

@@ -8,12 +8,11 @@ import numpy as np
 from rankscope.core.model.columns import grouped, lengths, median
 from rankscope.core.model.frames import Frame, Stack, line_of, user_frame
 from rankscope.core.text import duration
-from rankscope.core.timing.intervals import Intervals
 from rankscope_profiler.summary.activity import Activity
 from rankscope_profiler.summary.hints.gpu import starved_per_step
 from rankscope_profiler.summary.hints.loss import Loss, Window, steps_window
 from rankscope_profiler.summary.python_time import outermost_calls, python_samples
-from rankscope_profiler.summary.samples import Samples, training_samples
+from rankscope_profiler.summary.samples import Samples, training_samples, without_hidden
 
 _WORTH = 0.1
 _FEWEST_SAMPLES = 8
@@ -30,7 +29,7 @@ def slow_python(activity: Activity) -> Iterator[Loss]:
     if every.count < _FEWEST_SAMPLES or not (activity.steps.steady & every.seen).any():
         return
     window = steps_window(activity, activity.steps.steady & every.seen)
-    samples = activity.once(python_samples).during(~activity.data_loading)
+    samples = without_hidden(activity, activity.once(python_samples).during(~activity.data_loading))
     stacks = np.unique(activity.operators["stack"]).tolist() if samples.count else []
     call_operators = {user_frame(run.stacks[stack]) for stack in stacks}
 
@@ -76,7 +75,7 @@ def operator_loops(activity: Activity) -> Iterator[Loss]:
     for function, lines in loops.items():
         _, stack, time = max(lines)
         members = np.isin(every.rows["stack"], [line[1] for line in lines])
-        samples = every.where(members).in_steps(steps.steady)
+        samples = without_hidden(activity, every.where(members).in_steps(steps.steady))
         evidence = (
             f"{function.function} calls {sum(line[0] for line in lines):,} operators per step, of "
             f"about {duration(time)} each."
@@ -101,13 +100,11 @@ def _loss(
         return
     if (count - 2 * math.sqrt(count)) * samples.period_ns < _WORTH / 2 * window.times.total:
         return
-    # The host's time is free while the GPU has work.
-    times = Intervals.of(rows)
-    lost = count * samples.period_ns * activity.exposed_share(times)
+    lost: float = count * samples.period_ns
     if len(activity.work):
         lost = min(lost, starved_per_step(activity) * window.steps)
     if saving := window.saving(lost, _WORTH):
-        start = int(times.starts[0])
+        start = int(rows["start"].min())
         line = line_of(stack)
         place = line and (line.library or line.user).portable._replace(line=0)
         yield Loss("python", title, saving, (evidence,), advice, start, stack, place=place)

@@ -18,7 +18,7 @@ _NAMES = {
     "data": "Loading data",
     "gc": "Garbage collection",
     "compile": "Compiling",
-    "device": "The wait for the device",
+    "device": "The device's work",
 }
 
 
@@ -35,9 +35,8 @@ def slowdown(activity: Activity) -> Iterator[Loss]:
         if line.is_clear and _stands_out(line, growth, change.ratio)
     ]
     is_sure = part.name not in _FROM_SAMPLED_STEPS or change.ratio >= 2 * _LEAST_GROWTH
-    if part.name == "waiting" or not (
-        lines or (is_sure and _stands_out(part, growth, change.ratio))
-    ):
+    has_grown = part.name == "device" or (is_sure and _stands_out(part, growth, change.ratio))
+    if part.name == "waiting" or not (lines or has_grown):
         return
     window = steps_window(activity, steps.steady)
     later = steps.steady & (steps.rows["step"] >= change.step)
