@@ -17,7 +17,7 @@ from rankscope.core.capture import placement
 from rankscope.core.capture.settings import Settings
 from rankscope.core.capture.stalls import Stalled, unless_stalled
 from rankscope.core.dump.attempts import Attempt, jobs_among, main_attempt
-from rankscope.core.dump.other_attempt import OtherAttempt
+from rankscope.core.dump.other_attempt import JobsInFolder, OtherAttempt
 from rankscope.core.dump.reader import run_of
 from rankscope.core.errors import UsageError
 from rankscope.core.model.process import Fate
@@ -194,6 +194,7 @@ class _Watching(threading.Thread):
         for attempt in attempts:
             if attempt is not outcome:
                 run.facts.add(OtherAttempt(None, attempt))
+        run.facts.add(JobsInFolder(self._watcher.files.jobs_in_folder))
         return run
 
 

@@ -46,6 +46,15 @@ class AttemptFiles:
         except Stalled:
             return work()
 
+    def jobs_in_folder(self) -> list[Attempt]:
+        """Also those of earlier launches. None if the folder has stalled."""
+
+        def read() -> list[Attempt]:
+            output = self._local.output
+            return [] if is_stalled(output) else sort_into_attempts(open_all(dumps_in(output)))
+
+        return self.reading(read)
+
     def own_attempts(
         self,
         *,

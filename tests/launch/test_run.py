@@ -133,6 +133,30 @@ def test_earlier_attempts_are_named_and_deleted_only_on_request(tmp_path):
     assert "KeyError" not in rankscope_cli("analyze", job.dumps).stdout
 
 
+RESUMES_WITHOUT_ITS_OPTIMIZER = """
+import os, torch
+
+model, saved = torch.nn.Linear(4, 4), __file__ + ".weights"
+if os.path.exists(saved):
+    model.load_state_dict(torch.load(saved))
+optimizer = torch.optim.Adam(model.parameters())
+for _ in range(5):
+    optimizer.zero_grad()
+    model(torch.randn(2, 4)).square().mean().backward()
+    optimizer.step()
+torch.save(model.state_dict(), saved)
+"""
+
+
+def test_the_last_verdict_compares_a_resume_with_the_launch_before(tmp_path):
+    first, second = (
+        record_script(tmp_path, RESUMES_WITHOUT_ITS_OPTIMIZER, "--sanitize", "training")
+        for _ in range(2)
+    )
+    assert "TRAINING BUG" not in first.stderr
+    assert "the resume lost the optimizer's state" in second.stderr
+
+
 def test_a_killed_ranks_dump_is_mirrored_and_packs_small(tmp_path):
     source = STEPPING + "    import os; os.kill(os.getpid(), 9)"
     job = record_script(tmp_path, source, env={**AS_RANK, "RANKSCOPE_MIRROR": "1"})

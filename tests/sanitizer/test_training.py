@@ -37,6 +37,8 @@ def cases(tmp_path_factory):
         ("left_in_eval_mode", (0,), 4, "The model is trained in eval mode", "eval"),
         ("part_left_in_eval_mode", (0,), 4, "A part of the model is trained in eval", None),
         ("lost_optimizer", (0,), 0, "The resume lost the optimizer's state", "resume"),
+        ("lost_beside_state_dicts", (0,), 0, "The resume lost the optimizer's state", None),
+        ("compiled_test_pass_with_dropout", (0,), 4, "with dropout on", "evaluation"),
         ("lost_schedule", (0,), 0, "The resume lost the learning rate schedule", "resume"),
     ],
 )
@@ -54,6 +56,8 @@ def test_a_bug_is_named_with_its_line(cases, case, culprits, step, words, line):
         ("wrong_targets", (0,), 35, "were of their usual size"),
         ("gradient_of_one_layer", (1,), 30, "The first module to show it is Sequential.0,"),
         ("rate_jumps", (0, 1), 31, "had just risen from 0.02 to 50"),
+        ("bad_batch_that_the_scaler_skips", (1,), 35, "The batch of rank 1 was unusual"),
+        pytest.param("altered_shard", (1,), 35, "weights of rank 1 had changed", marks=needs_fsdp2),
         ("long_ago", (0,), 101, "its values were 9 times their usual size"),
     ],
 )
@@ -85,6 +89,8 @@ def test_a_reduced_gradient_convicts_nobody_without_the_other_dumps(cases):
         "tiny_batches",
         "exact_resume",
         "fine_tuning",
+        "exact_resume_from_state_dicts",
+        "fine_tuning_from_state_dicts",
     ],
 )
 def test_an_innocent_look_alike_raises_nothing(cases, case):

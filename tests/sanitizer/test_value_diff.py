@@ -36,6 +36,9 @@ def compared(cases, case):
             "rows_swapped_under_fsdp", "data", (0,), 2, "forward", "Net.up", marks=needs_fsdp2
         ),
         ("weight", "state", (1,), 2, "dropout", "Net.head.weight"),
+        pytest.param(
+            "shard_of_a_weight", "state", (1,), 2, "model", "Net.head.weight", marks=needs_fsdp2
+        ),
         ("momentum", "state", (0,), 3, "step", "optimizer's state of Net.norm.bias"),
         ("other_epsilon", "settings", (0,), 0, "step", "settings of Adam"),
     ],
@@ -106,3 +109,9 @@ def test_the_command_tells_by_its_status(cases, capsys):
     ):
         status, _, error = diff(f"{first}/dumps", f"{second}/dumps")
         assert status == 2 and reason in error
+
+
+def test_a_pipelines_dry_run_on_uninitialised_memory_is_no_part_of_the_training(cases):
+    case = "stages_that_infer_their_shapes"
+    assert cases.findings(case, "nan") == []
+    assert compared(cases, case).findings == []

@@ -7,6 +7,7 @@ from support.paced_runs import MS, PacedRun
 from support.slowdown_findings import pauses
 
 import rankscope
+from rankscope.core.errors import UsageError
 from rankscope.core.model.collectives import Op
 from rankscope.core.model.phase import Phase
 from rankscope.core.model.tables import DEVICE_MARKS
@@ -117,7 +118,7 @@ def test_a_step_that_the_device_never_finished_has_no_time():
     curve = step_time_curve(run, run.ranks[0]).series
     assert curve.places[-1] == 34
     assert curve.values[1:].min() == ms(51)
-    with pytest.raises(rankscope.UsageError, match="it has finished 0-34"):
+    with pytest.raises(UsageError, match="it has finished 0-34"):
         summarize(run, steps=[45])
 
 

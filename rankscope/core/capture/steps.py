@@ -6,10 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from rankscope.core.capture.events import Signal
+from rankscope.core.capture.import_hook import when_imported
 from rankscope.core.capture.source import Source
 from rankscope.core.capture.trainers import TrainerCounter
 from rankscope.core.capture.updates import Updates
-from rankscope.core.capture.wrappers import never_compile
+from rankscope.core.capture.wrappers import never_compile, wrap
+
+_STATE_DICTS = "torch.distributed.checkpoint.state_dict"
 
 
 class OptimizerCalls:
@@ -18,6 +21,8 @@ class OptimizerCalls:
     def __init__(self, session: object) -> None:
         self.finished: Signal[Any] = Signal()
         """With the optimizer, after each outermost `step()` and before the step is counted."""
+        self.is_dry_run = False
+        """Distributed checkpointing makes an optimizer's state with a step that changes nothing."""
 
 
 class OptimizerSteps(Source):
@@ -42,10 +47,20 @@ class OptimizerSteps(Source):
         hook = _traceable(self.guard(self._after_step), self.session.gap)
         never_compile(self, hook)
         self.on_stop(register_optimizer_step_post_hook(hook).remove)
+        self.on_stop(when_imported(_STATE_DICTS, self.guard(self._watch_dry_runs)))
+
+    def _watch_dry_runs(self) -> None:
+        def begins(*_: object, **__: object) -> None:
+            self._calls.is_dry_run = True
+
+        def ends(_: object) -> None:
+            self._calls.is_dry_run = False
+
+        wrap(self, sys.modules[_STATE_DICTS], "_init_optim_state", begins, ends)
 
     def _after_step(self, optimizer: Any, *_: object) -> None:
         # ZeRO and subclasses step twice. The stack tells, where an exception would upset a counter.
-        if self._steps_on_stack() > 1:
+        if self._steps_on_stack() > 1 or self._calls.is_dry_run:
             return
         self._calls.finished.emit(optimizer)
         if self.session.counts_own_steps:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from rankscope.core.dump.attempts import Attempt
 
 
@@ -21,3 +23,11 @@ class OtherAttempt:
     @property
     def started(self) -> str:
         return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(self.attempt.started // 10**9))
+
+
+@dataclass(frozen=True)
+class JobsInFolder:
+    """In `run.facts` of a job that has just ended, of whose folder only its own dumps were read."""
+
+    read: Callable[[], list[Attempt]]
+    """Oldest first."""

@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from rankscope.core.capture.source import Source
+from rankscope.core.capture.steps import OptimizerCalls
 from rankscope.core.capture.wrappers import never_compile, wrap
 from rankscope_sanitizer.tap.tensors import unseen_hook
 
@@ -40,10 +41,10 @@ def watch_backward(
 
 def watch_optimizers(source: Source, before: Callable[[Any, bool], object]) -> None:
     """`before(optimizer, has_closure)` runs `unseen`, ahead of each step that is not compiled."""
-    guarded = unseen_hook(source, before)
+    guarded, calls = unseen_hook(source, before), source.session.kept(OptimizerCalls)
 
     def hook(optimizer: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        if not is_dynamo_compiling():
+        if not is_dynamo_compiling() and not calls.is_dry_run:
             guarded(optimizer, any(map(callable, (*args[1:], *kwargs.values()))))
 
     never_compile(source, hook)

@@ -50,7 +50,7 @@ def train(net, rank, *, before=nothing, after=nothing, wrap=DDP, optimizer=None,
     for net.step in steps:
         x = batch(net.step, rank)
         before(net.step, x, optimizer)
-        loss = (model(x) - x[:, :2]).square().mean()
+        loss = (model(x) - x[:, :2]).square().mean()  # <- model
         optimizer.zero_grad()
         loss.backward()
         after(net.step, loss)
@@ -294,3 +294,34 @@ def flips(rank):
         run(trial, Flipper(victim if rank == culprit else None, random.Random(trial)))
         planted.append((*clean.calls[victim], culprit))
     return planted
+
+
+@pair
+def shard_of_a_weight(rank, second):
+    net = Net()
+
+    def before(step, *_):
+        if second and (rank, step) == (1, 2):
+            net.head.weight.detach().to_local().numpy()[0, 0] += 1
+
+    def shard(module):
+        return fsdp.fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
+
+    train(net, rank, before=before, wrap=shard)
+
+
+@ranks(2, sanitize=["nan", "hashes"], detail="always", twice=True)
+def stages_that_infer_their_shapes(rank, second):
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+    layer = nn.Linear(8, 8)
+    stage = PipelineStage(layer, rank, 2, torch.device("cpu"))
+    schedule = ScheduleGPipe(stage, 2, loss_fn=nn.functional.mse_loss)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.01)
+    torch.use_deterministic_algorithms(second)  # which fills uninitialised memory with NaN
+    for step in range(4):
+        x = batch(step, 0)
+        schedule.step(target=x) if rank else schedule.step(x)
+        torch.use_deterministic_algorithms(False)
+        optimizer.step()
+        optimizer.zero_grad()

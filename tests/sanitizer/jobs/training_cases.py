@@ -7,6 +7,7 @@ import torch.distributed as dist
 from support.value_cases import ranks
 from torch import nn
 from torch.distributed import fsdp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -220,6 +221,55 @@ def resume(name, second, *, lose=(), rate=0.01):
             torch.save({part: parts[part].state_dict() for part in parts}, f"{name}/saved")
 
     train(model, optimizer=optimizer, after=after, data=lambda step: batch(step + 7 * second))
+
+
+def resume_from_state_dicts(name, second, *, loads_optimizer, rate=0.01):
+    model = network()
+    optimizer = Adam(model.parameters(), lr=rate)  # <- lost_beside_state_dicts
+    if second:
+        get_state_dict(model, optimizer)  # it steps the optimizer, to have a state to load into
+        weights, state = torch.load(f"{name}/saved")
+        model.load_state_dict(weights)
+        if loads_optimizer:
+            set_optimizer_state_dict(model, optimizer, state)
+    train(model, optimizer=optimizer, data=lambda step: batch(step + 12 * second))
+    torch.save(get_state_dict(model, optimizer), f"{name}/saved")
+
+
+@ranks(1, twice=True)
+def lost_beside_state_dicts(rank, second):
+    resume_from_state_dicts("lost_beside_state_dicts", second, loads_optimizer=False)
+
+
+@ranks(1)
+def compiled_test_pass_with_dropout(rank):
+    model = torch.compile(network(nn.Dropout()), backend="aot_eager")
+    train(model, steps=4, after=functools.partial(evaluate, model))
+
+
+@ranks(2)
+def bad_batch_that_the_scaler_skips(rank):
+    model, scaler = DDP(network()), torch.amp.GradScaler("cpu", 2.0**12)
+    optimizer = SGD(model.parameters(), lr=0.01)
+    for step in range(45):
+        with torch.autocast("cpu", torch.float16):
+            loss = loss_of(model, batch(step, rank) * (300 if (rank, step) == (1, 35) else 1))
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    assert scaler.get_scale() == 2.0**11
+
+
+@ranks(2)
+def altered_shard(rank):
+    model = fsdp.fully_shard(network(), mesh=init_device_mesh("cpu", (2,)))
+
+    def after(step):
+        if (rank, step) == (1, 34):
+            model[2].weight.detach().to_local().mul_(50)
+
+    train(model, rank, steps=45, after=after)
 
 
 @ranks(1, twice=True)
@@ -438,6 +488,19 @@ def exact_resume(rank, second):
 @ranks(1, twice=True)
 def fine_tuning(rank, second):
     resume("fine_tuning", second, lose=["optimizer", "schedule"], rate=1e-4 if second else 0.01)
+
+
+@ranks(1, twice=True)
+def exact_resume_from_state_dicts(rank, second):
+    resume_from_state_dicts("exact_resume_from_state_dicts", second, loads_optimizer=True)
+
+
+@ranks(1, twice=True)
+def fine_tuning_from_state_dicts(rank, second):
+    rate = 1e-4 if second else 0.01
+    resume_from_state_dicts(
+        "fine_tuning_from_state_dicts", second, loads_optimizer=False, rate=rate
+    )
 
 
 @ranks(1)

@@ -26,13 +26,17 @@ class Origin(NamedTuple):
 
     @property
     def order(self) -> tuple[int, ...]:
-        """Of one rank's origins, the least is the first. A draw may be extra code as well."""
+        """Of one rank's origins, the least is the first. A draw may be extra code as well.
+
+        What seems to be data beside another cause is often a buffer that the call has yet to fill.
+        """
         position = self.side.position(self.call)
         is_vague = self.cause is None and not self.is_received
         return (
             self.call.step,
             position,
             is_vague,
+            self.cause is Cause.DATA,
             not self.side.is_second,
             self.call.row,
             self.cause is Cause.RNG,

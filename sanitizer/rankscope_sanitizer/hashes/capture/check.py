@@ -16,6 +16,7 @@ from rankscope_sanitizer.hashes.capture.on_device import DeviceHashes
 from rankscope_sanitizer.hashes.records import SiteKind
 from rankscope_sanitizer.tap import tensors, training_loop
 from rankscope_sanitizer.tap.compiled import has_compiled_kernels
+from rankscope_sanitizer.tap.dry_runs import hide_dry_runs
 from rankscope_sanitizer.tap.generators import generator_hashes
 from rankscope_sanitizer.tap.layout import learn_scalar_layout
 from rankscope_sanitizer.tap.operators import open_tap
@@ -26,6 +27,7 @@ from rankscope_sanitizer.tap.trained_tensors import TrainedTensors
 class HashCheck:
     def __init__(self, source: Source) -> None:
         open_tap()
+        hide_dry_runs(source)
         learn_scalar_layout()
         self._session = session = source.session
         self._intern = functools.cache(session.intern)

@@ -24,6 +24,7 @@ from rankscope_sanitizer.nan.capture.tracker import Origin, Place, Reading, Trac
 from rankscope_sanitizer.nan.records import Cause, Event, Value
 from rankscope_sanitizer.tap import tensors
 from rankscope_sanitizer.tap.compiled import has_compiled_kernels
+from rankscope_sanitizer.tap.dry_runs import hide_dry_runs
 from rankscope_sanitizer.tap.operators import OPERATORS, Role, open_tap
 
 Told = Sequence[tuple[int, int, int]]
@@ -43,6 +44,7 @@ class NanCheck:
     def __init__(self, source: Source, *, measure_all: bool = False) -> None:
         """With `measure_all`, tensors on the host take the way of those on a device."""
         open_tap()
+        hide_dry_runs(source)
         self._session = session = source.session
         self._intern = functools.cache(session.intern)
         self._log = session.kept(EventLog)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rankscope.core.dump.other_attempt import OtherAttempt
+from rankscope.core.dump.other_attempt import JobsInFolder, OtherAttempt
 from rankscope.core.dump.reader import run_of
 from rankscope.core.model.run import Run
 from rankscope.core.model.tables import Rows
@@ -19,7 +19,10 @@ def lost_state(run: Run, resumed: dict[int, History]) -> Iterator[tuple[int, Bug
     if not resumed:
         return
     began = min(history.rank.process.started for history in resumed.values())
-    earlier = [other for other in run.facts.of(OtherAttempt) if other.attempt.started < began]
+    others = [*run.facts.of(OtherAttempt)]
+    for folder in run.facts.of(JobsInFolder):
+        others = [OtherAttempt(None, attempt) for attempt in folder.read()] or others
+    earlier = [other for other in others if other.attempt.started < began]
     for other in reversed(earlier[-_MOST_ATTEMPTS:]):
         saved = histories(run_of(other.attempt))
         name = f"attempt {other.number}" if other.number else "an earlier attempt"
@@ -92,9 +95,9 @@ def _is_new_stage(saved: History, old: Rows, resumed: History, new: Rows) -> boo
     }
     repeats = np.isclose(new["rate"][0], saved.steps["rate"], rtol=1e-6, atol=0).any()
     goes_on = np.isclose(new["rate"][0], old["rate"][-1], rtol=0.25, atol=0)
-    has_counted_on = (
-        new["schedule_steps"][-1] > old["schedule_steps"][-1] > 0 or new["states"][0] > 0
-    )
+    # Distributed checkpointing gives a new optimizer the state of one step.
+    has_state = new["states"][0] > 0 and new["state_steps"][0] != 1
+    has_counted_on = new["schedule_steps"][-1] > old["schedule_steps"][-1] > 0 or has_state
     return len(kinds) > 1 or not (repeats or goes_on or has_counted_on)
 
 

@@ -65,7 +65,9 @@ def _finding(run: Run, spike: Spike) -> Finding:
 def _what_jumped(spike: Spike) -> tuple[str, int]:
     for column in _LABELS:
         if jumped := [rank for rank, seen in spike.ranks.items() if seen.jumped(column)]:
-            return column, max(jumped, key=lambda rank: spike.ranks[rank].rise(column))
+            return column, max(
+                jumped, key=lambda rank: (rank in spike.origins, spike.ranks[rank].rise(column))
+            )
     return "gradient", spike.origins[0]
 
 
@@ -79,6 +81,8 @@ def _evidence(spike: Spike, seen: Seen, column: str) -> Iterator[str]:
         )
     elif first.row["batch_rms"] != -1:
         yield f"The model's inputs on {who} were of their usual size. The targets are not checked."
+    if first.has_altered_weights:
+        yield f"The weights of {who} had changed since the last update."
     if module := _first_module(first.series.history, spike.step, column == "loss"):
         yield module
     if rate_rose(seen):
@@ -146,6 +150,8 @@ def _advice(spike: Spike, seen: Seen, column: str) -> str:
             f"Look at the samples of step {spike.step} on {name_ranks(spike.origins)}, and at"
             " how they are decoded and normalised."
         )
+    if spike.ranks[spike.origins[0]].has_altered_weights:
+        return "Look for code that loads or writes weights at that step, and then at the hardware."
     if not np.isfinite(seen.row[column]):
         return "--sanitize nan names the operator that made it."
     if len(spike.origins) == len(spike.ranks) > 1 or rate_rose(seen):

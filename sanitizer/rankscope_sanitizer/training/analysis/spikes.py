@@ -86,6 +86,16 @@ class Seen(NamedTuple):
     def batch_ratio(self) -> float | None:
         return self.series.batch_ratio(self.position)
 
+    @property
+    def has_altered_weights(self) -> bool:
+        """Something changed them since the last update, and had not done so the step before."""
+        if self.position < 2:
+            return False
+        steps = self.series.history.steps[self.position - 2 : self.position + 1]
+        is_known = steps["step"][2] - steps["step"][0] == 2 and steps["before"].all()
+        was_kept, is_kept = steps["before"][1:] == steps["after"][:-1]
+        return bool(is_known and was_kept and not is_kept)
+
 
 class Spike(NamedTuple):
     step: int
@@ -137,6 +147,9 @@ def _origins(ranks: dict[int, Seen], sees_all: bool) -> tuple[list[int], bool]:
     }
     if odd_batch := [rank for rank, seen in reads_data.items() if seen.batch_ratio is not None]:
         return odd_batch, True
+    altered = [rank for rank, seen in ranks.items() if seen.has_altered_weights]
+    if 0 < len(altered) < len(ranks):
+        return altered, True
     if len(ranks) == 1 and sees_all:
         return list(ranks), True
     # Ranks that compute one forward pass together pass a jump on to each other.

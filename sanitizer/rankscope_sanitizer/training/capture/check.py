@@ -15,6 +15,7 @@ from rankscope.core.capture.steps import OptimizerCalls
 from rankscope.core.capture.wrappers import wrap
 from rankscope.core.model.collectives import Op
 from rankscope_sanitizer.tap import training_loop
+from rankscope_sanitizer.tap.dry_runs import hide_dry_runs
 from rankscope_sanitizer.tap.generators import generator_hashes
 from rankscope_sanitizer.tap.operators import open_tap
 from rankscope_sanitizer.tap.tensors import Arrivals, local_part, unseen, unseen_hook
@@ -28,7 +29,7 @@ from rankscope_sanitizer.training.capture.forward import (
 )
 from rankscope_sanitizer.training.capture.measures import Norms, Scalar, combined_hash
 from rankscope_sanitizer.training.capture.parameters import Parameters
-from rankscope_sanitizer.training.capture.step_values import Passes, StepValues
+from rankscope_sanitizer.training.capture.step_values import StepValues
 from rankscope_sanitizer.training.capture.training_log import TrainingLog
 from rankscope_sanitizer.training.records import StepFlag
 
@@ -42,6 +43,7 @@ _SHARING = (Op.ALL_GATHER, Op.BROADCAST, Op.BARRIER)
 class TrainingCheck:
     def __init__(self, source: Source) -> None:
         open_tap()
+        hide_dry_runs(source)
         self._session = session = source.session
         self._log = session.kept(TrainingLog)
         self._trained = session.kept(TrainedTensors)
@@ -90,14 +92,16 @@ class TrainingCheck:
     ) -> None:
         if torch._C._get_tracing_state() or _is_inside_backward():
             return
+        if _is_compiling():  # the compiler tries operators out, with gradients and without
+            values.watch_forward(True)  # so that the real call is told of too
+            return
         layers = self._layers_of(module)
         if not layers.is_trainable:
             return
         self._trained.meet_module(module)
         if not has_gradients:
             place = self._number, self._call_site(), self._session.intern(layers.name)
-            if not _is_compiling():  # the compiler tries operators out without gradients
-                self._evaluations.add(place, layers, Batch(args, kwargs), drops_out)
+            self._evaluations.add(place, layers, Batch(args, kwargs), drops_out)
             return
         values.watch_forward(False)
         passes = self._step.passes
@@ -225,7 +229,7 @@ class TrainingCheck:
 
     def _scaler_updates(self, *_: object, **__: object) -> None:
         if not self._step.optimizer_stack:
-            self._step.passes = Passes()
+            self._step.skip_passes()
 
     def _scheduler_steps(self, scheduler: Any, *_: object, **__: object) -> None:
         count = getattr(scheduler, "last_epoch", None)

@@ -1,5 +1,6 @@
 """All that is measured in one step, and the rows that it becomes once the numbers are back."""
 
+import math
 from dataclasses import dataclass, field
 
 from rankscope_sanitizer.tap.tensors import Download
@@ -16,12 +17,15 @@ from rankscope_sanitizer.training.capture.training_log import LARGEST_FLOAT, Row
 from rankscope_sanitizer.training.records import StepFlag, StepRow, ValueFlag
 
 _MOST_MEASUREMENTS = 64
+_MOST_SKIPPED = 16
+_SPIKE = 5
+"""A skipped update counts if its loss was this many times that of the next one."""
 _HELD, _STEPPED, _GOT_GRADIENT, _CLEARED_EARLY, _CARRIED = (flag.value for flag in ValueFlag)
 
 
 @dataclass
 class Passes:
-    """The forward and backward passes. They are forgotten if a GradScaler skips the update."""
+    """The forward and backward passes of one update."""
 
     count: int = 0
     flags: int = 0
@@ -42,12 +46,22 @@ class Passes:
         earlier = [norms for norms in self.gradients if norms.pairs.keys() - latest.pairs.keys()]
         self.gradients = [*earlier[-_MOST_MEASUREMENTS:], latest]
 
+    def loss_scale(self) -> float:
+        return (self.scale and self.scale.value()) or -1.0
+
+    def loss(self) -> float | None:
+        """Unscaled."""
+        losses = [loss for scalar in self.losses if (loss := scalar.value()) is not None]
+        return sum(losses) / abs(self.loss_scale()) if losses else None
+
 
 @dataclass
 class StepValues:
     """Parameters are known by their slots."""
 
     passes: Passes = field(default_factory=Passes)
+    skipped: list[Passes] = field(default_factory=list)
+    """Those whose update a GradScaler skipped, before this one."""
     before: Norms | None = None
     after: Norms | None = None
     updates: Updates | None = None
@@ -66,43 +80,44 @@ class StepValues:
     state_steps: Scalar | int = -1
     schedule_steps: int = -1
 
+    def skip_passes(self) -> None:
+        passes, self.passes = self.passes, Passes()
+        kept = Passes(batches=passes.batches, losses=passes.losses, scale=passes.scale)
+        self.skipped = [*self.skipped[1 - _MOST_SKIPPED :], kept]
+
     def downloads(self) -> list[Download]:
         passes = self.passes
-        parts: list[object] = [
-            self.before,
-            self.after,
-            self.updates,
-            self.state_steps,
-            passes.scale,
-        ]
-        parts += [*passes.losses, *passes.gradients, *passes.reduced]
-        parts += [batch.norms for batch in passes.batches]
+        parts: list[object] = [self.before, self.after, self.updates, self.state_steps]
+        parts += [*passes.gradients, *passes.reduced]
+        for tried in (passes, *self.skipped):
+            parts += [tried.scale, *tried.losses, *(batch.norms for batch in tried.batches)]
         parts += set().union(*self.leftovers.values())
         return [download for part in parts for download in getattr(part, "downloads", ())]
 
     def rows(self, step: int, time: int, group: int) -> tuple[StepRow, list[Row]]:
         passes = self.passes
-        scale = (passes.scale and passes.scale.value()) or -1.0
+        scale = passes.loss_scale()
         divisor = scale if scale > 0 else 1.0
         values = self._value_rows(step, divisor)
         columns = list(zip(*values, strict=True)) or [()] * 11
         *_, gradients, weights, updates, _, _, gradient_hashes, before, after = columns
-        losses = [loss for scalar in passes.losses if (loss := scalar.value()) is not None]
+        shown = self._passes_to_show()
+        loss = shown.loss()
         reduced = [pair for norms in passes.reduced for pair in norms.collect().values()]
         local_gradient = combined_norm([norm for norm, _ in reduced])
         state_steps = self.state_steps
         row = StepRow(
             step=step,
-            flags=passes.flags | (StepFlag.HAS_LOSS if losses else 0),
+            flags=passes.flags | (StepFlag.HAS_LOSS if loss is not None else 0),
             time=time,
-            loss=sum(losses) / divisor,
+            loss=loss or 0.0,
             rate=self.rate,
             gradient=as_float32(combined_norm(gradients)),
             local_gradient=_unscaled(local_gradient, divisor),
             weight=as_float32(combined_norm(weights)),
             update=as_float32(combined_norm(updates)),
             scale=as_float32(scale),
-            batch_rms=as_float32(max((batch.rms() for batch in passes.batches), default=-1.0)),
+            batch_rms=as_float32(max((batch.rms() for batch in shown.batches), default=-1.0)),
             batch_size=min(sum(batch.size for batch in passes.batches), 0xFFFFFFFF),
             batch=_batch_hash(passes.batches),
             generators=passes.generators,
@@ -128,6 +143,15 @@ class StepValues:
             eval=passes.eval_stack,
         )
         return row, values
+
+    def _passes_to_show(self) -> Passes:
+        """A bad batch overflows the gradients, so its spike is in an update that was skipped."""
+        highest = abs(self.passes.loss() or math.inf) * _SPIKE if self.skipped else math.inf
+        shown = self.passes
+        for passes in self.skipped:
+            if highest < (loss := passes.loss() or 0) < math.inf:
+                shown, highest = passes, loss
+        return shown
 
     def _value_rows(self, step: int, divisor: float) -> list[Row]:
         if not self.after or not self.updates:
