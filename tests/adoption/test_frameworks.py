@@ -95,6 +95,11 @@ def test_a_healthy_job_has_no_finding_under_all_sanitizers(start, framework):
     assert_healthy(start(framework, "--sanitize", "all", steps=60), 0, 60)
 
 
+@pytest.mark.parametrize("stage", ["2", "3"])
+def test_so_has_deepspeed_with_or_without_its_parameters_partitioned(start, stage):
+    assert_healthy(start("deepspeed", "--sanitize", "all", steps=20, ZERO_STAGE=stage), 0, 20)
+
+
 @pytest.mark.parametrize("framework", LAUNCHERS)
 def test_a_stall_is_found_on_the_users_line(start, framework):
     job = start(framework, "--hang-after", "20", "--abort-on-hang", fault="stall")

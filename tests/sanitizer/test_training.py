@@ -58,6 +58,7 @@ def test_a_bug_is_named_with_its_line(cases, case, culprits, step, words, line):
         ("rate_jumps", (0, 1), 31, "had just risen from 0.02 to 50"),
         ("bad_batch_that_the_scaler_skips", (1,), 35, "The batch of rank 1 was unusual"),
         pytest.param("altered_shard", (1,), 35, "weights of rank 1 had changed", marks=needs_fsdp2),
+        ("wrong_targets_as_weights_are_shared", (0,), 35, "were of their usual size"),
         ("long_ago", (0,), 101, "its values were 9 times their usual size"),
     ],
 )
@@ -89,6 +90,8 @@ def test_a_reduced_gradient_convicts_nobody_without_the_other_dumps(cases):
         "tiny_batches",
         "exact_resume",
         "fine_tuning",
+        "fine_tuning_with_a_warm_up",
+        "short_batch_that_the_scaler_skips",
         "exact_resume_from_state_dicts",
         "fine_tuning_from_state_dicts",
     ],

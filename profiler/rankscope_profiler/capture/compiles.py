@@ -1,6 +1,7 @@
 """Records each time that torch.compile compiles a function, and tells recompiles apart."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -31,6 +32,7 @@ class Compiles(Source):
             raise Unavailable("this torch does not announce its compiles", expected=True)
         begin, end = self.guard(self._begin), self._end
 
+        @functools.wraps(original)
         @contextlib.contextmanager
         def install_callbacks(*args: Any, **kwargs: Any) -> Iterator[None]:
             span = begin(*args, **kwargs)

@@ -4,6 +4,7 @@ Work that stays in C++, as that of DDP's buckets and of functional collectives, 
 """
 
 import enum
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -123,9 +124,7 @@ class WorkWaits(Source):
     def _wrap(self, owner: Any, name: str, wrap: Callable[[Any, str], Callable[..., Any]]) -> None:
         if name in vars(owner):
             original = getattr(owner, name)
-            wrapper: Any = shield(wrap(original, name))
-            wrapper.__name__, wrapper.__doc__ = name, original.__doc__
-            self.patch(owner, name, wrapper)
+            self.patch(owner, name, functools.wraps(original)(shield(wrap(original, name))))
 
     def _collect(self, call: CollectiveCall) -> None:
         if self._thread.calls is not None and call.is_async is not False:

@@ -16,7 +16,10 @@ engine, *_ = deepspeed.initialize(
     config={
         "train_micro_batch_size_per_gpu": 2,
         "gradient_accumulation_steps": 3,
-        "zero_optimization": {"stage": 2, "reduce_bucket_size": 1000},
+        "zero_optimization": {
+            "stage": int(os.environ.get("ZERO_STAGE", "2")),
+            "reduce_bucket_size": 1000,
+        },
     },
 )
 if os.path.exists("saved"):

@@ -272,6 +272,19 @@ def altered_shard(rank):
     train(model, rank, steps=45, after=after)
 
 
+@ranks(2)
+def wrong_targets_as_weights_are_shared(rank):
+    model = network()
+    optimizer = SGD(model.parameters(), lr=0.01)
+    for step in range(45):
+        for parameter in model.parameters() if step % 5 == 0 else ():
+            dist.broadcast(parameter.detach(), 0)
+        x = batch(step, rank)
+        optimizer.zero_grad()
+        mse_loss(model(x), x[:, :2] + 9 * ((rank, step) == (0, 35))).backward()
+        optimizer.step()
+
+
 @ranks(1, twice=True)
 def lost_optimizer(rank, second):
     resume("lost_optimizer", second, lose=["optimizer"])
@@ -501,6 +514,34 @@ def fine_tuning_from_state_dicts(rank, second):
     resume_from_state_dicts(
         "fine_tuning_from_state_dicts", second, loads_optimizer=False, rate=rate
     )
+
+
+@ranks(1, twice=True)
+def fine_tuning_with_a_warm_up(rank, second):
+    model, saved = network(), "fine_tuning_with_a_warm_up/saved"
+    if second:
+        model.load_state_dict(torch.load(saved))
+    optimizer = Adam(model.parameters(), lr=1e-4 if second else 0.01)
+    schedule = lr_scheduler.LambdaLR(optimizer, lambda step: min(step / 5, 1))
+    train(model, optimizer=optimizer, after=lambda step: schedule.step())
+    torch.save(model.state_dict(), saved)
+
+
+@ranks(1)
+def short_batch_that_the_scaler_skips(rank):
+    model, scaler = network(), torch.amp.GradScaler("cpu", 2.0**15)
+    optimizer = SGD(model.parameters(), lr=0.01)
+    for step in range(45):
+        x, noise = batch(step, size=256), batch(step, 1, 256)[:, :2]
+        if step == 35:
+            x, noise = x[:1], torch.full((1, 2), 3.0)
+        with torch.autocast("cpu", torch.float16):
+            loss = mse_loss(model(x), noise)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    assert scaler.get_scale() == 2.0**14
 
 
 @ranks(1)

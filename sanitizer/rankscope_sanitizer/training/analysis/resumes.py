@@ -93,8 +93,9 @@ def _is_new_stage(saved: History, old: Rows, resumed: History, new: Rows) -> boo
         history.run.strings[rows["options"][0]].partition(" ")[0]
         for history, rows in ((saved, old), (resumed, new))
     }
-    repeats = np.isclose(new["rate"][0], saved.steps["rate"], rtol=1e-6, atol=0).any()
-    goes_on = np.isclose(new["rate"][0], old["rate"][-1], rtol=0.25, atol=0)
+    rate = new["rate"][np.argmax(new["rate"] != 0)]  # any warm-up may begin at 0
+    repeats = np.isclose(rate, saved.steps["rate"], rtol=1e-6, atol=0).any()
+    goes_on = np.isclose(rate, old["rate"][-1], rtol=0.25, atol=0)
     # Distributed checkpointing gives a new optimizer the state of one step.
     has_state = new["states"][0] > 0 and new["state_steps"][0] != 1
     has_counted_on = new["schedule_steps"][-1] > old["schedule_steps"][-1] > 0 or has_state

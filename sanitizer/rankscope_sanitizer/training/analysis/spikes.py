@@ -88,13 +88,11 @@ class Seen(NamedTuple):
 
     @property
     def has_altered_weights(self) -> bool:
-        """Something changed them since the last update, and had not done so the step before."""
-        if self.position < 2:
-            return False
-        steps = self.series.history.steps[self.position - 2 : self.position + 1]
-        is_known = steps["step"][2] - steps["step"][0] == 2 and steps["before"].all()
-        was_kept, is_kept = steps["before"][1:] == steps["after"][:-1]
-        return bool(is_known and was_kept and not is_kept)
+        """Something changed them since the last update, for the first time in the record."""
+        steps = self.series.history.steps[: self.position + 1]
+        is_known = (np.diff(steps["step"]) == 1) & (steps["before"][1:] != 0)
+        is_altered = is_known & (steps["before"][1:] != steps["after"][:-1])
+        return len(steps) > 2 and bool(is_altered[-1] and not is_altered[:-1].any())
 
 
 class Spike(NamedTuple):
@@ -148,7 +146,7 @@ def _origins(ranks: dict[int, Seen], sees_all: bool) -> tuple[list[int], bool]:
     if odd_batch := [rank for rank, seen in reads_data.items() if seen.batch_ratio is not None]:
         return odd_batch, True
     altered = [rank for rank, seen in ranks.items() if seen.has_altered_weights]
-    if 0 < len(altered) < len(ranks):
+    if 0 < len(altered) < len(ranks) and all(ranks[rank].jumped("loss") for rank in altered):
         return altered, True
     if len(ranks) == 1 and sees_all:
         return list(ranks), True

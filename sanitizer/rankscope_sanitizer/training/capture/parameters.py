@@ -88,7 +88,8 @@ class Parameters:
         self._uncleared.update(dict.fromkeys(rates, ()))
 
     def step_ends(self, step: StepValues) -> None:
-        present = self._present()
+        # ZeRO-3 empties a parameter between its uses, and then it would seem never to change.
+        present = {slot: tensor for slot, tensor in self._present().items() if tensor.numel()}
         step.after, step.updates = Norms(present), Updates(present, self._samples)
         step.held = set().union(*self._held.values())
         self._trained.step_finished()

@@ -118,7 +118,7 @@ class StepValues:
             update=as_float32(combined_norm(updates)),
             scale=as_float32(scale),
             batch_rms=as_float32(max((batch.rms() for batch in shown.batches), default=-1.0)),
-            batch_size=min(sum(batch.size for batch in passes.batches), 0xFFFFFFFF),
+            batch_size=min(sum(batch.size for batch in shown.batches), 0xFFFFFFFF),
             batch=_batch_hash(passes.batches),
             generators=passes.generators,
             local_hash=combined_hash([digest for _, digest in reduced]),
