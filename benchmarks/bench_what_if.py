@@ -19,8 +19,14 @@ import rankscope
 STEPS = 30
 ROUNDS = 9  # short and many, since a shared machine's speed drifts
 TOLERANCE = 0.2
-# Each slowdown, the hint that should find it, and its number of ranks.
-CASES = (("loader", "input", 1), ("loop", "python", 1), ("lengths", "lengths", 2))
+# Each slowdown, the hint that should find it, and its number of ranks. `growth` needs longer runs.
+CASES = (
+    ("loader", "input", 1),
+    ("loop", "python", 1),
+    ("recompile", "recompiles", 1),
+    ("lengths", "lengths", 2),
+    ("sync", "small_collectives", 2),
+)
 
 
 def train(plant: str | None, rank: int, world: int, folder: str) -> None:
