@@ -179,6 +179,11 @@ def test_a_nan_deep_in_a_long_log_has_its_step_and_line(tmp_path):
     assert finding.evidence[1].startswith("job.log:18002: {'loss': 0.0")
 
 
+def test_no_break_spaces_hide_no_nan(tmp_path):
+    text = values(2.5, 2.4, "nan", "nan", "nan").replace(" ", "\xa0")
+    assert verdict(tmp_path / "job.log", text)[1] == [("nan", [])]
+
+
 def test_stdout_and_stderr_are_read_together(tmp_path):
     (tmp_path / "job.out").write_text(MORNING)
     (tmp_path / "job.err").write_text(LIMIT)

@@ -66,11 +66,11 @@ class Line(NamedTuple):
 
 
 def _plain(text: str) -> str:
-    """Without colour, and without the no-break spaces that a copy from a web page has."""
+    """Without colour."""
     text = unicodedata.normalize("NFC", text)  # macOS stores accents as characters of their own
     if text.isprintable() and not _LOST_COLOUR.search(text):
         return text
-    return _COLOUR.sub("", text).replace("\xa0", " ")
+    return _COLOUR.sub("", text)
 
 
 def _pieces(text: str) -> list[str]:
@@ -97,7 +97,8 @@ def messages(file: str, number: int, raw: str) -> Iterator[Line]:
 def text_blocks(file: InputFile, advance: Advance, part: Part) -> Iterator[tuple[int, str]]:
     """Each block of that part, after the number of its first line."""
     number = 1
-    for block in _blocks(file, advance):
+    for raw in _blocks(file, advance):
+        block = raw.replace("\xa0", " ")  # a copy from a web page has no-break spaces
         first, number = number, number + block.count("\n")
         if number > part.last:
             block = block[: _start_of_line(block, part.last + 1 - first)]
